@@ -1,0 +1,36 @@
+# The built-in ladder. Copy it, edit it, check it with `vllm-ladder config check FILE`,
+# and pass it as `--ladder-config FILE`. Every key is optional; the values shown are the defaults.
+version: 1
+
+min_context: 4096       # never cut the context below this
+min_concurrency: 1      # when the context is cut, leave cache for this many full-length requests
+keep: []                # vLLM flags that no step may change, such as kv-cache-dtype
+max_launches: 10        # for one boot
+stall_timeout: 10m      # end a launch with no output, CPU use or I/O for this long
+runtime_relaunches: 2   # in 24 hours, after running out of memory while serving
+
+# Cheapest sacrifice first. A step is taken only for a failure that it can cure;
+# `causes: [...]` on a step overrules which those are.
+steps:
+  - wait: { timeout: 30s, retries: 2 }  # for memory that another process is releasing
+  - defragment                          # expandable segments, where the figures show fragmentation
+  - lower_share: { min: 0.05 }          # --gpu-memory-utilization; gives up some cache
+  - cap_context                         # --max-model-len; gives up long prompts
+  - raise_share: { max: 0.95 }          # only if you set no share; gives up headroom
+  - fp8_cache: { dtype: fp8 }           # --kv-cache-dtype; gives up a little accuracy
+  - fewer_seqs: { min: 8 }              # --max-num-seqs; gives up concurrency
+  - smaller_batches: { min: 1024 }      # --max-num-batched-tokens; gives up prefill speed
+  - fewer_graphs: { min: 8 }            # the largest captured batch; gives up speed at large batches
+  - limit_media: { min: 1 }             # --limit-mm-per-prompt; gives up many-image prompts
+  - eager                               # --enforce-eager; gives up decode speed
+  - cpu_offload                         # --cpu-offload-gb, within host RAM or `max_gib`; gives up much speed
+  # Off by default:
+  # - tensor_parallel: { max: 4 }
+  # - quantize: { method: fp8 }
+  # - text_only
+  # - other_model: { model: org/model-awq }
+  # - custom: { name: no-lora, args: [--no-enable-lora], env: {}, causes: [weights], gives_up: adapters }
+
+# Messages to try before the built-in ones, for a vLLM that words a failure differently:
+#   - { regex: 'device pool exhausted', cause: unknown_oom }
+patterns: []

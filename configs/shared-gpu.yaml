@@ -1,0 +1,15 @@
+# For a card that other processes use too. The share never rises, and is held to `max` from the first launch on,
+# so that neighbours keep room: left alone, vLLM 0.34 and later take all the memory that is free.
+version: 1
+steps:
+  - wait
+  - defragment
+  - lower_share: { max: 0.85 }
+  - cap_context
+  - fp8_cache
+  - fewer_seqs
+  - smaller_batches
+  - fewer_graphs
+  - limit_media
+  - eager
+  - cpu_offload

@@ -1,0 +1,21 @@
+//! The ladders that are compiled in.
+
+macro_rules! presets {
+    ($($name:literal),*) => {
+        [$(($name, include_str!(concat!("../../configs/", $name, ".yaml")))),*]
+    };
+}
+
+const PRESETS: [(&str, &str); 6] =
+    presets!("default", "keep-context", "keep-accuracy", "keep-speed", "shared-gpu", "anything");
+
+pub const DEFAULT: &str = PRESETS[0].1;
+
+pub fn names() -> Vec<&'static str> {
+    PRESETS.iter().map(|(name, _)| *name).collect()
+}
+
+pub fn named(name: &str) -> Option<&'static str> {
+    let name = name.to_lowercase().replace('_', "-");
+    PRESETS.iter().find(|(preset, _)| *preset == name).map(|(_, text)| *text)
+}

@@ -1,0 +1,76 @@
+use std::time::Duration;
+
+use super::*;
+
+fn settings(text: impl AsRef<[u8]>) -> Settings {
+    Settings::new(file::parse("f.yaml", text.as_ref()).unwrap())
+}
+
+fn step_names(settings: &Settings) -> Vec<&str> {
+    settings.ladder.rungs.iter().map(|rung| rung.name.as_str()).collect()
+}
+
+#[test]
+fn every_preset_parses_and_keeps_its_promise() {
+    let preset = |name| settings(presets::named(name).unwrap());
+    assert_eq!(step_names(&preset("default")).len(), 12);
+    assert_eq!(step_names(&preset("keep-context")).last(), Some(&"cap_context"));
+    for (name, left_out) in [
+        ("keep-accuracy", "fp8_cache"),
+        ("keep-speed", "eager"),
+        ("keep-speed", "cpu_offload"),
+        ("shared-gpu", "raise_share"),
+    ] {
+        assert!(!step_names(&preset(name)).contains(&left_out), "{name}");
+    }
+    assert_eq!(step_names(&preset("anything")).len(), 15);
+}
+
+#[test]
+fn the_default_file_states_the_built_in_defaults() {
+    assert_eq!(format!("{:?}", settings(presets::DEFAULT)), format!("{:?}", settings("")));
+}
+
+#[test]
+fn files_read_the_same_however_they_were_saved() {
+    let clean =
+        "min_context: 8192\nstall_timeout: 90s\nkeep: [kv-cache-dtype]\nsteps:\n  - eager\n  - fewer_seqs: {min: 16}\n";
+    let loose = "\u{feff}Min-Context: '8K'\r\nSTALL_TIMEOUT: 90\r\nkeep: [--kv_cache_dtype]\r\nsteps:\r\n- Eager:\r\n- fewer-seqs:\r\n    MIN: \"16\"";
+    let utf16: Vec<u8> = loose.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let expected = settings(clean);
+    assert_eq!((expected.ladder.min_context, expected.stall_timeout), (8192, Duration::from_secs(90)));
+    assert_eq!(format!("{:?}", settings(loose)), format!("{expected:?}"));
+    assert_eq!(format!("{:?}", settings(utf16)), format!("{expected:?}"));
+    assert_eq!(step_names(&settings("# only a comment\n")).len(), 12);
+}
+
+#[test]
+fn mistakes_name_their_line_and_cure() {
+    let bomb = "keep: &a [tp,tp,tp]\nsteps: &b [*a,*a,*a]\npatterns: [*b,*b,*b]";
+    for (text, line, problem) in [
+        ("version: 1\nmin_contxt: 8K", 2, "did you mean `min_context`?"),
+        ("steps:\n  - eager\n  - fp8_cahce", 3, "did you mean `fp8_cache`?"),
+        ("steps:\n  - fewer_seqs:\n      mn: 4", 3, "did you mean `min`?"),
+        ("steps:\n  - eager: {causes: [warmpu]}", 2, "did you mean `warmup`?"),
+        ("steps:\n  - eager: {causes: [other]}", 2, "no step can treat"),
+        ("keep: [max-model-lenght]", 1, "did you mean `max-model-len`?"),
+        ("max_launches: 3\nmax-launches: 4", 2, "repeated"),
+        ("steps:\n  - eager\n  - eager", 3, "repeated"),
+        ("steps:\n  - custom: {name: a, causes: [weights], env: {A: 1,\n      A: 2}}", 3, "repeated"),
+        ("steps:\n  - custom: {name: a, causes: [weights]}", 2, "changes nothing"),
+        ("steps:\n  - custom: {name: a, causes: [weights], args: [--max-num-seqs 4]}", 2, "own item"),
+        ("steps:\n  - other_model", 2, "`model` is missing"),
+        ("steps:\n  - fewer_seqs:\n    min: 4", 3, "indented under"),
+        ("steps:\n  - raise_share: {max: 1.5}", 2, "at most 1"),
+        ("\nmax_launches: 0", 2, "from 1 to"),
+        ("min_context: [1]", 1, "expected a whole number"),
+        ("steps: eager", 1, "expected a list"),
+        ("version: 2", 1, "write `1`"),
+        ("patterns:\n  - {regex: '(', cause: weights}", 2, "unclosed group"),
+        ("patterns:\n  - {regex: '.*', cause: weights}", 2, "every line"),
+        (bomb, 1, "expected a step"),
+    ] {
+        let error = file::parse("f.yaml", text.as_bytes()).unwrap_err();
+        assert!(error.starts_with(&format!("f.yaml:{line}:")) && error.contains(problem), "{text}\n{error}");
+    }
+}

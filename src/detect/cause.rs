@@ -1,0 +1,157 @@
+//! The vocabulary of a diagnosis.
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, IntoStaticStr, VariantNames};
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, IntoStaticStr, VariantNames,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Cause {
+    GpuBusy,
+    Weights,
+    Activations,
+    KvCapacity,
+    KvAllocation,
+    GraphCapture,
+    Warmup,
+    RuntimeOom,
+    UnknownOom,
+    HostMemory,
+    FlagRejected,
+    Other,
+    #[default]
+    None,
+}
+
+impl Cause {
+    /// The causes that a step can treat.
+    pub const DEVICE_MEMORY: [Self; 9] = [
+        Self::GpuBusy,
+        Self::Weights,
+        Self::Activations,
+        Self::KvCapacity,
+        Self::KvAllocation,
+        Self::GraphCapture,
+        Self::Warmup,
+        Self::RuntimeOom,
+        Self::UnknownOom,
+    ];
+
+    pub fn is_device_memory(self) -> bool {
+        Self::DEVICE_MEMORY.contains(&self)
+    }
+
+    pub fn is_memory(self) -> bool {
+        self.is_device_memory() || self == Self::HostMemory
+    }
+
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::GpuBusy => "another process holds memory that vLLM asked for",
+            Self::Weights => "the weights did not fit",
+            Self::Activations => "the profiling run did not fit",
+            Self::KvCapacity => "the KV cache is too small",
+            Self::KvAllocation => "allocating the KV cache failed",
+            Self::GraphCapture => "capturing CUDA graphs did not fit",
+            Self::Warmup => "the warm-up did not fit",
+            Self::RuntimeOom => "the GPU ran out of memory while serving",
+            Self::UnknownOom => "the GPU ran out of memory, and nothing shows where",
+            Self::HostMemory => "host memory ran out",
+            Self::FlagRejected => "vLLM refused a memory setting",
+            Self::Other => "not a memory failure",
+            Self::None => "no failure in this log",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    #[default]
+    Starting,
+    Arguments,
+    Device,
+    Weights,
+    Profiling,
+    KvSizing,
+    KvAllocation,
+    GraphCapture,
+    Warmup,
+    FinalSizing,
+    EngineUp,
+    Serving,
+}
+
+impl Phase {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Arguments => "reading arguments",
+            Self::Device => "opening the device",
+            Self::Weights => "loading weights",
+            Self::Profiling => "profiling",
+            Self::KvSizing => "sizing the KV cache",
+            Self::KvAllocation => "allocating the KV cache",
+            Self::GraphCapture => "capturing graphs",
+            Self::Warmup => "warming up",
+            Self::FinalSizing => "extending the KV cache",
+            Self::EngineUp => "starting the API server",
+            Self::Serving => "serving",
+        }
+    }
+
+    /// What running out of memory in this phase is called.
+    pub fn oom_cause(self) -> Cause {
+        match self {
+            Self::Starting | Self::Arguments => Cause::UnknownOom,
+            Self::Device => Cause::GpuBusy,
+            Self::Weights => Cause::Weights,
+            Self::Profiling => Cause::Activations,
+            Self::KvSizing | Self::KvAllocation | Self::FinalSizing => Cause::KvAllocation,
+            Self::GraphCapture => Cause::GraphCapture,
+            Self::Warmup | Self::EngineUp => Cause::Warmup,
+            Self::Serving => Cause::RuntimeOom,
+        }
+    }
+}
+
+/// The part of a forward pass in which memory ran out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Site {
+    Model,
+    Sampler,
+    MediaEncoder,
+}
+
+/// Something that a log shows about a launch, besides its phase and figures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sign {
+    Cpu,
+    CudaOom,
+    V0Engine,
+    FellBackToV0,
+    Extensible,
+    NotExtensible,
+    GraphsEstimated,
+    GraphsNotEstimated,
+    AfterWarmup,
+    TrialCapture,
+    Multimodal,
+    Generative,
+    OffloadSkipped,
+    Unchunked,
+    EmptyCache,
+    ProfilingRace,
+    NcclOom,
+    SharedMemory,
+    SwapSpace,
+    Killed,
+    KilledByKernel,
+    PortTaken,
+    FlashInferWorkspace,
+    AboutToListen,
+    Preempted,
+    ShuttingDown,
+}

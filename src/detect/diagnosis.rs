@@ -1,0 +1,98 @@
+//! What a log says about one launch.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::{Cause, Figure, Figures, Phase, Sign, Site};
+use crate::vllm::{Flags, Regime, Release};
+
+/// Less than this stays reserved in any healthy process.
+const FRAGMENTATION_FLOOR_GIB: f64 = 0.35;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Evidence {
+    pub line: u64,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Diagnosis {
+    pub cause: Cause,
+    pub phase: Phase,
+    pub evidence: Option<Evidence>,
+    pub figures: Figures,
+    pub signs: BTreeSet<Sign>,
+    pub site: Option<Site>,
+    /// The flag that a known rejection is about.
+    pub rejected_flag: Option<&'static str>,
+    pub version: Option<String>,
+    /// vLLM's echo of its arguments, as a Python dict.
+    pub echoed_args: Option<String>,
+}
+
+impl Diagnosis {
+    pub fn shows(&self, sign: Sign) -> bool {
+        self.signs.contains(&sign)
+    }
+
+    pub fn figure(&self, figure: Figure) -> Option<f64> {
+        self.figures.get(figure)
+    }
+
+    pub fn release(&self) -> Option<Release> {
+        Release::parse(self.version.as_deref()?)
+    }
+
+    /// The regime that the log proves, else the one that the release defaults to.
+    pub fn regime(&self, release: Option<Release>, flags: &Flags) -> Option<Regime> {
+        // A test plugin can raise CUDA's error on the CPU backend; the error is what needs treating.
+        if self.shows(Sign::Cpu) && !self.shows(Sign::CudaOom) {
+            return Some(Regime::Cpu);
+        }
+        let proven = [
+            (Sign::GraphsNotEstimated, Regime::GraphsOutside),
+            (Sign::NotExtensible, Regime::GraphsEstimated),
+            (Sign::Extensible, Regime::Extensible),
+            (Sign::GraphsEstimated, Regime::GraphsEstimated),
+            (Sign::V0Engine, Regime::GraphsOutside),
+        ];
+        let proven = proven.into_iter().find(|(sign, _)| self.shows(*sign)).map(|(_, regime)| regime);
+        proven.or_else(|| Some(self.release().or(release)?.regime(flags)))
+    }
+
+    /// Whether memory that torch held but did not use would have covered the failed request.
+    pub fn is_fragmented(&self) -> bool {
+        let figures = self.figure(Figure::ReservedUnallocatedGib).zip(self.figure(Figure::TriedGib));
+        figures.is_some_and(|(idle, tried)| idle >= tried && idle > FRAGMENTATION_FLOOR_GIB)
+    }
+
+    /// The longest request that the server takes.
+    pub fn context(&self) -> Option<u64> {
+        self.figures.count(Figure::FittedLen).or(self.figures.count(Figure::MaxSeqLen))
+    }
+
+    /// The cache in tokens. Hybrid models print a count that misleads, so the concurrency comes first.
+    pub fn cache_tokens(&self) -> Option<f64> {
+        let tokens = self.figure(Figure::KvTokens);
+        let by_concurrency =
+            self.figure(Figure::Concurrency).zip(self.context()).map(|(times, len)| times * len as f64);
+        match (tokens, by_concurrency) {
+            (Some(tokens), Some(rounded)) if (tokens / rounded - 1.0).abs() < 0.02 => Some(tokens),
+            _ => by_concurrency.or(tokens),
+        }
+        .filter(|tokens| *tokens >= 1.0)
+    }
+
+    /// The memory that other processes hold, where the error shows it.
+    pub fn others_gib(&self) -> Option<f64> {
+        let used = self.figure(Figure::TotalGib)? - self.figure(Figure::FreeGib)?;
+        let own = match self.cause {
+            Cause::GpuBusy => 0.5,
+            _ => (self.figure(Figure::ProcessGib).filter(|own| *own <= used + 0.1)).or_else(|| {
+                Some(self.figure(Figure::AllocatedGib)? + self.figure(Figure::ReservedUnallocatedGib)? + 1.0)
+            })?,
+        };
+        Some((used - own).max(0.0))
+    }
+}

@@ -1,0 +1,145 @@
+//! What the functions named in a traceback say about where it happened.
+
+use super::{Phase, Site};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Frame {
+    /// The top of a process: an exception that reached it was not handled.
+    Entry,
+    /// Encloses a whole phase.
+    Encloses(Phase),
+    /// Runs while profiling and again while warming up.
+    DummySampler,
+    WorkerLoop,
+    Step,
+    In(Site),
+    TrialCapture,
+    CapacityCheck,
+    PinsHostMemory,
+}
+
+use Frame::{CapacityCheck, DummySampler, Encloses, Entry, In, PinsHostMemory, Step, TrialCapture, WorkerLoop};
+
+/// Function names without leading underscores. Where phases nest, the outer one comes first and decides.
+const FRAMES: &[(&str, Frame)] = &[
+    ("run_busy_loop", Encloses(Phase::Serving)),
+    ("run_engine_loop", Encloses(Phase::Serving)),
+    ("process_engine_step", Encloses(Phase::Serving)),
+    ("engine_step", Encloses(Phase::Serving)),
+    ("profile_cudagraph_memory", Encloses(Phase::GraphCapture)),
+    ("determine_available_memory", Encloses(Phase::Profiling)),
+    ("determine_num_available_blocks", Encloses(Phase::Profiling)),
+    ("finalize_extensible_kv_cache", Encloses(Phase::FinalSizing)),
+    ("extend_kv_cache", Encloses(Phase::FinalSizing)),
+    ("run_kv_cache_sizing_warmup", Encloses(Phase::Warmup)),
+    ("kernel_warmup", Encloses(Phase::Warmup)),
+    ("warmup_kernels", Encloses(Phase::Warmup)),
+    ("capture_model", Encloses(Phase::GraphCapture)),
+    ("compile_or_warm_up_model", Encloses(Phase::Warmup)),
+    ("profile_run", Encloses(Phase::Profiling)),
+    ("load_model", Encloses(Phase::Weights)),
+    ("initialize_model", Encloses(Phase::Weights)),
+    ("create_weights", Encloses(Phase::Weights)),
+    ("load_weights", Encloses(Phase::Weights)),
+    ("process_weights_after_loading", Encloses(Phase::Weights)),
+    ("init_device", Encloses(Phase::Device)),
+    ("request_memory", Encloses(Phase::Device)),
+    ("get_kv_cache_config", Encloses(Phase::KvSizing)),
+    ("initialize_from_config", Encloses(Phase::KvAllocation)),
+    ("initialize_kv_cache", Encloses(Phase::KvAllocation)),
+    ("allocate_kv_cache", Encloses(Phase::KvAllocation)),
+    ("init_cache_engine", Encloses(Phase::KvAllocation)),
+    ("create_engine_config", Encloses(Phase::Arguments)),
+    ("profile_cudagraph_memory", TrialCapture),
+    ("check_enough_kv_cache_memory", CapacityCheck),
+    ("dummy_sampler_run", DummySampler),
+    ("dummy_pooler_run", DummySampler),
+    ("embed_multimodal", In(Site::MediaEncoder)),
+    ("get_multimodal_embeddings", In(Site::MediaEncoder)),
+    ("execute_mm_encoder", In(Site::MediaEncoder)),
+    ("process_image_input", In(Site::MediaEncoder)),
+    ("process_video_input", In(Site::MediaEncoder)),
+    ("dummy_sampler_run", In(Site::Sampler)),
+    ("dummy_pooler_run", In(Site::Sampler)),
+    ("sample", In(Site::Sampler)),
+    ("compute_logits", In(Site::Sampler)),
+    ("dummy_run", In(Site::Model)),
+    ("forward", In(Site::Model)),
+    ("maybe_offload_to_cpu", PinsHostMemory),
+    ("execute_model", Step),
+    ("sample_tokens", Step),
+    ("worker_busy_loop", WorkerLoop),
+    ("worker_busy_loop", Entry),
+    ("worker_main", Entry),
+    ("run_engine_core", Entry),
+    ("run_mp_engine", Entry),
+    ("run_engine_loop", Entry),
+    ("execute_method", Entry),
+    ("bootstrap", Entry),
+    ("<module>", Entry),
+];
+
+/// The known functions in one traceback, or in a chain of them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Frames {
+    seen: u64,
+    any: bool,
+}
+
+impl Frames {
+    /// Matches by prefix, because in a wrapped log the source line can run on after the name.
+    pub fn add(&mut self, function: &str) {
+        let function = function.trim_start_matches('_');
+        self.any = true;
+        // This one encloses every phase from profiling on, and so tells nothing.
+        if function.starts_with("initialize_kv_caches") {
+            return;
+        }
+        for (index, _) in FRAMES.iter().enumerate().filter(|(_, (name, _))| function.starts_with(name)) {
+            self.seen |= 1 << index;
+        }
+    }
+
+    fn iter(self) -> impl Iterator<Item = Frame> {
+        FRAMES.iter().enumerate().filter(move |(index, _)| self.seen >> index & 1 == 1).map(|(_, (_, frame))| *frame)
+    }
+
+    fn has(self, wanted: Frame) -> bool {
+        self.iter().any(|frame| frame == wanted)
+    }
+
+    pub fn exist(self) -> bool {
+        self.any
+    }
+
+    pub fn reach_the_top(self) -> bool {
+        self.has(Entry)
+    }
+
+    pub fn are_trial_capture(self) -> bool {
+        self.has(TrialCapture)
+    }
+
+    pub fn check_capacity(self) -> bool {
+        self.has(CapacityCheck)
+    }
+
+    pub fn pin_host_memory(self) -> bool {
+        self.has(PinsHostMemory)
+    }
+
+    pub fn phase(self) -> Option<Phase> {
+        let enclosing = self.iter().find_map(|frame| if let Encloses(phase) = frame { Some(phase) } else { None });
+        enclosing.or((self.has(WorkerLoop) && self.has(Step)).then_some(Phase::Serving))
+    }
+
+    pub fn run_dummy_sampler(self) -> bool {
+        self.has(DummySampler)
+    }
+
+    pub fn site(self) -> Option<Site> {
+        self.iter().find_map(|frame| if let In(site) = frame { Some(site) } else { None })
+    }
+}
+
+const _: () = assert!(FRAMES.len() <= u64::BITS as usize);

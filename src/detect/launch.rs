@@ -1,0 +1,408 @@
+//! Weighs the records of one launch, and keeps the one that best explains its failure.
+
+use super::envelope::Level;
+use super::frames::Frames;
+use super::messages::{self, Failure, Match, Role};
+use super::{Cause, Diagnosis, Evidence, Figure, Figures, Phase, Sign, Site, UserPattern};
+use crate::text;
+
+const MOST_EVIDENCE_CHARS: usize = 2000;
+
+/// One message, without its header.
+pub struct Record {
+    id: u64,
+    line: u64,
+    pub level: Option<Level>,
+    pub text: String,
+    /// The text without white space.
+    pub squeezed: Vec<u8>,
+    pub is_exception: bool,
+    pub is_indented: bool,
+}
+
+impl Record {
+    pub fn new(id: u64, line: u64, level: Option<Level>, body: &str, is_exception: bool) -> Self {
+        let squeezed = body.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
+        Self {
+            id,
+            line,
+            level,
+            text: body.trim().to_owned(),
+            squeezed,
+            is_exception,
+            is_indented: body.starts_with("  "),
+        }
+    }
+}
+
+/// How sure the log makes it that the launch is lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    None,
+    /// An error that may have been handled.
+    Possible(Cause),
+    Fatal(Cause),
+}
+
+/// How well a record explains a failure, worst first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Weight {
+    StrayError,
+    Pointer,
+    OomWarning,
+    Killed,
+    VagueOom,
+    Error,
+    Rejection,
+    Oom,
+    /// The engine repeats a worker's error under its own frames.
+    RelayedOom,
+    PlacedOom,
+    Named,
+    UserPattern,
+}
+
+struct Finding {
+    record: u64,
+    weight: Weight,
+    cause: Cause,
+    phase: Phase,
+    is_fatal: bool,
+    evidence: Evidence,
+    figures: Figures,
+    frames: Frames,
+    site: Option<Site>,
+    rejected_flag: Option<&'static str>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Phase, figures and signs; the cause is left to `finding`.
+    progress: Diagnosis,
+    finding: Option<Finding>,
+    oom_warning: Option<Finding>,
+    has_pointer: bool,
+    has_last_word: bool,
+}
+
+pub struct Launch {
+    patterns: Vec<UserPattern>,
+    may_restart: bool,
+    revision: u64,
+    state: State,
+}
+
+impl Launch {
+    pub fn new(patterns: Vec<UserPattern>, may_restart: bool) -> Self {
+        Self { patterns, may_restart, revision: 0, state: State::default() }
+    }
+
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.state.progress.phase
+    }
+
+    pub fn proved_healthy(&mut self) {
+        let progress = Diagnosis { phase: Phase::Serving, ..std::mem::take(&mut self.state.progress) };
+        self.state = State { progress, ..State::default() };
+    }
+
+    pub fn read_own_line(&mut self, line: &str) {
+        if self.may_restart && line.starts_with("launch ") && line.contains(": vllm serve") {
+            self.state = State::default();
+        }
+    }
+
+    /// Returns whether the record reports trouble.
+    pub fn read(&mut self, record: &Record, frames: Frames) -> bool {
+        let user_cause = self.patterns.iter().find(|user| user.regex.is_match(&record.text)).map(|user| user.cause);
+        if user_cause == Some(Cause::None) {
+            return false;
+        }
+        let mut matches = messages::matches(&record.squeezed);
+        if matches.is_empty() && user_cause.is_none() && !record.is_exception {
+            return false;
+        }
+        if self.may_restart && self.begins_another_launch(record, &matches) {
+            self.state = State::default();
+        }
+        matches.retain(|found| found.message().only_after.is_none_or(|sign| self.state.progress.shows(sign)));
+        let before =
+            (self.trouble(), self.phase(), self.state.progress.signs.len(), self.state.progress.figures.clone());
+        self.state.take_notes(record, &matches);
+        let finding = match user_cause {
+            Some(cause) => Some(Finding {
+                is_fatal: record.level != Some(Level::Routine),
+                ..self.state.finding_in(record, frames, &matches, Weight::UserPattern, cause)
+            }),
+            None => self.state.judge(record, frames, &matches),
+        };
+        let is_trouble = finding.is_some();
+        finding.into_iter().for_each(|finding| self.state.weigh(finding));
+        let progress = &self.state.progress;
+        let is_news =
+            is_trouble || before != (self.trouble(), self.phase(), progress.signs.len(), progress.figures.clone());
+        self.revision += u64::from(is_news);
+        is_trouble
+    }
+
+    fn begins_another_launch(&self, record: &Record, matches: &[Match]) -> bool {
+        let has_ended = self.state.has_last_word || self.state.progress.shows(Sign::ShuttingDown);
+        // At WARNING level a launch has no banner, so its first words are a bar or its own failure.
+        let fails_anew = self.state.has_last_word && record.text.starts_with("EngineCore failed to start");
+        matches.iter().map(Match::message).any(|message| match (message.role, message.phase) {
+            (Role::Banner, _) => self.state.finding.is_some() || self.phase() > Phase::Device,
+            (Role::Note, Some(Phase::Device)) => has_ended || self.phase() == Phase::Serving,
+            (Role::Note, Some(phase)) => self.state.has_last_word && phase != Phase::Serving,
+            (Role::Pointer, _) => fails_anew,
+            (Role::Failure(Failure::Oom | Failure::Named(_)), _) => {
+                self.state.has_last_word && record.is_exception && !record.text.contains("Worker failed")
+            }
+            _ => false,
+        })
+    }
+
+    pub fn trouble(&self) -> Trouble {
+        match self.state.verdict() {
+            None => Trouble::None,
+            Some(finding) if finding.is_fatal => Trouble::Fatal(finding.cause),
+            Some(finding) => Trouble::Possible(finding.cause),
+        }
+    }
+
+    pub fn diagnosis(&self) -> Diagnosis {
+        let mut diagnosis = self.state.progress.clone();
+        if let Some(finding) = self.state.verdict() {
+            diagnosis.cause = finding.cause;
+            diagnosis.phase = finding.phase;
+            diagnosis.evidence = Some(finding.evidence.clone());
+            diagnosis.figures.overlay(&finding.figures);
+            diagnosis.site = finding.site;
+            diagnosis.rejected_flag = finding.rejected_flag;
+            diagnosis.signs.extend(finding.frames.are_trial_capture().then_some(Sign::TrialCapture));
+        }
+        diagnosis
+    }
+}
+
+impl State {
+    fn verdict(&self) -> Option<&Finding> {
+        match (&self.finding, &self.oom_warning) {
+            (Some(finding), Some(warning)) if finding.weight == Weight::Pointer => Some(warning),
+            (finding, _) => finding.as_ref(),
+        }
+    }
+
+    fn take_notes(&mut self, record: &Record, matches: &[Match]) {
+        for found in matches {
+            let message = found.message();
+            if !matches!(message.role, Role::Note | Role::Banner | Role::Alive) {
+                continue;
+            }
+            if found.has_figures() {
+                found.read_figures(&record.squeezed, &mut self.progress.figures);
+            }
+            let is_after_failure = message.sign == Some(Sign::ShuttingDown) && self.has_pointer;
+            self.progress.signs.extend(message.sign.filter(|_| !is_after_failure));
+            if let Some(phase) = message.phase {
+                self.advance(phase, message.role == Role::Alive);
+            }
+            if message.role == Role::Banner || message.phase == Some(Phase::Device) {
+                self.read_banner(&record.text);
+            }
+        }
+    }
+
+    fn read_banner(&mut self, text: &str) {
+        if let Some((_, args)) = text.split_once("non-default args:") {
+            self.progress.echoed_args = Some(text::shorten(args.trim(), 8000));
+        } else if let Some((_, rest)) = text.split_once("engine (v").or_else(|| text.split_once("version ")) {
+            let version = rest.split([' ', ')']).next().unwrap_or_default();
+            self.progress.version = Some(text::shorten(version, 60));
+        }
+    }
+
+    fn advance(&mut self, phase: Phase, is_alive: bool) {
+        let current = self.progress.phase;
+        let is_sized =
+            [Figure::KvAvailableGib, Figure::KvTokens].iter().any(|size| self.progress.figure(*size).is_some());
+        let next = match (current, phase) {
+            // A trial capture ends before the cache is sized, and capture and warm-up alternate after it.
+            (Phase::GraphCapture, Phase::Warmup) if !is_sized && self.progress.figure(Figure::WeightsGib).is_some() => {
+                current
+            }
+            (Phase::GraphCapture | Phase::Warmup, Phase::KvSizing | Phase::KvAllocation)
+            | (Phase::Warmup, Phase::GraphCapture) => phase,
+            _ => current.max(phase),
+        };
+        self.progress.phase = next;
+        if (next != current || is_alive) && !self.has_pointer {
+            self.finding.take_if(|finding| !finding.is_fatal);
+            self.oom_warning = None;
+        }
+    }
+
+    fn judge(&mut self, record: &Record, frames: Frames, matches: &[Match]) -> Option<Finding> {
+        let has_role = |role| matches.iter().any(|found| found.message().role == role);
+        if has_role(Role::OomWarning) && !record.is_exception {
+            self.note_signs(matches, |role| role == Role::OomWarning);
+            let warning = self.finding_in(record, frames, matches, Weight::OomWarning, self.progress.phase.oom_cause());
+            self.oom_warning.get_or_insert(Finding { is_fatal: true, ..warning });
+            return None;
+        }
+        let is_routine = record.level == Some(Level::Routine);
+        let is_pointer = (has_role(Role::Pointer) || has_role(Role::LastWord))
+            && (!is_routine || record.text.contains("unexpectedly"));
+        let is_stopping = self.progress.shows(Sign::ShuttingDown);
+        if is_pointer && !is_stopping {
+            self.has_pointer = true;
+            self.has_last_word |= has_role(Role::LastWord);
+            self.note_signs(matches, |role| matches!(role, Role::Pointer | Role::LastWord));
+        }
+        let failure = matches.iter().map(Match::message).find_map(|message| match message.role {
+            Role::Failure(Failure::RewordedOom) if !record.is_exception && record.level.is_none() => None,
+            Role::Failure(failure) if !is_routine => Some((failure, message)),
+            _ => None,
+        });
+        let finding = match failure {
+            Some((failure, message)) => {
+                self.progress.signs.extend(message.sign);
+                self.note_signs(matches, |role| role == Role::Detail);
+                self.judge_failure(record, frames, matches, failure, message.phase)?
+            }
+            None if is_pointer => {
+                let was_killed = [Sign::Killed, Sign::SharedMemory]
+                    .iter()
+                    .any(|sign| matches.iter().any(|found| found.message().sign == Some(*sign)));
+                let (weight, cause) =
+                    if was_killed { (Weight::Killed, Cause::HostMemory) } else { (Weight::Pointer, Cause::Other) };
+                Finding { is_fatal: true, ..self.finding_in(record, Frames::default(), matches, weight, cause) }
+            }
+            None if record.is_exception && !is_routine => {
+                self.judge_failure(record, frames, matches, Failure::Unrelated, None)?
+            }
+            None => return None,
+        };
+        (finding.cause.is_memory() && finding.weight != Weight::Killed || !is_stopping).then_some(finding)
+    }
+
+    fn judge_failure(
+        &self,
+        record: &Record,
+        frames: Frames,
+        matches: &[Match],
+        failure: Failure,
+        said: Option<Phase>,
+    ) -> Option<Finding> {
+        let find = |weight, cause| self.finding_in(record, frames, matches, weight, cause);
+        Some(match failure {
+            Failure::Named(cause) => {
+                let found = find(Weight::Named, cause);
+                let is_late = self.progress.shows(Sign::AfterWarmup) && cause == Cause::KvCapacity;
+                let phase = if is_late { Phase::FinalSizing } else { said.unwrap_or(found.phase) };
+                // While serving, only the health probe may declare a failure from text like this.
+                Finding { phase, is_fatal: found.is_fatal || self.progress.phase != Phase::Serving, ..found }
+            }
+            Failure::Rejected(flag) => Finding {
+                rejected_flag: Some(flag).filter(|flag| !flag.is_empty()),
+                ..find(Weight::Rejection, Cause::FlagRejected)
+            },
+            Failure::Unrelated | Failure::RewordedOom if frames.check_capacity() && record.is_exception => {
+                find(Weight::Named, Cause::KvCapacity)
+            }
+            Failure::Unrelated => {
+                let found = find(Weight::Error, Cause::Other);
+                // Requests fail all the time without harm to the server.
+                match (found.is_fatal, self.progress.phase) {
+                    (true, _) => found,
+                    (false, Phase::Serving) => return None,
+                    (false, _) => Finding { weight: Weight::StrayError, ..found },
+                }
+            }
+            Failure::HostOom => find(Weight::Oom, Cause::HostMemory),
+            Failure::Oom | Failure::RewordedOom => {
+                self.place_oom(find(Weight::Oom, Cause::UnknownOom), record, failure, said)
+            }
+        })
+    }
+
+    /// The outer frame decides where memory ran out, then the last marker.
+    fn place_oom(&self, found: Finding, record: &Record, failure: Failure, said: Option<Phase>) -> Finding {
+        let (marker, frames) = (self.progress.phase, found.frames);
+        let has_size = found.figures.get(Figure::TriedGib).is_some();
+        if frames.pin_host_memory() && !has_size {
+            return Finding { weight: Weight::PlacedOom, cause: Cause::HostMemory, ..found };
+        }
+        let in_sampler = said.is_some() || frames.run_dummy_sampler();
+        let (weight, phase) = match frames.phase() {
+            // The engine's frames are too coarse to tell allocation, capture and warm-up apart.
+            Some(Phase::KvAllocation | Phase::Warmup)
+                if record.text.contains("Worker failed") && marker >= Phase::GraphCapture =>
+            {
+                (Weight::RelayedOom, marker)
+            }
+            Some(phase) if record.text.contains("Worker failed") => (Weight::RelayedOom, phase),
+            Some(phase) => (Weight::PlacedOom, phase),
+            None if failure == Failure::RewordedOom => {
+                let weight = if record.is_exception { Weight::Oom } else { Weight::VagueOom };
+                let cause = if marker == Phase::Serving { Cause::RuntimeOom } else { Cause::UnknownOom };
+                return Finding { weight, cause, ..found };
+            }
+            None if in_sampler && marker != Phase::Profiling => (Weight::Oom, Phase::Warmup),
+            None if marker == Phase::Device && has_size => return found,
+            None => (Weight::Oom, marker),
+        };
+        Finding {
+            weight,
+            phase,
+            cause: phase.oom_cause(),
+            site: found.site.or(in_sampler.then_some(Site::Sampler)),
+            ..found
+        }
+    }
+
+    fn finding_in(&self, record: &Record, frames: Frames, matches: &[Match], weight: Weight, cause: Cause) -> Finding {
+        let mut figures = Figures::default();
+        let stated = matches.iter().filter(|found| matches!(found.message().role, Role::Detail | Role::Failure(_)));
+        stated.filter(|found| found.has_figures()).for_each(|found| found.read_figures(&record.squeezed, &mut figures));
+        Finding {
+            record: record.id,
+            weight,
+            cause,
+            phase: frames.phase().unwrap_or(self.progress.phase),
+            is_fatal: frames.reach_the_top() || self.has_pointer && (frames.exist() || record.is_exception),
+            evidence: Evidence { line: record.line, text: text::shorten(&record.text, MOST_EVIDENCE_CHARS) },
+            figures,
+            frames,
+            site: frames.site(),
+            rejected_flag: None,
+        }
+    }
+
+    fn note_signs(&mut self, matches: &[Match], wanted: impl Fn(Role) -> bool) {
+        let messages = matches.iter().map(Match::message).filter(|message| wanted(message.role));
+        self.progress.signs.extend(messages.filter_map(|message| message.sign));
+    }
+
+    /// The first of equally good findings stays, since later ones are usually its consequences.
+    fn weigh(&mut self, mut new: Finding) {
+        if let Some(old) = &mut self.finding {
+            let introduces_reason = old.evidence.text.contains("validation error") && new.weight >= old.weight;
+            let is_fresher = !old.is_fatal && new.weight == old.weight;
+            if new.weight <= old.weight && new.record != old.record && !introduces_reason && !is_fresher {
+                old.is_fatal |= new.is_fatal && old.weight > Weight::StrayError;
+                return;
+            }
+            if old.cause.is_device_memory() && new.cause.is_device_memory() {
+                let mut figures = std::mem::take(&mut old.figures);
+                figures.overlay(&new.figures);
+                new.figures = figures;
+                new.site = new.site.or(old.site);
+            }
+        }
+        self.finding = Some(new);
+    }
+}

@@ -1,0 +1,77 @@
+//! Cuts a byte stream into numbered lines in bounded memory, and skips floods that say nothing.
+
+use std::sync::LazyLock;
+
+use memchr::{memchr_iter, memchr2, memrchr2};
+use regex::bytes::Regex;
+
+/// A longer line is read in pieces. A JSON record with its traceback fits in one.
+const LONGEST_LINE: usize = 128 * 1024;
+/// After this much text without a telling word, only lines with one are read.
+const FLOOD_BYTES: usize = 32 * 1024;
+
+/// Every message in the table has one of these. Few and long enough for a vectorised search.
+static TELLING: LazyLock<Regex> = LazyLock::new(|| {
+    let words = "rror|ERROR|CRITICAL|xception|Traceback|File \"|emory|OOM|oom-|illed|ailed|died|nterrupt|\
+                 version|non-default|Initializ|oading|load model|model len|_len|batched_tokens|architecture|ache size|\
+                 ncoder cache|concurrency|blocks|compile|Dynamo|warm|aptur|init engine|Starting vLLM|tartup|reempt|\
+                 hutdown|xtensible|Falling|ffload|Started|exited|usage: vllm|vllm-ladder: ";
+    Regex::new(words).expect("fixed words")
+});
+
+#[derive(Default)]
+pub struct Lines {
+    partial: Vec<u8>,
+    newlines: u64,
+    dull_bytes: usize,
+    /// A user's pattern may match any line, so none can be skipped.
+    reads_all: bool,
+}
+
+impl Lines {
+    pub fn new(reads_all: bool) -> Self {
+        Self { reads_all, ..Self::default() }
+    }
+
+    /// Calls `each` with every complete line and its number. Progress bars end theirs with `\r`.
+    pub fn feed(&mut self, mut bytes: &[u8], each: &mut impl FnMut(&[u8], u64)) {
+        while !bytes.is_empty() {
+            if self.partial.is_empty() && self.is_flooded() {
+                let telling = TELLING.find(bytes).map_or(bytes.len(), |word| word.start());
+                let dull = memrchr2(b'\n', b'\r', &bytes[..telling]).map_or(0, |end| end + 1);
+                self.newlines += memchr_iter(b'\n', &bytes[..dull]).count() as u64;
+                bytes = &bytes[dull..];
+            }
+            let room = (LONGEST_LINE - self.partial.len()).min(bytes.len());
+            let end = memchr2(b'\n', b'\r', &bytes[..room]);
+            self.partial.extend_from_slice(&bytes[..end.unwrap_or(room)]);
+            if end.is_some() || self.partial.len() == LONGEST_LINE {
+                self.finish(each);
+            }
+            self.newlines += u64::from(end.is_some_and(|end| bytes[end] == b'\n'));
+            bytes = &bytes[end.map_or(room, |end| end + 1)..];
+        }
+    }
+
+    /// Hands over a line that has no end yet.
+    pub fn finish(&mut self, each: &mut impl FnMut(&[u8], u64)) {
+        if self.partial.is_empty() {
+            return;
+        }
+        let is_telling = TELLING.is_match(&self.partial);
+        if is_telling || !self.is_flooded() {
+            each(&self.partial, self.newlines + 1);
+        }
+        self.dull_bytes = if is_telling { 0 } else { self.dull_bytes.saturating_add(self.partial.len()) };
+        self.partial.clear();
+    }
+
+    fn is_flooded(&self) -> bool {
+        self.dull_bytes >= FLOOD_BYTES && !self.reads_all
+    }
+
+    #[cfg(test)]
+    pub fn held_bytes(&self) -> usize {
+        self.partial.capacity()
+    }
+}

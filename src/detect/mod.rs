@@ -1,0 +1,21 @@
+//! Bytes of a vLLM log in; phase, figures and diagnosis out. Nothing here does I/O.
+
+mod cause;
+mod detector;
+mod diagnosis;
+mod envelope;
+mod figures;
+mod frames;
+mod launch;
+mod lines;
+mod messages;
+
+pub use cause::{Cause, Phase, Sign, Site};
+pub use detector::{Detector, Stream, UserPattern};
+pub use diagnosis::{Diagnosis, Evidence};
+pub use figures::{Figure, Figures};
+pub use launch::Trouble;
+pub use messages::ALLOCATOR;
+
+#[cfg(test)]
+mod tests;

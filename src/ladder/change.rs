@@ -1,0 +1,53 @@
+//! A launch as the ladder has decided it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::detect::Cause;
+use crate::shell;
+use crate::vllm::{Command, secrets};
+
+/// One step in force: what it sets, why, and at what price. Records and exports store these fields.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    pub step: String,
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// The value that it replaces, where there was one.
+    pub was: Option<String>,
+    pub gives_up: String,
+    pub cause: Cause,
+    pub evidence: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub command: Command,
+    pub changes: Vec<Change>,
+}
+
+impl Attempt {
+    /// The variables that we add.
+    pub fn env(&self) -> BTreeMap<String, String> {
+        self.changes.iter().flat_map(|change| change.env.clone()).collect()
+    }
+}
+
+impl Change {
+    /// The flags and variables as one would type them, without secrets.
+    pub fn setting(&self) -> String {
+        let Self { args, env, .. } = self.without_secrets();
+        let variables = env.into_iter().map(|(name, value)| format!("{name}={}", shell::quote(&value)));
+        variables.chain(args.iter().map(|word| shell::quote(word))).collect::<Vec<_>>().join(" ")
+    }
+
+    /// A custom step can carry a key like any other part of the command.
+    pub fn without_secrets(&self) -> Self {
+        let hide = |(name, value): (&String, &String)| {
+            (name.clone(), if secrets::is_secret_name(name) { secrets::reference(name) } else { value.clone() })
+        };
+        let args = secrets::with_references(&Command::new(&self.args)).0;
+        Self { args, env: self.env.iter().map(hide).collect(), ..self.clone() }
+    }
+}

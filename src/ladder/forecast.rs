@@ -1,0 +1,167 @@
+//! What can be told before a launch, from the card and the checkpoint.
+
+use serde::Serialize;
+
+use super::need::{Gauge, Kind, Need, Outlook, Point};
+use super::planner::Ground;
+use super::usage::{self, CONTEXT_GIB};
+use super::{Climb, Facts};
+use crate::detect::{Cause, Diagnosis, Figure};
+use crate::text::{round, thousands};
+use crate::vllm::flag;
+
+/// The share, where vLLM is certain to refuse it.
+pub(super) fn busy_card(ground: Ground) -> Option<Need> {
+    let (card, setup) = (ground.facts.card.as_ref()?, ground.setup([]));
+    let (free, wanted) = (card.total_gib - card.others_gib, setup.share * card.total_gib);
+    let is_checked = ground.facts.release?.checks_free_memory(setup.regime);
+    // Every process loses more than this to its CUDA context before vLLM looks.
+    let is_certain = is_checked && free - 0.1 < wanted && setup.share <= 1.0 && !card.is_unified;
+    let evidence = format!(
+        "{free:.2} of {:.2} GiB are free, and a share of {} asks for {wanted:.2} GiB",
+        card.total_gib, setup.share
+    );
+    is_certain.then(|| {
+        Need::new(
+            Cause::GpuBusy,
+            evidence,
+            vec![None; ground.ladder.rungs.len()],
+            Kind::Free { gib: free - CONTEXT_GIB },
+        )
+    })
+}
+
+/// The weights and one request, by arithmetic. Before any launch this needs a known GPU.
+pub(super) fn estimates(ground: Ground, has_launched: bool) -> Vec<Need> {
+    let facts = ground.facts;
+    let typed = vec![None; ground.ladder.rungs.len()];
+    let Point { setup, usage } = ground.point(&typed);
+    let is_sized = facts.known_total_gib().is_some() && facts.weights_gib().is_some() && !facts.is_cpu();
+    if !is_sized || !has_launched && facts.card.is_none() {
+        return vec![];
+    }
+    let room = facts.total_gib() - facts.others_gib();
+    let weights = format!("the weights take {:.1} GiB a GPU, and {room:.1} GiB are free", usage.weights);
+    let request = match usage::request_gib(setup.context as f64, &setup, facts) {
+        Some(gib) => format!("one request of {} tokens needs {gib:.1} GiB of cache", thousands(setup.context)),
+        None => "the cache needs room".into(),
+    };
+    let left = setup.fixed_cache_gib.unwrap_or(usage.budget - usage.weights).max(0.0);
+    let cache = format!("{request}, and at most {left:.1} GiB are left for it");
+    let is_cache_sizable = setup.fixed_cache_gib.is_none_or(|gib| gib > 0.0 && usage.request > 0.0);
+    let needs = [
+        Some(Need::new(Cause::Weights, weights, typed.clone(), Kind::EstimatedWeights)),
+        is_cache_sizable.then(|| Need::new(Cause::KvCapacity, cache, typed, Kind::EstimatedCache)),
+    ];
+    needs.into_iter().flatten().collect()
+}
+
+/// Where one GPU's memory goes, in GiB.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Layout {
+    pub total_gib: f64,
+    pub others_gib: f64,
+    pub weights_gib: f64,
+    pub working_gib: f64,
+    pub cache_gib: f64,
+    pub spare_gib: f64,
+}
+
+impl Layout {
+    fn new(total: f64, others: f64, weights: f64, working: f64, cache: f64) -> Self {
+        let spare = total - others - weights - working - cache;
+        let [total_gib, others_gib, weights_gib, working_gib, cache_gib, spare_gib] =
+            [total, others, weights, working, cache, spare].map(|gib| round(gib.max(0.0), 2));
+        Self { total_gib, others_gib, weights_gib, working_gib, cache_gib, spare_gib }
+    }
+
+    /// From vLLM's own figures. Without a total the bar shows only what the log states.
+    pub fn measured(log: &Diagnosis, facts: &Facts, share: Option<f64>) -> Option<Self> {
+        let total = log.figure(Figure::TotalGib).or(facts.known_total_gib());
+        let others = log.others_gib().unwrap_or(facts.others_gib());
+        let held = total.zip(log.figure(Figure::FreeGib)).map(|(total, free)| total - free - others);
+        let weights = match log.figure(Figure::WeightsGib) {
+            Some(weights) => weights,
+            None if log.cause == Cause::Weights => held?,
+            None => held.map(|_| 0.0)?,
+        };
+        let is_allocated = !matches!(log.cause, Cause::KvAllocation | Cause::GpuBusy) || held.is_none();
+        let cache = log.figure(Figure::KvAvailableGib).filter(|_| is_allocated).unwrap_or(0.0).max(0.0);
+        let cache = held.map_or(cache, |held| if cache > held - weights { 0.0 } else { cache });
+        let stated = [Figure::ActivationsGib, Figure::GraphsGib].iter().filter_map(|figure| log.figure(*figure)).sum();
+        let budget = total.zip(share).filter(|(_, share)| *share < 1.0).map(|(total, share)| total * share);
+        let working = held.or(budget).map_or(stated, |used| (used - weights - cache).max(0.0));
+        Some(Self::new(total.unwrap_or(others + weights + working + cache), others, weights, working, cache))
+    }
+}
+
+/// The figures of `plan`, for the flags that the climb would launch with.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Forecast {
+    /// Per GPU, after any offload.
+    pub weights_gib: Option<f64>,
+    pub working_gib: Option<f64>,
+    pub cache_gib: Option<f64>,
+    pub kv_tokens: Option<u64>,
+    pub context: Option<u64>,
+    /// The cache that one request of the full context needs.
+    pub kv_needed_gib: Option<f64>,
+    pub share: f64,
+    /// Whether the estimate leaves room for that request; `None` where a part of it is unknown.
+    #[serde(skip)]
+    pub has_room: Option<bool>,
+}
+
+impl Forecast {
+    pub fn layout(&self, total_gib: f64, others_gib: f64) -> Option<Layout> {
+        Some(Layout::new(total_gib, others_gib, self.weights_gib?, self.working_gib? + CONTEXT_GIB, self.cache_gib?))
+    }
+}
+
+impl Climb {
+    pub fn forecast(&self) -> Forecast {
+        let (ground, facts) = (self.ground(), &self.facts);
+        let point = ground.point(self.plan());
+        let Point { setup, usage } = &point;
+        let weights = facts.weights_gib().map(|_| usage.weights.max(0.0));
+        let need = Need::new(Cause::KvCapacity, "", self.plan().clone(), Kind::EstimatedCache);
+        let gauge = Gauge {
+            need: &need,
+            facts,
+            min_context: ground.ladder.min_context,
+            failed: ground.point(self.plan()),
+            cleared: None,
+        };
+        let estimated =
+            weights.and(facts.card.as_ref()).map(|_| gauge.estimated_cache_room(&point, Outlook::Careful).max(0.0));
+        let cache = setup.fixed_cache_gib.map_or(estimated, |gib| (gib > 0.0).then_some(gib));
+        let context = if setup.knows_context { Some(setup.context) } else { facts.model_context() };
+        let request = context.and_then(|tokens| usage::request_gib(tokens as f64, setup, facts));
+        let block = ground.typed.count("block-size").unwrap_or(16).max(1);
+        let tokens = cache
+            .zip(request)
+            .zip(context)
+            .map(|((cache, request), context)| (cache / request * context as f64 + 1e-6) as u64);
+        let fits_card = |weights: f64| weights + cache.unwrap_or(0.0) <= facts.total_gib() - facts.others_gib();
+        Forecast {
+            weights_gib: weights.map(|gib| round(gib, 3)),
+            working_gib: weights.map(|_| round(usage.working(setup.regime), 2)),
+            cache_gib: cache.map(|gib| round(gib, 2)),
+            kv_tokens: tokens.map(|tokens| tokens / block * block),
+            context,
+            kv_needed_gib: request.map(|gib| round(gib, 2)),
+            share: setup.share,
+            has_room: estimated
+                .and(cache)
+                .zip(request)
+                .zip(weights)
+                .map(|((cache, request), weights)| cache >= request && fits_card(weights)),
+        }
+    }
+
+    /// The share in force, where it is known and the cache follows from it.
+    pub fn share(&self) -> Option<f64> {
+        let flags = self.ground().flags(self.plan().iter().flatten());
+        flags.float(flag::SHARE).or(self.facts.default_share(&flags))
+    }
+}

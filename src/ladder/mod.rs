@@ -1,0 +1,26 @@
+//! Decides what to launch next. Nothing here does I/O or reads a clock.
+//!
+//! Each failure becomes a [`need::Need`]. The [`planner`] then starts again from the user's flags and finds the
+//! cheapest plan that meets every need so far, which is also how a step that has become needless is given back.
+
+mod adopt;
+pub mod advice;
+mod blame;
+mod change;
+mod climb;
+mod facts;
+pub mod forecast;
+mod need;
+mod planner;
+mod setup;
+mod step;
+pub mod steps;
+mod usage;
+
+pub use change::{Attempt, Change};
+pub use climb::{Climb, Decision, Ending, Verdict};
+pub use facts::{Card, Facts};
+pub use step::{Ladder, Rung};
+
+#[cfg(test)]
+mod tests;

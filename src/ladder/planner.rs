@@ -1,0 +1,376 @@
+//! Finds the cheapest plan that meets every need.
+
+use super::need::{Gauge, Kind, Need, Outlook, Point};
+use super::setup::Setup;
+use super::step::{Effect, Move, Plan, Scope};
+use super::steps::{cap_context, raise_share};
+use super::{Facts, Ladder};
+use crate::detect::Cause;
+use crate::vllm::Flags;
+
+/// A cheaper step is left out, or made milder, while that costs under this part of what the dearest one saves.
+const BARELY: f64 = 0.1;
+/// The gain in context that is worth some headroom, or one more launch.
+pub const WORTHWHILE_GAIN: f64 = 1.25;
+
+/// The user's command on this host, and the ladder to climb.
+#[derive(Clone, Copy)]
+pub struct Ground<'a> {
+    pub ladder: &'a Ladder,
+    pub typed: &'a Flags,
+    pub facts: &'a Facts,
+}
+
+impl Ground<'_> {
+    pub fn flags<'m>(&self, moves: impl IntoIterator<Item = &'m Move>) -> Flags {
+        self.typed.with(&moves.into_iter().flat_map(|taken| taken.args.iter().cloned()).collect::<Vec<_>>())
+    }
+
+    pub fn setup<'m>(&self, moves: impl IntoIterator<Item = &'m Move>) -> Setup {
+        Setup::read(&self.flags(moves), self.typed, self.facts, self.ladder.min_context)
+    }
+
+    pub fn point(&self, plan: &Plan) -> Point {
+        Point::new(self.setup(plan.iter().flatten()), self.facts)
+    }
+
+    fn with_scope<T>(&self, index: usize, read: impl FnOnce(&Scope) -> T) -> T {
+        let (ladder, typed) = (self.ladder, self.setup([]));
+        let limits = &ladder.rungs[index].limits;
+        read(&Scope {
+            flags: self.typed,
+            typed: &typed,
+            facts: self.facts,
+            limits,
+            min_context: ladder.min_context,
+            keep: &ladder.keep,
+        })
+    }
+
+    /// The moves of a rung that touch no kept flag.
+    pub fn moves(&self, index: usize) -> Vec<Move> {
+        let (step, keep) = (self.ladder.rungs[index].step, &self.ladder.keep);
+        if step.effect != Effect::Trades && step.flags.iter().any(|flag| keep.contains(*flag)) {
+            return vec![];
+        }
+        let mut moves = self.with_scope(index, step.moves);
+        moves.retain(|one| keep.is_empty() || Flags::parse(&one.args).iter().all(|(flag, _)| !keep.contains(flag)));
+        moves
+    }
+
+    /// How far `taken` goes along its rung. Only differences mean anything.
+    pub fn depth(&self, index: usize, taken: Option<&Move>) -> f64 {
+        match self.ladder.rungs[index].step.depth {
+            Some(depth) => depth(&self.setup(taken), self.facts),
+            None => f64::from(taken.is_some()),
+        }
+    }
+}
+
+/// Per rung: 0 for not taken, else the number of its move.
+type Levels = Vec<usize>;
+
+/// How a rung bears on a need.
+#[derive(Clone, Copy, PartialEq)]
+enum Bearing {
+    None,
+    /// Through the memory model.
+    Modelled,
+    /// It meets the need from this level on.
+    CuresFrom(usize),
+    /// The need is unmet below this level.
+    RequiredFrom(usize),
+}
+
+struct Demand<'a> {
+    gauge: Gauge<'a>,
+    bearings: Vec<Bearing>,
+}
+
+pub struct Planner<'a> {
+    ground: Ground<'a>,
+    moves: Vec<Vec<Move>>,
+    lowest: Levels,
+    demands: Vec<Demand<'a>>,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(
+        ground: Ground<'a>,
+        needs: impl IntoIterator<Item = &'a Need>,
+        is_banned: impl Fn(usize) -> bool,
+    ) -> Self {
+        let rungs = 0..ground.ladder.rungs.len();
+        let moves: Vec<_> =
+            rungs.clone().map(|index| if is_banned(index) { vec![] } else { ground.moves(index) }).collect();
+        let is_mandatory = |index: usize| ground.with_scope(index, ground.ladder.rungs[index].step.is_mandatory);
+        let lowest = rungs.map(|index| usize::from(!moves[index].is_empty() && is_mandatory(index))).collect();
+        let mut planner = Self { ground, moves, lowest, demands: vec![] };
+        for need in needs {
+            let gauge = Gauge {
+                need,
+                facts: ground.facts,
+                min_context: ground.ladder.min_context,
+                failed: ground.point(&need.plan),
+                cleared: need.cleared_by.as_ref().map(|plan| ground.point(plan)),
+            };
+            let bearings = (0..planner.moves.len()).map(|index| planner.bearing(index, &gauge)).collect();
+            planner.demands.push(Demand { gauge, bearings });
+        }
+        planner
+    }
+
+    fn bearing(&self, index: usize, gauge: &Gauge) -> Bearing {
+        let (need, rung, moves) = (gauge.need, &self.ground.ladder.rungs[index], &self.moves[index]);
+        let Some(deepest) = moves.last() else { return Bearing::None };
+        if let Kind::Pinned(pins) = &need.kind {
+            let pin = pins.iter().find(|(pinned, _)| *pinned == index);
+            return pin.map_or(Bearing::None, |(_, depth)| Bearing::RequiredFrom(self.level_at(index, *depth)));
+        }
+        let is_overruled = rung.causes.is_some();
+        let is_unknown = rung.step.effect == Effect::Unknown;
+        // Weights that are too large also leave no cache, so a cure for them voids that estimate.
+        let treats = rung.treats(need.cause) || need.kind.is_estimate() && is_unknown && rung.treats(Cause::Weights);
+        let is_guess_on_estimate = need.kind.is_estimate() && rung.step.effect == Effect::Guessed && !is_overruled;
+        if !treats || is_guess_on_estimate || !(is_overruled || (rung.step.helps)(need, self.ground.facts)) {
+            return Bearing::None;
+        }
+        let slack_with = |taken: Option<&Move>| {
+            let mut plan = need.plan.clone();
+            plan[index] = taken.cloned();
+            gauge.slack(&self.ground.point(&plan), Outlook::Hopeful, 1.0)
+        };
+        let is_unmeasured =
+            matches!(need.kind, Kind::Oom(_)) && need.cause != Cause::Weights && rung.step.effect == Effect::Guessed;
+        let is_beyond_model = is_overruled && (is_unmeasured || slack_with(Some(deepest)) <= slack_with(None));
+        if !(is_unknown || is_beyond_model || matches!(need.kind, Kind::Blind)) {
+            return Bearing::Modelled;
+        }
+        let failed_depth = self.ground.depth(index, need.plan[index].as_ref());
+        let has_room = self.ground.depth(index, Some(deepest)) > failed_depth + 1e-9;
+        if has_room { Bearing::CuresFrom(self.level_at(index, failed_depth + 1.0)) } else { Bearing::None }
+    }
+
+    /// The mildest level that is at least this deep, else the deepest.
+    fn level_at(&self, index: usize, depth: f64) -> usize {
+        let moves = &self.moves[index];
+        (moves.partition_point(|one| self.ground.depth(index, Some(one)) < depth - 1e-9) + 1).min(moves.len())
+    }
+
+    fn to_plan(&self, levels: &Levels) -> Plan {
+        levels.iter().zip(&self.moves).map(|(level, moves)| moves.get(level.checked_sub(1)?).cloned()).collect()
+    }
+
+    fn slacks_for(&self, levels: &Levels, outlook: Outlook, requests: f64) -> Vec<f64> {
+        let point = self.ground.point(&self.to_plan(levels));
+        let slack = |demand: &Demand| {
+            let bearings = || demand.bearings.iter().zip(levels);
+            let is_met = match demand.gauge.need.kind {
+                Kind::Pinned(_) => {
+                    bearings().all(|(bearing, level)| !matches!(bearing, Bearing::RequiredFrom(least) if level < least))
+                }
+                _ => bearings().any(|(bearing, level)| matches!(bearing, Bearing::CuresFrom(least) if level >= least)),
+            };
+            if is_met { f64::INFINITY } else { demand.gauge.slack(&point, outlook, requests) }
+        };
+        self.demands.iter().map(slack).collect()
+    }
+
+    fn slacks(&self, levels: &Levels, outlook: Outlook) -> Vec<f64> {
+        self.slacks_for(levels, outlook, 1.0)
+    }
+
+    fn meets(&self, levels: &Levels, outlook: Outlook) -> bool {
+        self.slacks(levels, outlook).iter().all(|slack| *slack >= 0.0)
+    }
+
+    /// The least slack of any need at `plan`, which need not lie on the rungs' own moves.
+    pub fn margin(&self, plan: &Plan, outlook: Outlook) -> f64 {
+        let point = self.ground.point(plan);
+        let slack = |demand: &Demand| {
+            let is_cured = demand
+                .bearings
+                .iter()
+                .zip(plan)
+                .any(|(bearing, taken)| matches!(bearing, Bearing::CuresFrom(_)) && taken.is_some());
+            if is_cured { f64::INFINITY } else { demand.gauge.slack(&point, outlook, 1.0) }
+        };
+        self.demands.iter().map(slack).fold(f64::INFINITY, f64::min)
+    }
+
+    /// The plan whose dearest step is cheapest, with everything needless given back.
+    pub fn plan(&self) -> Option<Plan> {
+        [Outlook::Hopeful, Outlook::Desperate].into_iter().find_map(|outlook| {
+            let mut reaches = (0..=self.moves.len()).map(|count| self.utmost(count, outlook));
+            let utmost = reaches.find(|levels| self.meets(levels, outlook))?;
+            Some(self.to_plan(&self.join_raise_share(self.give_back(utmost, outlook))))
+        })
+    }
+
+    /// What is still missing with every step at its limit, where a need has a figure for it.
+    pub fn missing_gib(&self) -> Option<f64> {
+        let slacks = self.slacks(&self.utmost(self.moves.len(), Outlook::Hopeful), Outlook::Hopeful);
+        let has_figure = |demand: &Demand| {
+            let kind = &demand.gauge.need.kind;
+            kind.is_estimate() || matches!(kind, Kind::Cache { gib: Some(_), .. } | Kind::Free { .. })
+        };
+        let measured =
+            slacks.into_iter().zip(&self.demands).filter(|(slack, demand)| *slack < 0.0 && has_figure(demand));
+        measured.map(|(slack, _)| -slack).reduce(f64::max)
+    }
+
+    /// The need that would suffer most without the move taken on this rung.
+    pub fn reason(&self, plan: &Plan, index: usize) -> Option<&'a Need> {
+        let level_of = |(taken, moves): (&Option<Move>, &Vec<Move>)| {
+            taken.as_ref().map_or(0, |taken| moves.iter().position(|one| one == taken).map_or(moves.len(), |at| at + 1))
+        };
+        let mut levels: Levels = plan.iter().zip(&self.moves).map(level_of).collect();
+        levels[index] = 0;
+        let borne = self.slacks(&levels, Outlook::Careful).into_iter().zip(&self.demands).rev();
+        let borne = borne.filter(|(_, demand)| demand.bearings[index] != Bearing::None);
+        let rank = |(slack, demand): &(f64, &Demand)| {
+            (*slack >= 0.0, demand.gauge.need.evidence.is_empty(), demand.gauge.need.kind.is_estimate())
+        };
+        borne.min_by_key(rank).map(|(_, demand)| demand.gauge.need)
+    }
+
+    fn bears(&self, index: usize) -> bool {
+        self.demands.iter().any(|demand| demand.bearings[index] != Bearing::None)
+    }
+
+    fn trades(&self, index: usize) -> bool {
+        self.ground.ladder.rungs[index].step.effect == Effect::Trades
+    }
+
+    /// The first `count` rungs, each as far as it helps.
+    fn utmost(&self, count: usize, outlook: Outlook) -> Levels {
+        let rungs = &self.ground.ladder.rungs;
+        let mut levels = self.lowest.clone();
+        for index in (0..count).filter(|index| self.bears(*index) && !self.trades(*index)) {
+            levels[index] = self.moves[index].len();
+            let clashes = |other: &usize| {
+                let (this, other) = (rungs[index].step, rungs[*other].step);
+                this.excludes.contains(&other.name) || other.excludes.contains(&this.name)
+            };
+            (0..index).filter(clashes).for_each(|other| levels[other] = 0);
+        }
+        for index in (0..count).filter(|index| self.bears(*index) && self.trades(*index)) {
+            if !(0..rungs.len()).any(|other| other != index && self.trades(other) && levels[other] > 0) {
+                levels[index] = self.settle(&levels, index, outlook);
+            }
+        }
+        levels
+    }
+
+    /// Moves the share until the needs that it treats are safe, or as far as the other needs allow.
+    fn settle(&self, levels: &Levels, index: usize, outlook: Outlook) -> usize {
+        let holds = |level, is_treated: bool, outlook| {
+            let slacks = self.slacks(&with(levels, index, level), outlook).into_iter().zip(&self.demands);
+            let mut chosen = slacks.filter(|(_, demand)| (demand.bearings[index] != Bearing::None) == is_treated);
+            chosen.all(|(slack, _)| slack >= 0.0)
+        };
+        let (lowest, deepest) = (self.lowest[index], self.moves[index].len());
+        let is_raise = self.ground.ladder.rungs[index].is(&raise_share::STEP);
+        let wanted =
+            if is_raise { deepest } else { first_level(lowest, deepest, |level| holds(level, true, Outlook::Careful)) };
+        let others = if is_raise { Outlook::Careful } else { outlook };
+        let too_far = first_level(lowest, wanted + 1, |level| !holds(level, false, others));
+        too_far.saturating_sub(1).max(lowest)
+    }
+
+    fn give_back(&self, utmost: Levels, outlook: Outlook) -> Levels {
+        let careful = self.slacks(&utmost, Outlook::Careful);
+        // Where even the utmost is not safe, stay as close to safe as it is.
+        let targets: Vec<f64> = careful.iter().map(|slack| if *slack >= 0.0 { 0.0 } else { slack - 0.02 }).collect();
+        let is_enough = |levels: &Levels| {
+            self.meets(levels, outlook)
+                && self.slacks(levels, Outlook::Careful).iter().zip(&targets).all(|(slack, target)| slack >= target)
+        };
+        let mildest = |levels: &Levels, index: usize, accept: &dyn Fn(&Levels) -> bool| {
+            with(
+                levels,
+                index,
+                first_level(self.lowest[index], levels[index], |level| accept(&with(levels, index, level))),
+            )
+        };
+        let taken: Vec<usize> = (0..utmost.len()).rev().filter(|index| utmost[*index] > 0).collect();
+        let Some((&dearest, cheaper)) = taken.split_first() else { return utmost };
+
+        let trimmed = mildest(&utmost, dearest, &is_enough);
+        let worth = self.loss(&trimmed, &with(&trimmed, dearest, 0));
+        let mut levels = utmost;
+        for &index in cheaper.iter().filter(|index| !self.trades(**index) && worth.is_finite()) {
+            let before = levels.clone();
+            levels =
+                mildest(&levels, index, &|milder| is_enough(milder) && self.loss(&before, milder) <= BARELY * worth);
+        }
+        // The context comes last, so that it gets what the others leave.
+        let context =
+            self.ground.ladder.position(&cap_context::STEP).filter(|index| *index != dearest && levels[*index] > 0);
+        for &index in taken.iter().filter(|index| Some(**index) != context).chain(&context) {
+            levels = mildest(&levels, index, &is_enough);
+        }
+        self.leave_room_for_concurrency(levels)
+    }
+
+    /// The most that any need loses between two plans.
+    fn loss(&self, from: &Levels, to: &Levels) -> f64 {
+        let pairs = self.slacks(from, Outlook::Careful).into_iter().zip(self.slacks(to, Outlook::Careful));
+        pairs.filter(|(from, _)| from.is_finite()).map(|(from, to)| from - to).fold(0.0, f64::max)
+    }
+
+    fn leave_room_for_concurrency(&self, levels: Levels) -> Levels {
+        let requests = self.ground.ladder.min_concurrency;
+        let Some(index) =
+            self.ground.ladder.position(&cap_context::STEP).filter(|index| levels[*index] > 0 && requests > 1.0)
+        else {
+            return levels;
+        };
+        let has_room = |level| {
+            let slacks = self
+                .slacks_for(&with(&levels, index, level), Outlook::Careful, requests)
+                .into_iter()
+                .zip(&self.demands);
+            slacks.filter(|(_, demand)| demand.gauge.need.cause == Cause::KvCapacity).all(|(slack, _)| slack >= 0.0)
+        };
+        with(&levels, index, first_level(levels[index], self.moves[index].len(), has_room))
+    }
+
+    fn join_raise_share(&self, levels: Levels) -> Levels {
+        let ladder = self.ground.ladder;
+        let Some((raise, context)) = ladder.position(&raise_share::STEP).zip(ladder.position(&cap_context::STEP))
+        else {
+            return levels;
+        };
+        let lowers_share = (0..levels.len()).any(|index| index != raise && self.trades(index) && levels[index] > 0);
+        if levels[context] == 0 || lowers_share || !self.bears(raise) {
+            return levels;
+        }
+        let mut raised = with(&levels, raise, self.settle(&levels, raise, Outlook::Hopeful));
+        let is_safe = |levels: &Levels| self.meets(levels, Outlook::Careful);
+        raised[context] = first_level(0, levels[context], |level| is_safe(&with(&raised, context, level)));
+        raised[raise] = first_level(0, raised[raise], |level| is_safe(&with(&raised, raise, level)));
+        let raised = self.leave_room_for_concurrency(raised);
+        let length = |levels: &Levels| self.ground.point(&self.to_plan(levels)).setup.context as f64;
+        if length(&raised) >= WORTHWHILE_GAIN * length(&levels) { raised } else { levels }
+    }
+}
+
+fn with(levels: &Levels, index: usize, level: usize) -> Levels {
+    let mut levels = levels.clone();
+    levels[index] = level;
+    levels
+}
+
+/// The first level below `end` that is accepted, else `end`. It never returns a level that it saw refused.
+fn first_level(start: usize, end: usize, accept: impl Fn(usize) -> bool) -> usize {
+    if start < end && accept(start) {
+        return start;
+    }
+    let (mut low, mut high) = (start + 1, end);
+    while low < high {
+        let middle = low.midpoint(high);
+        if accept(middle) { high = middle } else { low = middle + 1 }
+    }
+    high
+}

@@ -1,0 +1,107 @@
+//! The words after `vllm serve`, kept byte for byte except where a step changes a flag.
+
+use std::ffi::{OsStr, OsString};
+
+use super::{Flags, Use, flag, grammar};
+
+#[derive(Clone, Debug, Default)]
+pub struct Command {
+    words: Vec<OsString>,
+    uses: Vec<Use>,
+    /// What the `--config` file expands to.
+    file_words: Vec<String>,
+    flags: Flags,
+}
+
+impl Command {
+    pub fn new(words: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        Self::build(words.into_iter().map(Into::into).collect(), Vec::new())
+    }
+
+    pub fn with_file(self, file_words: Vec<String>) -> Self {
+        Self::build(self.words, file_words)
+    }
+
+    fn build(words: Vec<OsString>, file_words: Vec<String>) -> Self {
+        let uses = grammar::parse(&lossy(&words));
+        let flags = Flags::from_uses(&[grammar::parse(&file_words), uses.clone()].concat());
+        Self { words, uses, file_words, flags }
+    }
+
+    pub fn words(&self) -> &[OsString] {
+        &self.words
+    }
+
+    pub fn text_words(&self) -> Vec<String> {
+        lossy(&self.words)
+    }
+
+    pub fn uses(&self) -> &[Use] {
+        &self.uses
+    }
+
+    pub fn flags(&self) -> &Flags {
+        &self.flags
+    }
+
+    /// The file that vLLM will load: only the exact two-word form counts.
+    pub fn config_path(&self) -> Option<&OsStr> {
+        self.config_use().map(|used| self.words[used.words.start + 1].as_os_str())
+    }
+
+    fn config_use(&self) -> Option<&Use> {
+        self.uses.iter().find(|used| used.spelling == "--config" && used.words.len() == 2)
+    }
+
+    /// Whether a config file is named in a form that vLLM accepts and then ignores.
+    pub fn names_an_ignored_config(&self) -> bool {
+        self.config_use().is_none() && self.flags.text(flag::CONFIG).is_some()
+    }
+
+    /// The same command with the config file's settings written out, for places that lack the file.
+    pub fn inlined(&self) -> Self {
+        let Some(config) = self.config_use() else { return self.clone() };
+        let mut words = self.words.clone();
+        words.drain(config.words.clone());
+        let own = Self::new(words);
+        let from_file = grammar::parse(&self.file_words).into_iter().filter(|used| !own.flags.has(&used.flag));
+        own.with(&from_file.flat_map(|used| self.file_words[used.words].to_vec()).collect::<Vec<_>>())
+    }
+
+    /// Applies the flags in `args`, so that each appears once.
+    pub fn with(&self, args: &[String]) -> Self {
+        let merged = self.flags.with(args);
+        grammar::parse(args).into_iter().fold(self.clone(), |command, used| {
+            let words = match merged.model() {
+                Some(model) if used.flag == flag::MODEL => vec![model.to_owned()],
+                _ if used.keys.is_empty() => args[used.words].to_vec(),
+                _ => merged.words(&used.flag),
+            };
+            command.replace(&used.flag, words)
+        })
+    }
+
+    fn replace(self, flag: &str, replacement: Vec<String>) -> Self {
+        let old: Vec<&Use> = self.uses.iter().filter(|used| used.flag == flag).collect();
+        let model_at = self.uses.iter().find(|used| used.spelling.is_empty()).map(|used| used.words.start);
+        // Keep the use that stands before a positional model, or a list flag further left would swallow the model.
+        let kept = old.iter().find(|used| Some(used.words.end) == model_at).or(old.last());
+        let insert_at = match kept {
+            _ if flag == flag::MODEL => 0,
+            Some(used) => used.words.start,
+            None => self.words.iter().position(|word| word == "--").unwrap_or(self.words.len()),
+        };
+        let survivors = |range: std::ops::Range<usize>| {
+            range.filter(|at| !old.iter().any(|used| used.words.contains(at))).map(|at| self.words[at].clone())
+        };
+        let words = survivors(0..insert_at)
+            .chain(replacement.into_iter().map(OsString::from))
+            .chain(survivors(insert_at..self.words.len()))
+            .collect();
+        Self::build(words, self.file_words)
+    }
+}
+
+fn lossy(words: &[OsString]) -> Vec<String> {
+    words.iter().map(|word| word.to_string_lossy().into_owned()).collect()
+}

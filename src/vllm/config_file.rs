@@ -1,0 +1,116 @@
+//! Expands vLLM's `--config` file into words, as vLLM does.
+
+use std::cell::Cell;
+use std::fmt;
+
+use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Value};
+
+use super::flag::{self, Arity};
+use super::number;
+use crate::yaml;
+
+const MOST_EXPANDED_BYTES: usize = 2 << 20;
+
+pub fn expand(bytes: &[u8]) -> Result<Vec<String>, String> {
+    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.contains(&0) {
+        return Err("it is UTF-16, which vLLM cannot read; save it as UTF-8".into());
+    }
+    let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8, which vLLM requires; save it as UTF-8")?;
+    let text = text.trim_start_matches('\u{feff}');
+    yaml::check_nesting(text)?;
+    let budget = Cell::new(MOST_EXPANDED_BYTES);
+    let document = Bounded(&budget).deserialize(serde_yaml::Deserializer::from_str(text));
+    match document.map_err(|error| error.to_string())? {
+        Value::Object(settings) => Ok(settings.iter().flat_map(|(key, value)| words(key, value)).collect()),
+        Value::Null => Err("it holds no settings, which vLLM refuses; add one or drop `--config`".into()),
+        _ => Err("it must be a map of flag names to values, such as `max-model-len: 8192`".into()),
+    }
+}
+
+fn words(key: &str, value: &Value) -> Vec<String> {
+    let name = format!("--{key}");
+    let is_switch = flag::resolve(&name.replace('_', "-")).is_some_and(|known| known.arity == Arity::Switch);
+    let switch = match value {
+        Value::Bool(on) => Some(*on),
+        // vLLM reads YAML 1.1, where these words are booleans.
+        Value::String(word) if is_switch => match word.to_lowercase().as_str() {
+            "yes" | "on" => Some(true),
+            "no" | "off" => Some(false),
+            _ => None,
+        },
+        _ => None,
+    };
+    match (switch, value) {
+        (Some(true), _) => vec![name],
+        (Some(false), _) => vec![],
+        (None, Value::Array(items)) if items.is_empty() => vec![],
+        (None, Value::Array(items)) => [name].into_iter().chain(items.iter().map(python_text)).collect(),
+        (None, value) => vec![name, python_text(value)],
+    }
+}
+
+fn python_text(value: &Value) -> String {
+    match value {
+        Value::String(text) if text.contains('_') => number::integer(text).map_or(text.clone(), |n| n.to_string()),
+        Value::String(text) => text.clone(),
+        Value::Null => "None".into(),
+        other => other.to_string(),
+    }
+}
+
+/// Reads any YAML within a budget, so that aliases cannot multiply it. The last of a repeated key wins.
+#[derive(Clone, Copy)]
+struct Bounded<'a>(&'a Cell<usize>);
+
+impl<'de> DeserializeSeed<'de> for Bounded<'_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
+        let value = deserializer.deserialize_any(self)?;
+        let left = self.0.get().checked_sub(32 + value.as_str().map_or(0, str::len));
+        self.0.set(left.ok_or_else(|| Error::custom("its aliases expand to more than 2 MiB"))?);
+        Ok(value)
+    }
+}
+
+macro_rules! visit_scalars {
+    ($($method:ident: $type:ty),*) => {
+        $(fn $method<E>(self, value: $type) -> Result<Value, E> {
+            Ok(value.into())
+        })*
+    };
+}
+
+impl<'de> Visitor<'de> for Bounded<'_> {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("plain YAML without tags")
+    }
+
+    visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_none<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
+        std::iter::from_fn(|| items.next_element_seed(self).transpose()).collect()
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
+        let mut map = Map::new();
+        while let Some((key, value)) = entries.next_entry_seed(self, self)? {
+            match (python_text(&key), value) {
+                (key, Value::Object(inherited)) if key == "<<" => map = inherited.into_iter().chain(map).collect(),
+                (key, value) => drop(map.insert(key, value)),
+            }
+        }
+        Ok(Value::Object(map))
+    }
+}

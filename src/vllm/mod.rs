@@ -1,0 +1,20 @@
+//! What vLLM accepts and assumes. Nothing here does I/O.
+
+mod command;
+pub mod config_file;
+mod endpoint;
+pub mod flag;
+mod flags;
+mod grammar;
+pub mod number;
+mod release;
+pub mod secrets;
+
+pub use command::Command;
+pub use endpoint::{Address, Endpoint, Protocol};
+pub use flags::{Context, Flags, Given};
+pub use grammar::Use;
+pub use release::{Regime, Release};
+
+#[cfg(test)]
+mod tests;
