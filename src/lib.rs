@@ -1,17 +1,22 @@
-#![allow(dead_code, unused_imports)]
+//! The `vllm-ladder` program. Its interface is the command line; these modules are private to it.
+
+mod cli;
 mod config;
 mod detect;
 mod exit;
+mod host;
 mod json;
 mod ladder;
+mod records;
+mod report;
 mod shell;
 mod sizing;
+mod supervise;
 #[cfg(test)]
 mod testing;
 mod text;
 mod vllm;
 mod yaml;
 
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::SUCCESS
-}
+#[doc(hidden)]
+pub use cli::main;

@@ -21,6 +21,8 @@ pub struct Diagnosis {
     pub cause: Cause,
     pub phase: Phase,
     pub evidence: Option<Evidence>,
+    /// Whether the evidence only says that something failed.
+    pub is_only_a_pointer: bool,
     pub figures: Figures,
     pub signs: BTreeSet<Sign>,
     pub site: Option<Site>,

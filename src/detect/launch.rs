@@ -180,6 +180,7 @@ impl Launch {
             diagnosis.phase = finding.phase;
             diagnosis.evidence = Some(finding.evidence.clone());
             diagnosis.figures.overlay(&finding.figures);
+            diagnosis.is_only_a_pointer = finding.weight <= Weight::Pointer;
             diagnosis.site = finding.site;
             diagnosis.rejected_flag = finding.rejected_flag;
             diagnosis.signs.extend(finding.frames.are_trial_capture().then_some(Sign::TrialCapture));

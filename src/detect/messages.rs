@@ -99,7 +99,7 @@ impl Message {
 }
 
 /// Stands for the allocator variables where a rejection names no flag.
-pub const ALLOCATOR: &str = "PYTORCH_CUDA_ALLOC_CONF";
+const ALLOCATOR: &str = "PYTORCH_CUDA_ALLOC_CONF";
 
 /// Of the failures that match one line, the first counts.
 #[rustfmt::skip]

@@ -15,7 +15,6 @@ pub use detector::{Detector, Stream, UserPattern};
 pub use diagnosis::{Diagnosis, Evidence};
 pub use figures::{Figure, Figures};
 pub use launch::Trouble;
-pub use messages::ALLOCATOR;
 
 #[cfg(test)]
 mod tests;

@@ -1,10 +1,13 @@
 //! Fits changes from a record or an export to this ladder and command.
 
+use std::collections::BTreeMap;
+
 use super::planner::Ground;
 use super::step::{Effect, Move};
-use super::{Change, Ladder};
+use super::steps::{defragment, fewer_graphs, fp8_cache, other_model, raise_share, text_only};
+use super::{Change, Ladder, Rung};
 use crate::detect::Cause;
-use crate::vllm::Flags;
+use crate::vllm::{Flags, flag};
 
 /// The rungs to take, and a note for each change that breaks a ceiling, a floor or a kept flag.
 pub fn adopt<'a>(ground: Ground, changes: &'a [Change]) -> (Vec<(usize, Move, &'a Change)>, Vec<String>) {
@@ -32,7 +35,7 @@ fn allowed_move(ground: Ground, index: usize, change: &Change) -> Option<Move> {
         return deepest;
     }
     let depth = |taken| ground.depth(index, taken);
-    let is_unknown_length = !ground.setup([]).knows_context && flags.has(crate::vllm::flag::CONTEXT);
+    let is_unknown_length = !ground.setup([]).knows_context && flags.has(flag::CONTEXT);
     let is_milder_than_typed = depth(Some(&theirs)) < depth(None) - 1e-9 && !is_unknown_length;
     let is_past_limit = deepest.is_none_or(|deepest| depth(Some(&theirs)) > ground.depth(index, Some(&deepest)) + 1e-9);
     (is_own && !is_milder_than_typed && !is_past_limit)
@@ -41,22 +44,26 @@ fn allowed_move(ground: Ground, index: usize, change: &Change) -> Option<Move> {
 
 impl Change {
     /// The memory settings of another machine's command, as changes to `ours`.
-    pub fn toward(theirs: &Flags, ours: &Flags, ladder: &Ladder, evidence: &str) -> Vec<Self> {
-        let change = |rung: &super::Rung| {
-            let differing =
-                rung.step.flags.iter().filter(|flag| theirs.has(flag) && theirs.get(flag) != ours.get(flag));
+    pub fn toward(theirs: &Flags, their_env: &BTreeMap<String, String>, ours: &Flags, ladder: &Ladder) -> Vec<Self> {
+        let change = |rung: &Rung| {
+            let is_setting = |flag: &&&str| theirs.switch(flag) != Some(false) && theirs.text(flag) != Some("auto");
+            let differing = rung.step.flags.iter().filter(is_setting).filter(|flag| theirs.get(flag) != ours.get(flag));
+            // These own a flag that another step owns first, or one that says nothing of memory.
+            let is_indirect = [&raise_share::STEP, &other_model::STEP].into_iter().any(|step| rung.is(step))
+                || rung.is(&text_only::STEP) && !theirs.is_on(flag::TEXT_ONLY)
+                || rung.is(&fewer_graphs::STEP) && fewer_graphs::limit(theirs).is_none()
+                || rung.is(&fp8_cache::STEP) && !theirs.has_compressed_cache();
             let args: Vec<String> = differing.flat_map(|flag| theirs.words(flag)).collect();
-            let is_neutral = theirs.switch(rung.step.flags.first()?) == Some(false)
-                || args.last().is_some_and(|value| value == "auto");
-            let is_direct = rung.step.effect != Effect::Unknown && !rung.is(&super::steps::raise_share::STEP);
-            (!args.is_empty() && !is_neutral && is_direct).then(|| Self {
+            let defragments = rung.is(&defragment::STEP)
+                && their_env.values().any(|value| value.contains("expandable_segments:True"));
+            (!args.is_empty() && !is_indirect || defragments).then(|| Self {
                 step: rung.name.clone(),
                 args,
-                env: std::collections::BTreeMap::new(),
+                env: BTreeMap::new(),
                 was: None,
                 gives_up: rung.gives_up().to_owned(),
                 cause: Cause::None,
-                evidence: evidence.to_owned(),
+                evidence: "the export has it".into(),
             })
         };
         ladder.rungs.iter().filter_map(change).collect()

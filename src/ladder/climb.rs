@@ -90,6 +90,14 @@ impl Climb {
         &self.plan
     }
 
+    pub fn typed(&self) -> &Command {
+        &self.typed
+    }
+
+    pub fn is_replay(&self) -> bool {
+        self.is_replay
+    }
+
     /// What the user should hear about the last decision.
     pub fn take_notes(&mut self) -> Vec<String> {
         std::mem::take(&mut self.notes)
@@ -311,6 +319,11 @@ impl Climb {
             self.notes.push("the host could not hold that much offload".into());
         }
         is_offloads_fault
+    }
+
+    /// Whether the error names a setting that one of our steps made.
+    pub fn blames_a_step(&self, log: &Diagnosis) -> bool {
+        blame::named(&self.ladder, &self.plan, log).is_some()
     }
 
     fn undo_rejected(&mut self, log: &Diagnosis) -> bool {

@@ -107,6 +107,8 @@ pub struct Forecast {
     /// The cache that one request of the full context needs.
     pub kv_needed_gib: Option<f64>,
     pub share: f64,
+    #[serde(skip)]
+    pub is_cache_fixed: bool,
     /// Whether the estimate leaves room for that request; `None` where a part of it is unknown.
     #[serde(skip)]
     pub has_room: Option<bool>,
@@ -151,6 +153,7 @@ impl Climb {
             context,
             kv_needed_gib: request.map(|gib| round(gib, 2)),
             share: setup.share,
+            is_cache_fixed: setup.fixed_cache_gib.is_some(),
             has_room: estimated
                 .and(cache)
                 .zip(request)

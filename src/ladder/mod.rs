@@ -18,7 +18,7 @@ pub mod steps;
 mod usage;
 
 pub use change::{Attempt, Change};
-pub use climb::{Climb, Decision, Ending, Verdict};
+pub use climb::{Climb, Decision, Ending, NEIGHBOUR_GIB, Verdict};
 pub use facts::{Card, Facts};
 pub use step::{Ladder, Rung};
 

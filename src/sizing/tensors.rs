@@ -12,6 +12,14 @@ pub struct Stored {
     pub other_bytes: f64,
     /// The part that only some configurations load, such as a vision tower.
     pub optional_share: f64,
+    /// Whether only the index's total is known, which says nothing of widths or of what is loaded.
+    pub is_by_index: bool,
+}
+
+impl Stored {
+    pub fn by_index(bytes: f64) -> Self {
+        Self { float_values: 0.0, other_bytes: bytes, optional_share: 0.5, is_by_index: true }
+    }
 }
 
 #[derive(Deserialize)]

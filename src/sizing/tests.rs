@@ -118,5 +118,5 @@ fn headers_count_what_is_loaded_at_its_loaded_width() {
     });
     let mut tally = tensors::Tally::default();
     tally.add_header(header.to_string().as_bytes(), Some(1)).unwrap();
-    assert_eq!(tally.total(), tensors::Stored { float_values: 100.0, other_bytes: 40.0, optional_share: 0.0 });
+    assert_eq!(tally.total(), tensors::Stored { float_values: 100.0, other_bytes: 40.0, ..Default::default() });
 }

@@ -16,7 +16,7 @@ pub struct Weights {
 impl Weights {
     pub fn of(model: &Architecture, stored: Option<Stored>) -> Option<Self> {
         let derived = derive(model);
-        let Some(stored) = stored else {
+        let Some(stored) = stored.filter(|stored| !stored.is_by_index || derived.is_none()) else {
             return derived.map(|gib| Self { gib, least_gib: gib * 0.95, is_from_files: false });
         };
         let gib = (stored.float_values * model.value_bytes + stored.other_bytes) / GIB;
@@ -24,7 +24,7 @@ impl Weights {
         // A family that we do not know may load only part of its files.
         let least_gib =
             derived.map_or(core * if model.is_known { 0.95 } else { 0.7 }, |derived| core.min(derived) * 0.98);
-        (gib > 0.0).then_some(Self { gib, least_gib, is_from_files: true })
+        (gib > 0.0).then_some(Self { gib, least_gib, is_from_files: !stored.is_by_index })
     }
 }
 

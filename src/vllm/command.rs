@@ -44,6 +44,15 @@ impl Command {
         &self.flags
     }
 
+    /// The model, without a password that its URL may hold.
+    pub fn model_name(&self) -> String {
+        let redactor = super::secrets::Redactor::new(self, []);
+        self.flags.model().map_or_else(
+            || "(vLLM's default model)".into(),
+            |model| if model.contains("://") { redactor.redact(model) } else { model.into() },
+        )
+    }
+
     /// The file that vLLM will load: only the exact two-word form counts.
     pub fn config_path(&self) -> Option<&OsStr> {
         self.config_use().map(|used| self.words[used.words.start + 1].as_os_str())

@@ -2,6 +2,7 @@
 
 mod command;
 pub mod config_file;
+pub mod echo;
 mod endpoint;
 pub mod flag;
 mod flags;

@@ -10,7 +10,9 @@ pub static STEP: Step = Step {
     flags: &[flag::CONTEXT],
     effect: Effect::Exact,
     moves,
-    depth: Some(|setup, _| if setup.knows_context { quarterings(setup.context as f64) } else { quarterings(setup.context as f64) - 1.0 }),
+    depth: Some(|setup, _| {
+        if setup.knows_context { quarterings(setup.context as f64) } else { quarterings(setup.context as f64) - 1.0 }
+    }),
     is_risky: false,
     ..Step::PLAIN
 };

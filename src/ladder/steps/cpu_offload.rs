@@ -25,15 +25,21 @@ pub static STEP: Step = Step {
 
 fn moves(scope: &Scope) -> Vec<Move> {
     let (flags, facts) = (scope.flags, scope.facts);
-    let prefetches = flags.text("offload-backend") == Some("prefetch") || flags.count("offload-group-size").is_some_and(|size| size > 0);
-    let quantizes_on_load = flags.has(flag::QUANTIZATION) && facts.checkpoint.as_ref().is_some_and(|model| !model.architecture.is_quantized);
+    let prefetches = flags.text("offload-backend") == Some("prefetch")
+        || flags.count("offload-group-size").is_some_and(|size| size > 0);
+    let quantizes_on_load = flags.has(flag::QUANTIZATION)
+        && facts.checkpoint.as_ref().is_some_and(|model| !model.architecture.is_quantized);
     if prefetches || quantizes_on_load && facts.since(17) {
         return vec![];
     }
     // Under Ray the ranks may be on other hosts, of which we know nothing; this one stands for them.
-    let ranks_here = if flags.uses_ray() { flags.ranks().min(facts.idle_gpus.unwrap_or(8).max(1)) } else { flags.ranks() } as f64;
+    let ranks_here =
+        if flags.uses_ray() { flags.ranks().min(facts.idle_gpus.unwrap_or(8).max(1)) } else { flags.ranks() } as f64;
     // Embeddings are never offloaded. The CPU backend's weights say nothing of a pretend GPU's.
-    let weights = facts.weights_gib().filter(|_| !facts.shows(crate::detect::Sign::Cpu)).map(|gib| gib * scope.typed.weight_share() * 0.9);
+    let weights = facts
+        .weights_gib()
+        .filter(|_| !facts.shows(crate::detect::Sign::Cpu))
+        .map(|gib| gib * scope.typed.weight_share() * 0.9);
     let most = [
         scope.limits.number("max_gib"),
         facts.host_free_gib.map(|free| (free / ranks_here - HOST_RESERVE_GIB) / HOST_GIB_PER_GIB),
@@ -42,5 +48,9 @@ fn moves(scope: &Scope) -> Vec<Move> {
     ];
     let most = most.into_iter().flatten().fold(2048.0, f64::min);
     let amounts = std::iter::successors(Some(0.5), |gib| Some(gib + if *gib < 16.0 { 0.5 } else { 1.0 }));
-    amounts.take_while(|gib| *gib <= most).filter(|gib| *gib > scope.typed.offload_gib).map(|gib| Move::flag(flag::OFFLOAD, gib)).collect()
+    amounts
+        .take_while(|gib| *gib <= most)
+        .filter(|gib| *gib > scope.typed.offload_gib)
+        .map(|gib| Move::flag(flag::OFFLOAD, gib))
+        .collect()
 }

@@ -26,12 +26,17 @@ fn moves(scope: &Scope) -> Vec<Move> {
 
 fn check(limits: &Values) -> Result<(), String> {
     let args = limits.list("args").unwrap_or_default();
-    let has_value_inside = |word: &&String| word.starts_with('-') && word.split('=').next().is_some_and(|name| name.contains(' '));
+    let has_value_inside =
+        |word: &&String| word.starts_with('-') && word.split('=').next().is_some_and(|name| name.contains(' '));
     match (args.first(), args.iter().find(has_value_inside)) {
-        (None, _) if limits.variables("env").is_empty() => Err("this step changes nothing; give it `args` or `env`".into()),
+        (None, _) if limits.variables("env").is_empty() => {
+            Err("this step changes nothing; give it `args` or `env`".into())
+        }
         (Some(first), _) if !first.starts_with('-') => Err(format!("`args` must begin with a flag, not `{first}`")),
         (_, Some(word)) => Err(format!("`{word}` is two words; make the value its own item")),
-        _ if limits.text("name").and_then(super::named).is_some() => Err("a built-in step has this name; choose another".into()),
+        _ if limits.text("name").and_then(super::named).is_some() => {
+            Err("a built-in step has this name; choose another".into())
+        }
         _ => Ok(()),
     }
 }

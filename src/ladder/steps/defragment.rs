@@ -18,15 +18,18 @@ pub static STEP: Step = Step {
 };
 
 fn moves(scope: &Scope) -> Vec<Move> {
-    let users = [VARIABLES[1], VARIABLES[0], ROCM_VARIABLE].into_iter().filter_map(|name| scope.facts.allocator.get(name));
+    let users =
+        [VARIABLES[1], VARIABLES[0], ROCM_VARIABLE].into_iter().filter_map(|name| scope.facts.allocator.get(name));
     let mut options: Vec<&str> = Vec::new();
     for value in users.map(|value| value.trim()).filter(|value| !value.is_empty()) {
         if !options.contains(&value) {
             options.push(value);
         }
     }
-    let is_users_choice = options.iter().any(|options| options.contains("expandable_segments") || options.contains("cudaMallocAsync"));
-    let is_refused = scope.flags.has("kv-transfer-config") || scope.flags.is_on("enable-sleep-mode") && !scope.facts.since(18);
+    let is_users_choice =
+        options.iter().any(|options| options.contains("expandable_segments") || options.contains("cudaMallocAsync"));
+    let is_refused =
+        scope.flags.has("kv-transfer-config") || scope.flags.is_on("enable-sleep-mode") && !scope.facts.since(18);
     if is_users_choice || is_refused {
         return vec![];
     }

@@ -28,7 +28,9 @@ fn is_size_key(key: &str) -> bool {
 
 /// The largest captured batch that the flags set.
 pub fn limit(flags: &Flags) -> Option<u64> {
-    let words = [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES].into_iter().flat_map(|name| flags.values(name));
+    let words = [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES]
+        .into_iter()
+        .flat_map(|name| flags.values(name));
     let config = flags.json(flag::COMPILATION);
     let configured = config.iter().filter(|(key, _)| is_size_key(key)).flat_map(|(_, value)| sizes(value));
     words.filter_map(|word| number::integer(word)).chain(configured).max()
@@ -36,11 +38,15 @@ pub fn limit(flags: &Flags) -> Option<u64> {
 
 pub fn are_off(flags: &Flags) -> bool {
     let mode = flags.json(flag::COMPILATION).get("cudagraph_mode").cloned().unwrap_or_default();
-    mode == 0 || mode.as_str().is_some_and(|mode| mode.eq_ignore_ascii_case("none")) || flags.text("optimization-level") == Some("0")
+    mode == 0
+        || mode.as_str().is_some_and(|mode| mode.eq_ignore_ascii_case("none"))
+        || flags.text("optimization-level") == Some("0")
 }
 
 fn sizes(value: &Value) -> Vec<u64> {
-    value.as_array().map_or_else(|| value.as_u64().into_iter().collect(), |items| items.iter().filter_map(Value::as_u64).collect())
+    value
+        .as_array()
+        .map_or_else(|| value.as_u64().into_iter().collect(), |items| items.iter().filter_map(Value::as_u64).collect())
 }
 
 fn moves(scope: &Scope) -> Vec<Move> {
@@ -54,9 +60,13 @@ fn moves(scope: &Scope) -> Vec<Move> {
 
 /// Lowers the limit in whichever forms the user has used, else in this release's own.
 fn capped(scope: &Scope, limit: u64) -> Move {
-    let up_to = |sizes: Vec<u64>| -> Vec<u64> { sizes.into_iter().filter(|size| *size < limit).chain([limit]).collect() };
+    let up_to =
+        |sizes: Vec<u64>| -> Vec<u64> { sizes.into_iter().filter(|size| *size < limit).chain([limit]).collect() };
     let mut taken = Move::default();
-    for name in [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES].into_iter().filter(|name| scope.flags.has(name)) {
+    for name in [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES]
+        .into_iter()
+        .filter(|name| scope.flags.has(name))
+    {
         let sizes = up_to(scope.flags.values(name).iter().filter_map(|word| number::integer(word)).collect());
         taken.args.extend([format!("--{name}")].into_iter().chain(sizes.iter().map(u64::to_string)));
     }
@@ -64,7 +74,11 @@ fn capped(scope: &Scope, limit: u64) -> Move {
     let uses_new_keys = config.keys().any(|key| is_size_key(key) && !OLD_KEYS.contains(&key.as_str()));
     let mut is_configured = false;
     for (_, value) in config.iter_mut().filter(|(key, _)| is_size_key(key)) {
-        *value = if value.is_array() { up_to(sizes(value)).into() } else { value.as_u64().unwrap_or(limit).min(limit).into() };
+        *value = if value.is_array() {
+            up_to(sizes(value)).into()
+        } else {
+            value.as_u64().unwrap_or(limit).min(limit).into()
+        };
         is_configured = true;
     }
     if uses_new_keys {
@@ -79,7 +93,9 @@ fn capped(scope: &Scope, limit: u64) -> Move {
                 let powers = (0..16).map(|power| 1 << power).collect();
                 is_configured = config.insert(OLD_KEYS[0].into(), up_to(powers).into()).is_none();
             }
-            Some(release) if release < crate::vllm::Release(0, 11, 1) => return Move::flag(flag::OLD_CAPTURE_SIZES, limit),
+            Some(release) if release < crate::vllm::Release(0, 11, 1) => {
+                return Move::flag(flag::OLD_CAPTURE_SIZES, limit);
+            }
             _ => return Move::flag(flag::MAX_CAPTURE, limit),
         }
     }

@@ -12,7 +12,9 @@ pub static STEP: Step = Step {
     effect: Effect::Exact,
     moves,
     check: |limits| match limits.text("dtype") {
-        Some(dtype) if !dtype.starts_with("fp8") => Err(format!("`{dtype}` is not an fp8 type, such as `fp8` or `fp8_e5m2`")),
+        Some(dtype) if !dtype.starts_with("fp8") => {
+            Err(format!("`{dtype}` is not an fp8 type, such as `fp8` or `fp8_e5m2`"))
+        }
         _ => Ok(()),
     },
     ..Step::PLAIN

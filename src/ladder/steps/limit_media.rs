@@ -21,7 +21,9 @@ const MODALITIES: [&str; 3] = ["image", "video", "audio"];
 
 /// Up to 0.9 the limits may be written `image=2,video=0`.
 fn given(flags: &Flags) -> Map<String, Value> {
-    let pair = |pair: &str| pair.split_once('=').and_then(|(name, count)| Some((name.trim().to_owned(), count.trim().parse().ok()?)));
+    let pair = |pair: &str| {
+        pair.split_once('=').and_then(|(name, count)| Some((name.trim().to_owned(), count.trim().parse().ok()?)))
+    };
     let pairs = flags.text(flag::MEDIA_LIMIT).filter(|text| !text.trim_start().starts_with('{'));
     pairs.map_or_else(|| flags.json(flag::MEDIA_LIMIT), |pairs| pairs.split(',').filter_map(pair).collect())
 }
@@ -54,7 +56,10 @@ pub fn capped(scope: &Scope, most: u64) -> Move {
     if scope.facts.since(8) {
         return Move::flag(flag::MEDIA_LIMIT, Value::Object(limits));
     }
-    Move::flag(flag::MEDIA_LIMIT, limits.iter().map(|(name, count)| format!("{name}={count}")).collect::<Vec<_>>().join(","))
+    Move::flag(
+        flag::MEDIA_LIMIT,
+        limits.iter().map(|(name, count)| format!("{name}={count}")).collect::<Vec<_>>().join(","),
+    )
 }
 
 fn moves(scope: &Scope) -> Vec<Move> {

@@ -14,7 +14,9 @@ pub static STEP: Step = Step {
     ],
     effect: Effect::Trades,
     moves,
-    depth: Some(|setup, _| -setup.share * 20.0 - setup.fixed_cache_gib.filter(|gib| *gib > 0.0).map_or(0.0, |gib| gib.log2() * 4.0)),
+    depth: Some(|setup, _| {
+        -setup.share * 20.0 - setup.fixed_cache_gib.filter(|gib| *gib > 0.0).map_or(0.0, |gib| gib.log2() * 4.0)
+    }),
     helps: |need, facts| need.yields_to_share(facts.seen.regime.unwrap_or(Regime::GraphsEstimated)),
     is_mandatory: |scope| scope.limits.number("max").is_some_and(|cap| cap < scope.typed.share),
     check: |limits| match limits.number("min").zip(limits.number("max")) {
@@ -36,7 +38,8 @@ fn moves(scope: &Scope) -> Vec<Move> {
     let free = (scope.facts.total_gib() - scope.facts.others_gib() - 0.8) / scope.facts.total_gib();
     let is_checked = !scope.facts.is_cpu() && scope.facts.known_total_gib().is_some() && scope.facts.others_gib() > 0.0;
     let needs_share = is_checked && free < scope.typed.share || cap < scope.typed.share;
-    let share = shares.filter(|_| needs_share && !scope.keep.contains(flag::SHARE)).find(|share| *share <= free || !is_checked);
+    let share =
+        shares.filter(|_| needs_share && !scope.keep.contains(flag::SHARE)).find(|share| *share <= free || !is_checked);
     let share = share.map(|share| Move::flag(flag::SHARE, share));
     let sizes = (2..50).rev().map(|part| (bytes / 50 * part) >> 20 << 20).filter(|size| *size > 0);
     let smaller = sizes.map(|size| share.clone().unwrap_or_default().and(Move::flag(flag::CACHE_BYTES, size)));

@@ -18,7 +18,9 @@ pub static STEP: Step = Step {
 };
 
 fn moves(scope: &Scope) -> Vec<Move> {
-    let Some(model) = scope.limits.text("model").filter(|model| Some(*model) != scope.flags.model()) else { return vec![] };
+    let Some(model) = scope.limits.text("model").filter(|model| Some(*model) != scope.flags.model()) else {
+        return vec![];
+    };
     let mut taken = Move::flag(flag::MODEL, model);
     // Clients go on asking for the name that they know.
     if let Some(original) = scope.flags.model().filter(|_| !scope.flags.has(flag::SERVED_NAME)) {

@@ -28,5 +28,8 @@ fn moves(scope: &Scope) -> Vec<Move> {
     let highest = scope.limits.number("max").unwrap_or(0.0).min(free);
     let lowest = facts.default_share(scope.flags).unwrap_or(0.92);
     let shares = (1..=100).map(|percent| f64::from(percent) / 100.0);
-    shares.filter(|share| *share > lowest + 1e-9 && *share <= highest).map(|share| Move::flag(flag::SHARE, share)).collect()
+    shares
+        .filter(|share| *share > lowest + 1e-9 && *share <= highest)
+        .map(|share| Move::flag(flag::SHARE, share))
+        .collect()
 }

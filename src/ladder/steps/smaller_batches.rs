@@ -17,11 +17,13 @@ pub static STEP: Step = Step {
 fn moves(scope: &Scope) -> Vec<Move> {
     let (typed, facts) = (scope.typed, scope.facts);
     // V0 stops chunking when the context is cut to 32K, and unchunked a batch must hold a whole request.
-    let may_be_unchunked = !typed.is_chunked || facts.shows(crate::detect::Sign::V0Engine) && !scope.flags.is_on("enable-chunked-prefill");
+    let may_be_unchunked =
+        !typed.is_chunked || facts.shows(crate::detect::Sign::V0Engine) && !scope.flags.is_on("enable-chunked-prefill");
     if may_be_unchunked && !typed.knows_context {
         return vec![];
     }
-    let least = scope.limits.count("min").unwrap_or(1).max(typed.seqs).max(if may_be_unchunked { typed.context } else { 0 });
+    let least =
+        scope.limits.count("min").unwrap_or(1).max(typed.seqs).max(if may_be_unchunked { typed.context } else { 0 });
     let is_sure = scope.flags.has(flag::BATCH) || facts.has_large_defaults().1;
     let start = if is_sure { typed.batch } else { typed.batch.min(2049) };
     halvings(start, least).map(|tokens| Move::flag(flag::BATCH, tokens)).collect()

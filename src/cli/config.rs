@@ -1,0 +1,35 @@
+//! `config default`, `check` and `schema`.
+
+use clap::ArgMatches;
+
+use super::inputs;
+use crate::config::{Settings, presets, schema};
+use crate::exit::{Error, Result};
+use crate::text::thousands;
+
+pub fn run(matches: &ArgMatches) -> Result<u8> {
+    match matches.subcommand() {
+        Some(("default", matches)) => super::print(
+            matches.get_one::<String>("preset").and_then(|name| presets::named(name)).unwrap_or(presets::DEFAULT),
+        ),
+        Some(("check", matches)) => check(matches),
+        _ => super::print(&format!("{:#}\n", schema::schema())),
+    }
+}
+
+fn check(matches: &ArgMatches) -> Result<u8> {
+    let given = inputs::given("show", matches)?;
+    let name = matches.get_one::<String>("file").map(String::as_str).or(given.text("config"));
+    let name =
+        name.ok_or_else(|| Error::usage("no ladder file to check").hint("run `vllm-ladder config check FILE`"))?;
+    let Settings { ladder, patterns, .. } = Settings::new(inputs::ladder_file(name)?);
+    let list = |names: Vec<&str>| if names.is_empty() { "none".into() } else { names.join(", ") };
+    super::print(&format!(
+        "{name} is valid\n  steps: {}\n  context floor: {} tokens\n  kept flags: {}\n  launches: at most {}\n  patterns: {}\n",
+        list(ladder.rungs.iter().map(|rung| rung.name.as_str()).collect()),
+        thousands(ladder.min_context),
+        list(ladder.keep.iter().map(String::as_str).collect()),
+        ladder.max_launches,
+        patterns.len(),
+    ))
+}

@@ -1,0 +1,185 @@
+//! `diagnose`: the live detector and the ladder's next decision, over a saved log.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
+use std::path::PathBuf;
+
+use clap::ArgMatches;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde_json::json;
+
+use super::definition::FORMAT;
+use super::inputs;
+use crate::config::Settings;
+use crate::detect::{Cause, Detector, Diagnosis, Phase, Stream};
+use crate::exit::{Error, Result};
+use crate::ladder::forecast::Layout;
+use crate::ladder::{Change, Climb, Decision, Facts, advice};
+use crate::report::{bar, describe_change, printable};
+use crate::text;
+use crate::vllm::secrets::Redactor;
+use crate::vllm::{Command, Regime, echo};
+
+const SNIFFED_BYTES: u64 = 8192;
+
+struct Report {
+    log: Diagnosis,
+    regime: Option<Regime>,
+    memory: Option<Layout>,
+    next: Vec<Change>,
+    missing_gib: Option<f64>,
+    hints: Vec<String>,
+}
+
+pub fn run(matches: &ArgMatches) -> Result<u8> {
+    let settings = inputs::settings("diagnose", matches)?;
+    let path = matches.get_one::<PathBuf>("file").filter(|path| path.as_os_str() != "-");
+    if path.is_none() && io::stdin().is_terminal() {
+        super::tell("reading a log from standard input; paste it and press Ctrl-D");
+    }
+    let log = match path {
+        Some(path) => File::open(path).and_then(|file| read(file, &settings)),
+        None => read(io::stdin().lock(), &settings),
+    };
+    let name = path.map_or("standard input".into(), |path| path.display().to_string());
+    let report = Report::of(log.map_err(|error| Error::usage(format!("cannot diagnose {name}: {error}")))?, &settings);
+    let is_json = matches.get_one::<String>(FORMAT).is_some_and(|format| format == "json");
+    super::print(&if is_json { report.json() } else { report.text() })
+}
+
+fn read(mut input: impl Read, settings: &Settings) -> io::Result<Diagnosis> {
+    let mut head = Vec::new();
+    input.by_ref().take(SNIFFED_BYTES).read_to_end(&mut head)?;
+    let encoding = sniff(&head).map_err(io::Error::other)?;
+    let mut text = DecodeReaderBytesBuilder::new()
+        .encoding(encoding)
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(head.as_slice().chain(input));
+    let mut detector = Detector::saved(&settings.patterns);
+    let (mut buffer, mut is_blank) = (vec![0; 256 * 1024], true);
+    loop {
+        let chunk = match text.read(&mut buffer)? {
+            0 => break,
+            count => &buffer[..count],
+        };
+        is_blank = is_blank && chunk.iter().all(|byte| byte.is_ascii_whitespace() || *byte == 0);
+        detector.feed(Stream::Stdout, chunk);
+    }
+    detector.finish();
+    if is_blank {
+        return Err(io::Error::other("it is empty; vLLM logs to both streams, so save them with `> vllm.log 2>&1`"));
+    }
+    Ok(detector.diagnosis())
+}
+
+/// The encoding of UTF-16 that lacks its byte-order mark. Anything else that is text goes through as it is.
+fn sniff(head: &[u8]) -> std::result::Result<Option<&'static encoding_rs::Encoding>, &'static str> {
+    if [&b"\x1f\x8b"[..], b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PK\x03\x04"].iter().any(|magic| head.starts_with(magic)) {
+        return Err("it is compressed; unpack it first, as in `zcat FILE | vllm-ladder diagnose`");
+    }
+    let mostly_zero =
+        |start: usize| head.iter().skip(start).step_by(2).filter(|byte| **byte == 0).count() * 4 > head.len();
+    let is_control = |byte: &&u8| matches!(**byte, 1..=6 | 14..=26 | 28..=31);
+    match (mostly_zero(0), mostly_zero(1)) {
+        _ if encoding_rs::Encoding::for_bom(head).is_some() => Ok(None),
+        _ if head.iter().filter(is_control).count() * 50 > head.len() => {
+            Err("it is binary data, not a text log; for a journal, pipe in `journalctl -u UNIT`")
+        }
+        (false, true) => Ok(Some(encoding_rs::UTF_16LE)),
+        (true, false) => Ok(Some(encoding_rs::UTF_16BE)),
+        _ => Ok(None),
+    }
+}
+
+impl Report {
+    fn of(mut log: Diagnosis, settings: &Settings) -> Self {
+        let command = Command::new(echo::memory_flags(log.echoed_args.as_deref().unwrap_or_default()));
+        let redactor = Redactor::new(
+            &Command::new(echo::secret_flags(log.echoed_args.as_deref().unwrap_or_default())),
+            crate::host::variables(),
+        );
+        log.evidence.iter_mut().for_each(|evidence| evidence.text = redactor.redact(&evidence.text));
+        let regime = log.regime(None, command.flags());
+        // The log may come from any machine, so nothing is taken from this one.
+        let mut climb = Climb::new(
+            settings.ladder.clone(),
+            command,
+            Facts { host_free_gib: settings.host_memory_gib, ..Facts::default() },
+        );
+        climb.first();
+        let share_then = climb.clone();
+        let decision = log.cause.is_device_memory().then(|| climb.after_failure(&log, false));
+        let (next, missing_gib, hints) = match decision {
+            Some(Decision::Launch(attempt)) => (attempt.changes, None, advice::beyond_the_ladder(&log)),
+            Some(Decision::Stop(verdict)) => {
+                (vec![], verdict.missing_gib, [vec![verdict.reason], verdict.hints].concat())
+            }
+            None => (vec![], None, advice::beyond_the_ladder(&log)),
+        };
+        Self {
+            memory: Layout::measured(&log, &Facts::default(), share_then.share()),
+            log,
+            regime,
+            next,
+            missing_gib,
+            hints,
+        }
+    }
+
+    fn json(&self) -> String {
+        let log = &self.log;
+        let report = json!({
+            "schema": 1,
+            "cause": log.cause,
+            "phase": log.phase,
+            "evidence": log.evidence,
+            "figures": log.figures,
+            "fragmented": log.is_fragmented(),
+            "vllm": log.version,
+            "regime": self.regime,
+            "memory": self.memory,
+            "next": self.next,
+            "missing_gib": self.missing_gib,
+            "hints": self.hints,
+        });
+        format!("{report:#}\n")
+    }
+
+    fn text(&self) -> String {
+        let log = &self.log;
+        let meaning = match (log.cause, log.phase) {
+            (Cause::None, Phase::Starting) => "nothing here looks like vLLM's output",
+            (Cause::None, phase) if phase != Phase::Serving => {
+                "the log ends during start-up without an error; it may be cut short, or hold only one of the two streams"
+            }
+            (cause, _) => cause.meaning(),
+        };
+        let mut rows = vec![("cause", format!("{} ({meaning})", log.cause)), ("phase", log.phase.describe().into())];
+        rows.extend(
+            log.evidence.iter().map(|evidence| {
+                ("evidence", format!("line {}: {}", evidence.line, text::shorten(&evidence.text, 500)))
+            }),
+        );
+        let regime = self.regime.map(|regime| format!("memory regime {}", json!(regime).as_str().unwrap_or_default()));
+        let release: Vec<_> = log.version.clone().into_iter().chain(regime).collect();
+        rows.extend((!release.is_empty()).then(|| ("vLLM", release.join(", "))));
+        rows.extend(log.figures.iter().map(|(name, value)| ("figures", format!("{name} = {value}"))));
+        rows.extend(
+            log.is_fragmented().then(|| {
+                ("note", "memory is fragmented: what torch held unused would have covered the request".into())
+            }),
+        );
+        rows.extend(self.memory.iter().flat_map(bar::lines).map(|line| ("memory", line)));
+        rows.extend(self.next.iter().map(|change| ("try next", describe_change(change))));
+        rows.extend(self.missing_gib.map(|gib| ("missing", format!("about {gib} GiB a GPU"))));
+        rows.extend(self.hints.iter().map(|hint| ("hint", hint.clone())));
+        let mut previous = "";
+        let line = |(label, value): (&'static str, String)| {
+            let label =
+                if std::mem::replace(&mut previous, label) == label { String::new() } else { format!("{label}:") };
+            format!("{label:<10}{}\n", printable(&value))
+        };
+        rows.into_iter().map(line).collect()
+    }
+}

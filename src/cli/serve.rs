@@ -1,0 +1,59 @@
+//! `serve` and `find`.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+
+use clap::ArgMatches;
+
+use super::definition::FORMAT;
+use super::inputs;
+use crate::config::Settings;
+use crate::exit::{self, Error, Result};
+use crate::host::install::{self, Install};
+use crate::host::processes;
+use crate::report::export::{Export, Format};
+use crate::report::{Reporter, Sinks, write_termination_log};
+use crate::supervise::{self, Goal, Signals, Surroundings, keeper};
+
+pub fn run(goal: Goal, matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
+    let settings = inputs::settings(if goal == Goal::Serve { "serve" } else { "find" }, matches);
+    let log =
+        settings.as_ref().map_or(Some("/dev/termination-log".into()), |settings| settings.termination_log.clone());
+    let format = matches.try_get_one::<Format>(FORMAT).ok().flatten().copied();
+    settings.and_then(|settings| climb(goal, settings, words, format)).inspect_err(|error| {
+        log.iter().for_each(|path| write_termination_log(Path::new(path), &error.message));
+    })
+}
+
+fn climb(goal: Goal, settings: Settings, words: Vec<OsString>, format: Option<Format>) -> Result<u8> {
+    if processes::has_ancestor_named(keeper::NAME) {
+        return Err(Error::usage("the program that was to be vLLM started vllm-ladder again")
+            .hint("name the real `vllm` with `--ladder-vllm`"));
+    }
+    let (command, import) = inputs::command(words, &settings)?;
+    let install = install::find(settings.vllm.as_deref())?;
+    if command.words().iter().any(|word| word.as_encoded_bytes().starts_with(b"--help=")) {
+        return Err(show_vllms_help(&install, command.words()));
+    }
+    let is_text = command.words().iter().all(|word| word.to_str().is_some());
+    let (code, found) = super::block_on(async {
+        let signals = Signals::listen()
+            .map_err(|error| Error::new(exit::TRY_LATER, format!("cannot handle signals: {error}")))?;
+        let sinks = Sinks::new(goal == Goal::Find);
+        let reporter = Reporter::full(&sinks, &settings, command.model_name(), goal == Goal::Serve);
+        let around = Surroundings { settings, reporter, sinks, signals, has_served: false };
+        Ok(supervise::drive(goal, command, install, import, around).await)
+    })?;
+    let Some((record, format)) = found.zip(format) else { return Ok(code) };
+    if !is_text {
+        super::tell("warning: an argument is not UTF-8, so the printed command differs from it there");
+    }
+    super::print(&Export::of(&record).render(format))
+}
+
+/// Becomes vLLM, and so returns only if that fails.
+fn show_vllms_help(install: &Install, words: &[OsString]) -> Error {
+    let error = std::process::Command::new(&install.words[0]).args(&install.words[1..]).arg("serve").args(words).exec();
+    Error::new(exit::NO_VLLM, format!("cannot start vLLM: {error}"))
+}

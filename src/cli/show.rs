@@ -1,0 +1,71 @@
+//! `show`.
+
+use std::path::PathBuf;
+
+use clap::ArgMatches;
+use serde_json::json;
+
+use super::definition::FORMAT;
+use super::inputs;
+use crate::exit::{self, Error, Result};
+use crate::records::{self, Record, Store};
+use crate::report::export::{Export, Format};
+
+pub fn run(matches: &ArgMatches) -> Result<u8> {
+    let store = store("show", matches)?;
+    let listing = store.list("");
+    listing.warnings().for_each(|warning| super::tell(&format!("warning: {warning}")));
+    let format = matches.get_one::<Format>(FORMAT).copied().unwrap_or(Format::Shell);
+    let (model, lists_all) = (matches.get_one::<String>("model"), matches.get_flag("all"));
+    let exports: Vec<_> = of_model(&listing.records, model).map(|(_, record)| Export::of(record)).collect();
+    let explained = |export: &Export| {
+        if format == Format::Json { export.render(format) } else { export.explanation() + &export.render(format) }
+    };
+    match (exports.first(), lists_all) {
+        (_, true) if format == Format::Json => super::print(&format!(
+            "{:#}\n",
+            json!({ "schema": 1, "records": exports.iter().map(Export::json).collect::<Vec<_>>() })
+        )),
+        (Some(newest), false) => super::print(&explained(newest)),
+        (Some(_), true) => {
+            let separator = if [Format::Shell, Format::Systemd].contains(&format) { "\n" } else { "---\n" };
+            super::print(&exports.iter().map(explained).collect::<Vec<_>>().join(separator))
+        }
+        (None, true) => {
+            super::tell(&nothing_for(model, &store));
+            Ok(exit::OK)
+        }
+        (None, false) => {
+            let hint = if listing.records.is_empty() {
+                "a service keeps its own folder; name it with `--ladder-state-dir`"
+            } else {
+                "`vllm-ladder show --all` lists what there is"
+            };
+            Err(Error::new(exit::FAILED, nothing_for(model, &store)).hint(hint))
+        }
+    }
+}
+
+pub fn store(command: &str, matches: &ArgMatches) -> Result<Store> {
+    let folder = records::state_dir(inputs::settings(command, matches)?.state_dir.as_ref());
+    folder
+        .map(|folder| Store::new(&folder))
+        .ok_or_else(|| Error::usage("there is no home folder").hint("give `--ladder-state-dir`"))
+}
+
+pub fn of_model<'a>(
+    records: &'a [(PathBuf, Record)],
+    model: Option<&'a String>,
+) -> impl Iterator<Item = &'a (PathBuf, Record)> {
+    records.iter().filter(move |(_, record)| {
+        model.is_none_or(|model| model.trim_end_matches('/') == record.model.trim_end_matches('/'))
+    })
+}
+
+pub fn nothing_for(model: Option<&String>, store: &Store) -> String {
+    format!(
+        "nothing is remembered{} in {}",
+        model.map(|model| format!(" for {model}")).unwrap_or_default(),
+        store.folder().display()
+    )
+}

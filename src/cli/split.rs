@@ -1,0 +1,97 @@
+//! Parts our options from vLLM's arguments.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use super::definition::FORMAT;
+use crate::config::options::{LadderOption, OPTION_PREFIX, OPTIONS};
+use crate::exit::{Error, Result};
+use crate::text;
+
+const LAUNCHERS: [&str; 3] = ["serve", "find", "plan"];
+
+/// Returns the words for clap, and the words for vLLM.
+pub fn split(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Vec<OsString>)> {
+    // Our options may stand even before the command.
+    let mut ours = Vec::new();
+    take_options(&mut words, &mut ours, true)?;
+    drop_pasted(&mut words, &["vllm"]);
+    let Some(command) = words.first().and_then(|word| LAUNCHERS.into_iter().find(|name| word == name)) else {
+        return Ok(([words, ours].concat(), vec![]));
+    };
+    words.remove(0);
+    take_options(&mut words, &mut ours, false)?;
+    drop_pasted(&mut words, &["vllm", "serve"]);
+    for name in &names(&ours) {
+        let option = OPTIONS.iter().find(|option| option.long() == *name);
+        let commands = option.map_or(&["find", "plan"][..], |option| option.commands);
+        if !commands.contains(&command) {
+            return Err(Error::usage(format!(
+                "`--{name}` is an option of `{}`, not of `{command}`",
+                commands.join("` and `")
+            )));
+        }
+    }
+    ours.extend(words.iter().find(|word| *word == "--help" || *word == "-h").cloned());
+    Ok(([vec![command.into()], ours].concat(), words))
+}
+
+/// People paste the whole old command. `vllm` is dropped only in front of `serve`, since it could be a model's folder.
+fn drop_pasted(words: &mut Vec<OsString>, dropped: &[&str]) {
+    if words.len() >= 2 && Path::new(&words[0]).file_name().is_some_and(|name| name == "vllm") && words[1] == "serve" {
+        words.drain(..dropped.len());
+    }
+}
+
+fn names(ours: &[OsString]) -> Vec<String> {
+    ours.iter().filter_map(|word| Some(word.to_str()?.strip_prefix("--")?.split('=').next()?.to_owned())).collect()
+}
+
+/// Moves each of our options to `ours` as one `--name=value` word.
+fn take_options(words: &mut Vec<OsString>, ours: &mut Vec<OsString>, only_leading: bool) -> Result<()> {
+    let mut at = 0;
+    while let Some(word) = words.get(at).map(|word| word.to_string_lossy().into_owned()) {
+        let (typed, value) = word.split_once('=').map_or((word.as_str(), None), |(name, value)| (name, Some(value)));
+        let name = typed.replace('_', "-");
+        if !name.starts_with(OPTION_PREFIX) {
+            if only_leading {
+                break;
+            }
+            at += 1;
+            continue;
+        }
+        let takes_value = takes_value(&name[2..])?;
+        let exact = words.remove(at);
+        let mut joined = OsString::from(&name);
+        if value.is_some() {
+            exact.to_str().ok_or_else(|| Error::usage(format!("the value of `{name}` is not UTF-8")))?;
+            joined.push(&word[typed.len()..]);
+        } else if takes_value {
+            // A flag may be the value of `--ladder-keep`; for the others it shows that the value was forgotten.
+            let is_value = |next: &OsString| name == "--ladder-keep" || !next.as_encoded_bytes().starts_with(b"--");
+            words
+                .get(at)
+                .filter(|next| is_value(next))
+                .ok_or_else(|| Error::usage(format!("`{name}` needs a value")))?;
+            joined.extend(["=".into(), words.remove(at)]);
+        }
+        ours.push(joined);
+    }
+    Ok(())
+}
+
+fn takes_value(name: &str) -> Result<bool> {
+    match OPTIONS.iter().find(|option| option.long() == name) {
+        Some(option) => Ok(!option.value_name.is_empty()),
+        None if name == FORMAT => Ok(true),
+        None => {
+            let known: Vec<_> = OPTIONS.iter().map(LadderOption::long).chain([FORMAT.into()]).collect();
+            let stems = known.iter().map(|long| &long["ladder-".len()..]);
+            let hint = match text::nearest(&name["ladder-".len()..], stems) {
+                Some(stem) => format!("did you mean `{OPTION_PREFIX}{stem}`?"),
+                None => "`vllm-ladder serve --help` lists our options".into(),
+            };
+            Err(Error::usage(format!("unknown option `--{name}`")).hint(hint))
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Host RAM, within the limits of our control group.
+
+use std::path::{Path, PathBuf};
+
+use procfs::{Current, Meminfo};
+
+use super::files::read_text;
+use crate::text::GIB;
+
+/// Total and available RAM in GiB.
+pub fn ram_gib() -> Option<(f64, f64)> {
+    let info = Meminfo::current().ok()?;
+    Some((info.mem_total as f64 / GIB, info.mem_available? as f64 / GIB))
+}
+
+pub fn free_gib() -> Option<f64> {
+    let limits = groups().into_iter().filter_map(|group| room_in(&group));
+    limits.chain(ram_gib().map(|(_, available)| available)).reduce(f64::min)
+}
+
+/// How many processes the kernel has killed in our group for lack of memory.
+pub fn oom_kills() -> Option<u64> {
+    groups().iter().find_map(|group| oom_kills_in(group))
+}
+
+/// Our memory group and its ancestors, innermost first, under either version of cgroups.
+fn groups() -> Vec<PathBuf> {
+    let membership = read_text("/proc/self/cgroup").unwrap_or_default();
+    let root_and_path = |line: &str| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+        [_, "", path] => Some(("/sys/fs/cgroup", path.to_owned())),
+        [_, controllers, path] if controllers.split(',').any(|name| name == "memory") => {
+            Some(("/sys/fs/cgroup/memory", path.to_owned()))
+        }
+        _ => None,
+    };
+    let ancestors = |(root, path): (&str, String)| -> Vec<_> {
+        Path::new(path.trim_start_matches('/')).ancestors().map(|part| Path::new(root).join(part)).collect()
+    };
+    membership.lines().filter_map(root_and_path).flat_map(ancestors).collect()
+}
+
+fn room_in(group: &Path) -> Option<f64> {
+    let number =
+        |names: [&str; 2]| names.iter().find_map(|name| read_text(group.join(name))?.trim().parse::<f64>().ok());
+    let limit = number(["memory.max", "memory.limit_in_bytes"])?;
+    let used = number(["memory.current", "memory.usage_in_bytes"]).unwrap_or(0.0);
+    // The page cache counts as used, and gives way.
+    let cached: u64 = ["inactive_file", "active_file"].iter().filter_map(|key| entry(group, "memory.stat", key)).sum();
+    Some((limit - (used - cached as f64).max(0.0)).max(0.0) / GIB)
+}
+
+fn oom_kills_in(group: &Path) -> Option<u64> {
+    ["memory.events", "memory.oom_control"].iter().find_map(|file| entry(group, file, "oom_kill"))
+}
+
+fn entry(group: &Path, file: &str, key: &str) -> Option<u64> {
+    read_text(group.join(file))?.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_versions_of_cgroups_are_read() {
+        for [limit, used, events] in [
+            ["memory.max", "memory.current", "memory.events"],
+            ["memory.limit_in_bytes", "memory.usage_in_bytes", "memory.oom_control"],
+        ] {
+            let group = tempfile::tempdir().unwrap();
+            let write = |name, text: String| std::fs::write(group.path().join(name), text).unwrap();
+            write(limit, "max\n".into());
+            assert_eq!(room_in(group.path()), None);
+            write(limit, format!("{}\n", 16_u64 << 30));
+            write(used, format!("{}\n", 10_u64 << 30));
+            write("memory.stat", format!("anon 1\ninactive_file {}\n", 4_u64 << 30));
+            write(events, "oom_kill_disable 0\noom_kill 3\n".into());
+            assert_eq!((room_in(group.path()), oom_kills_in(group.path())), (Some(10.0), Some(3)));
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Gathers what the ladder may know about this host into [`Facts`].
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::gpus::{Driver, Gpu};
+use super::install::Install;
+use super::visible::{self, Selection};
+use super::{checkpoint, memory, variable};
+use crate::config::Settings;
+use crate::ladder::steps::defragment;
+use crate::ladder::{Card, Facts, NEIGHBOUR_GIB};
+use crate::vllm::{Flags, Release};
+
+/// A checkpoint on a network file system must not hold up the launch for longer.
+const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(50);
+/// Smaller movements of free memory are noise.
+pub const NOISE_GIB: f64 = 0.25;
+
+pub struct Host {
+    pub install: Install,
+    /// The visible GPUs, in vLLM's order; empty if unknown.
+    visible: Vec<Gpu>,
+    pub revision: Option<String>,
+    driver: Driver,
+    assumed_host_gib: Option<f64>,
+    assumed_gpu_gib: Option<f64>,
+    assumed_gpus: Option<u64>,
+    warnings: Vec<String>,
+    warned: usize,
+}
+
+impl Host {
+    pub fn new(install: Install, settings: &Settings) -> Self {
+        Self {
+            install,
+            visible: vec![],
+            revision: None,
+            driver: Driver::default(),
+            assumed_host_gib: settings.host_memory_gib,
+            assumed_gpu_gib: settings.gpu_memory_gib,
+            assumed_gpus: settings.gpus,
+            warnings: vec![],
+            warned: 0,
+        }
+    }
+
+    pub async fn survey(&mut self, flags: &Flags, reads_headers: bool) -> Facts {
+        let allocator = defragment::VARIABLES.into_iter().chain([defragment::ROCM_VARIABLE]);
+        let mut facts = Facts {
+            release: self.install.version.as_deref().and_then(Release::parse),
+            allocator: allocator.filter_map(|name| Some((name.to_owned(), variable(name)?))).collect(),
+            has_cpu_cache_variable: variable("VLLM_CPU_KVCACHE_SPACE").is_some(),
+            ..Facts::default()
+        };
+        self.read_gpus(flags).await;
+        self.update(flags, &mut facts);
+        self.read_checkpoint(flags, reads_headers || facts.card.is_some(), &mut facts).await;
+        facts
+    }
+
+    /// Brings the figures for memory up to the last reading of the GPUs.
+    pub fn update(&self, flags: &Flags, facts: &mut Facts) {
+        let tightest = self.used(flags).iter().min_by(|a, b| a.free_gib.total_cmp(&b.free_gib));
+        facts.card = tightest.map(|gpu| Card {
+            name: gpu.name.clone(),
+            total_gib: gpu.total_gib,
+            others_gib: gpu.total_gib - gpu.free_gib,
+            capability: gpu.capability,
+            is_unified: gpu.is_unified,
+        });
+        let is_idle = |gpu: &&Gpu| !gpu.is_slice && gpu.free_gib > self.visible[0].total_gib - NEIGHBOUR_GIB;
+        let listed = || {
+            variable("CUDA_VISIBLE_DEVICES").map(|list| if list.contains("MIG-") { 0 } else { list.split(',').count() })
+        };
+        let idle =
+            if self.visible.is_empty() { listed() } else { Some(self.visible.iter().take_while(is_idle).count()) };
+        facts.idle_gpus = idle.map(|count| count as u64);
+        facts.host_free_gib = self.assumed_host_gib.or_else(memory::free_gib);
+    }
+
+    pub async fn read_checkpoint(&mut self, flags: &Flags, reads_headers: bool, facts: &mut Facts) {
+        let flags = flags.clone();
+        match timeout(CHECKPOINT_PATIENCE, tokio::task::spawn_blocking(move || checkpoint::find(&flags, reads_headers)))
+            .await
+        {
+            Ok(Ok(found)) => {
+                found.warnings.into_iter().for_each(|warning| self.warn(warning));
+                (facts.checkpoint, self.revision) = (found.checkpoint, found.revision);
+            }
+            _ => self.warn("the checkpoint could not be read in time, so nothing is sized from it".into()),
+        }
+    }
+
+    /// The GPUs that the command occupies. None if some of them are on other machines.
+    pub fn used(&self, flags: &Flags) -> &[Gpu] {
+        self.visible.get(..flags.ranks() as usize).filter(|_| flags.size("nnodes") == 1).unwrap_or_default()
+    }
+
+    pub fn free_gib(&self, flags: &Flags) -> Option<f64> {
+        self.used(flags).iter().map(|gpu| gpu.free_gib).reduce(f64::min)
+    }
+
+    /// Who holds memory on the GPUs in use, as a sentence.
+    pub fn holders(&self, flags: &Flags) -> Option<String> {
+        let on = |(index, gpu): (usize, &Gpu)| {
+            (!gpu.holders.is_empty()).then(|| format!("GPU {index} is held by {}", gpu.holders.join(", ")))
+        };
+        let sentences: Vec<_> = self.used(flags).iter().enumerate().filter_map(on).collect();
+        (!sentences.is_empty()).then(|| sentences.join("; "))
+    }
+
+    async fn read_gpus(&mut self, flags: &Flags) {
+        let is_other_platform = variable("VLLM_TARGET_DEVICE").is_some_and(|device| device != "cuda")
+            || self
+                .install
+                .version
+                .as_ref()
+                .is_some_and(|version| ["+cpu", "rocm", "xpu"].iter().any(|tag| version.contains(tag)));
+        self.visible =
+            if self.assumed_gpu_gib.is_some() || is_other_platform { vec![] } else { self.real_gpus(flags).await };
+        let assumed = self.assumed_gpu_gib.map(|gib| Gpu {
+            name: "assumed GPU".into(),
+            total_gib: gib,
+            free_gib: gib,
+            ..Gpu::default()
+        });
+        let like_first = || {
+            self.visible.first().filter(|_| self.assumed_gpus.is_some()).map(|gpu| Gpu {
+                free_gib: gpu.total_gib,
+                holders: vec![],
+                ..gpu.clone()
+            })
+        };
+        if let Some(gpu) = assumed.or_else(like_first) {
+            self.visible = vec![gpu; self.assumed_gpus.unwrap_or(flags.ranks()).min(4096) as usize];
+        }
+    }
+
+    async fn real_gpus(&mut self, flags: &Flags) -> Vec<Gpu> {
+        let list = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+        let selection = Selection {
+            visible: list.as_deref(),
+            is_in_bus_order: variable("CUDA_DEVICE_ORDER").is_some_and(|order| order == "PCI_BUS_ID"),
+            device_ids: flags.text("device-ids").filter(|_| !flags.uses_ray()),
+            ranks: flags.ranks() as usize,
+        };
+        let in_doubt = |doubt| format!("going by vLLM's log alone, because {doubt}");
+        let gpus = self.driver.read().await.and_then(|all| visible::resolve(&all, &selection).map_err(in_doubt));
+        gpus.unwrap_or_else(|warning| {
+            self.warn(warning);
+            vec![]
+        })
+    }
+
+    /// Reads the GPUs until `wanted_gib` are free, free memory has not risen for `quiet`, or `limit` is up.
+    pub async fn await_memory(&mut self, flags: &Flags, wanted_gib: f64, quiet: Duration, limit: Duration) {
+        let start = Instant::now();
+        let (mut best, mut last_rise) = (None, start);
+        loop {
+            self.read_gpus(flags).await;
+            let Some(free) = self.free_gib(flags).filter(|free| *free < wanted_gib - NOISE_GIB) else { return };
+            if best.is_none_or(|best| free > best + 0.01) {
+                (best, last_rise) = (Some(free), Instant::now());
+            }
+            if last_rise.elapsed() >= quiet || start.elapsed() >= limit {
+                return;
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    pub fn release_driver(&mut self) {
+        self.driver.close();
+    }
+
+    fn warn(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+
+    pub fn new_warnings(&mut self) -> Vec<String> {
+        let told = std::mem::replace(&mut self.warned, self.warnings.len());
+        self.warnings[told..].to_vec()
+    }
+}

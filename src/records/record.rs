@@ -1,0 +1,177 @@
+//! The stored format. Every later release must still read it.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::detect::Cause;
+use crate::host::gpus::Gpu;
+use crate::ladder::steps::cap_context;
+use crate::ladder::{Attempt, Change, Facts};
+use crate::text;
+use crate::vllm::{Command, Context, flag, secrets};
+
+pub const SCHEMA: u64 = 1;
+/// How long an OOM while serving counts against the bound, and its step stays in force.
+const OOM_MEMORY: Duration = Duration::from_secs(24 * 3600);
+/// The cache differs between a cold and a warm start.
+const FITTED_MARGIN: f64 = 0.97;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub schema: u64,
+    pub key: String,
+    pub model: String,
+    pub served_at: Time,
+    pub vllm: Option<String>,
+    /// What stood before `serve`.
+    pub program: Vec<String>,
+    pub gpus: Vec<Hardware>,
+    /// Whether the changes were needed because another process held memory.
+    pub owed_to_neighbour: bool,
+    /// The length that the model has when none is given.
+    pub model_context: Option<u64>,
+    pub flag_set: FlagSet,
+    /// What took its place after running out of memory while serving.
+    pub after_oom: Option<FlagSet>,
+    pub ooms_while_serving: Vec<Time>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FlagSet {
+    /// The words after `vllm serve`.
+    pub args: Vec<String>,
+    /// The variables that we add.
+    pub env: BTreeMap<String, String>,
+    /// The variables that stand in `args` and `env`, as `${NAME}`, for secrets.
+    pub secrets: Vec<String>,
+    /// `args` with vLLM's `--config` file written out, if there is one.
+    pub args_without_config: Option<Vec<String>>,
+    /// Whether the share in `args` only spells out the release's default.
+    pub spells_out_share: bool,
+    pub changes: Vec<Change>,
+    pub served: Served,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Served {
+    pub context: Option<u64>,
+    pub kv_tokens: Option<u64>,
+    pub concurrency: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hardware {
+    pub name: String,
+    pub total_gib: f64,
+    pub free_gib: f64,
+}
+
+impl Hardware {
+    pub fn of(gpus: &[Gpu]) -> Vec<Self> {
+        let describe = |gpu: &Gpu| Self {
+            name: gpu.name.clone(),
+            total_gib: text::round(gpu.total_gib, 2),
+            free_gib: text::round(gpu.free_gib, 2),
+        };
+        gpus.iter().map(describe).collect()
+    }
+
+    pub fn describe(gpus: &[Self]) -> String {
+        let Some(first) = gpus.first() else { return "hardware that NVML did not show".into() };
+        format!("{} x {} ({:.0} GiB)", gpus.len(), first.name, first.total_gib)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Time(pub SystemTime);
+
+impl Time {
+    pub fn now() -> Self {
+        Self(SystemTime::now())
+    }
+
+    /// A time far in the future comes from a clock that was wrong, and does not count either.
+    pub fn is_recent(self, now: Self) -> bool {
+        now.0.duration_since(self.0).unwrap_or_else(|ahead| ahead.duration()) < OOM_MEMORY
+    }
+}
+
+impl TryFrom<String> for Time {
+    type Error = humantime::TimestampError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        humantime::parse_rfc3339_weak(&text).map(Self)
+    }
+}
+
+impl From<Time> for String {
+    fn from(time: Time) -> Self {
+        humantime::format_rfc3339_millis(time.0.max(SystemTime::UNIX_EPOCH)).to_string()
+    }
+}
+
+impl Record {
+    pub fn is_after_oom(&self, now: Time) -> bool {
+        self.after_oom.is_some() && self.ooms_while_serving.iter().any(|time| time.is_recent(now))
+    }
+
+    pub fn in_force(&self, now: Time) -> &FlagSet {
+        self.after_oom.as_ref().filter(|_| self.is_after_oom(now)).unwrap_or(&self.flag_set)
+    }
+}
+
+impl FlagSet {
+    /// The launch exactly as it is, without its secrets.
+    pub fn of(command: &Command, changes: &[Change]) -> Self {
+        let changes: Vec<Change> = changes.iter().map(Change::without_secrets).collect();
+        let env: BTreeMap<_, _> = changes.iter().flat_map(|change| change.env.clone()).collect();
+        let (args, mut variables) = secrets::with_references(command);
+        let inlined = command.config_path().map(|_| secrets::with_references(&command.inlined()));
+        variables.extend(inlined.iter().flat_map(|(_, more)| more.clone()));
+        variables.extend(env.keys().filter(|name| secrets::is_secret_name(name)).cloned());
+        variables.sort();
+        variables.dedup();
+        Self {
+            args,
+            env,
+            secrets: variables,
+            args_without_config: inlined.map(|(args, _)| args),
+            changes,
+            ..Self::default()
+        }
+    }
+
+    /// A launch that served, with whatever vLLM decided by itself written as a number.
+    pub fn reproducing(attempt: &Attempt, served: Served, facts: &Facts, min_context: u64) -> Self {
+        let (mut command, mut changes) = (attempt.command.clone(), attempt.changes.clone());
+        if let Some(fitted) = served.context.filter(|_| command.flags().context() == Context::Auto) {
+            let is_whole = facts.model_context() == Some(fitted);
+            let with_margin =
+                cap_context::round_down((fitted as f64 * FITTED_MARGIN) as u64).max(min_context.min(fitted));
+            let args = vec![format!("--{}", flag::CONTEXT), if is_whole { fitted } else { with_margin }.to_string()];
+            command = command.with(&args);
+            changes.retain(|change| !(is_whole && change.step == cap_context::STEP.name));
+            changes
+                .iter_mut()
+                .filter(|change| change.step == cap_context::STEP.name)
+                .for_each(|change| change.args.clone_from(&args));
+        }
+        let default_share =
+            facts.default_share(command.flags()).filter(|share| *share < 1.0 && !command.flags().has(flag::SHARE));
+        if let Some(share) = default_share {
+            command = command.with(&[format!("--{}", flag::SHARE), share.to_string()]);
+        }
+        Self { served, spells_out_share: default_share.is_some(), ..Self::of(&command, &changes) }
+    }
+
+    pub fn self_contained_args(&self) -> &[String] {
+        self.args_without_config.as_ref().unwrap_or(&self.args)
+    }
+
+    pub fn has_cause(&self, cause: Cause) -> bool {
+        self.changes.iter().any(|change| change.cause == cause)
+    }
+}

@@ -1,0 +1,77 @@
+//! Records on disk: one JSON file each, replaced atomically, so that instances need no lock.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::record::{Record, SCHEMA};
+use crate::host::files;
+
+const MOST_BYTES: u64 = 4 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Store {
+    folder: PathBuf,
+}
+
+#[derive(Default)]
+pub struct Listing {
+    /// Newest first.
+    pub records: Vec<(PathBuf, Record)>,
+    /// Files that we cannot use and never overwrite, each with the reason.
+    pub set_aside: Vec<(PathBuf, String)>,
+}
+
+impl Listing {
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.set_aside.iter().map(|(path, why)| format!("leaving {} aside: {why}", path.display()))
+    }
+}
+
+impl Store {
+    pub fn new(state_dir: &Path) -> Self {
+        Self { folder: state_dir.join("records") }
+    }
+
+    /// The records whose key starts so.
+    pub fn list(&self, key_prefix: &str) -> Listing {
+        let mut listing = Listing::default();
+        let is_record = |path: &PathBuf| {
+            files::name_of(path).starts_with(key_prefix) && path.extension().is_some_and(|end| end == "json")
+        };
+        for path in files::list(&self.folder).into_iter().filter(is_record) {
+            match read(&path) {
+                Ok(record) => listing.records.push((path, record)),
+                Err(why) => listing.set_aside.push((path, why)),
+            }
+        }
+        listing.records.sort_by_key(|(_, record)| std::cmp::Reverse(record.served_at));
+        listing
+    }
+
+    pub fn save(&self, record: &Record) -> io::Result<()> {
+        let names =
+            (1..100).map(|n| if n == 1 { format!("{}.json", record.key) } else { format!("{}.{n}.json", record.key) });
+        let path = names.map(|name| self.folder.join(name)).find(|path| !path.exists() || read(path).is_ok());
+        let path = path.ok_or_else(|| io::Error::other("too many damaged records"))?;
+        files::replace(&path, (serde_json::to_string_pretty(record)? + "\n").as_bytes())
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+}
+
+fn read(path: &Path) -> Result<Record, String> {
+    let damaged = |error: &dyn std::fmt::Display| format!("it is damaged ({error}); delete it to silence this");
+    if !path.is_file() {
+        return Err(damaged(&"not a file"));
+    }
+    let bytes = files::read(path, MOST_BYTES).map_err(|error| format!("it cannot be read ({error})"))?;
+    let value: Value = serde_json::from_slice(&bytes).map_err(|error| damaged(&error))?;
+    match value["schema"].as_u64() {
+        Some(schema) if schema > SCHEMA => Err(format!("a newer vllm-ladder wrote it (format {schema})")),
+        _ => serde_json::from_value(value).map_err(|error| damaged(&error)),
+    }
+}

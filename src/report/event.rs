@@ -1,0 +1,81 @@
+//! Everything that can happen during a boot. The JSON form is part of the interface.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::detect::{Cause, Figures, Phase};
+use crate::ladder::Change;
+use crate::ladder::forecast::Layout;
+use crate::records::Served;
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    /// The first launch starts from a record or an export.
+    Replay {
+        source: String,
+        changes: Vec<Change>,
+    },
+    /// A step is taken, or moves.
+    Change(Change),
+    Launch {
+        launch: u32,
+        args: Vec<String>,
+        env: BTreeMap<String, String>,
+        changes: Vec<Change>,
+    },
+    Phase {
+        launch: u32,
+        phase: Phase,
+    },
+    Heartbeat {
+        launch: u32,
+        phase: Phase,
+        seconds: f64,
+    },
+    Failed {
+        launch: u32,
+        cause: Cause,
+        phase: Phase,
+        evidence: Option<String>,
+        figures: Figures,
+        log: Option<String>,
+    },
+    Ready {
+        launches: u32,
+        seconds: f64,
+        url: Option<String>,
+        #[serde(flatten)]
+        served: Served,
+        changes: Vec<Change>,
+        memory: Option<Layout>,
+        logs: Vec<String>,
+    },
+    Stopping {
+        reason: String,
+    },
+    Stopped,
+    GaveUp {
+        exit_code: u8,
+        reason: String,
+        missing_gib: Option<f64>,
+        hints: Vec<String>,
+        tried: Vec<Tried>,
+    },
+    Note {
+        message: String,
+    },
+    Warning {
+        message: String,
+    },
+}
+
+/// A launch that failed.
+#[derive(Clone, Debug, Serialize)]
+pub struct Tried {
+    pub launch: u32,
+    pub changes: Vec<Change>,
+    pub cause: Cause,
+    pub log: Option<String>,
+}

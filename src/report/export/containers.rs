@@ -1,0 +1,121 @@
+//! Compose and Kubernetes, on vLLM's own image. Both read `$$` as one dollar sign.
+
+use super::{Export, Word, comments, yaml_string};
+use crate::vllm::Flags;
+
+struct Container {
+    image: String,
+    port: u64,
+    gpus: u64,
+    notes: String,
+}
+
+impl Container {
+    fn of(export: &Export) -> Self {
+        let flags = Flags::parse(export.set.self_contained_args());
+        let version = export.record.vllm.as_deref().and_then(|version| version.split('+').next());
+        let is_tag =
+            |version: &&str| version.chars().all(|c| c.is_ascii_alphanumeric() || c == '.') && !version.contains("dev");
+        let is_loopback = flags.text("host").is_some_and(|host| ["127.0.0.1", "localhost", "::1"].contains(&host));
+        let notes = [
+            is_loopback
+                .then(|| "--host is a loopback address, which nothing outside the container can reach.".to_owned()),
+            flags
+                .model()
+                .filter(|model| model.starts_with(['/', '.']))
+                .map(|model| format!("Mount {model} into the container.")),
+        ];
+        Self {
+            image: format!(
+                "vllm/vllm-openai:{}",
+                version.filter(is_tag).map_or("latest".into(), |version| format!("v{version}"))
+            ),
+            port: flags.count("port").unwrap_or(8000),
+            gpus: flags.ranks(),
+            notes: comments(notes.into_iter().flatten()),
+        }
+    }
+}
+
+fn text(text: &str) -> String {
+    yaml_string(&text.replace('$', "$$"))
+}
+
+fn block(indent: usize, heading: &str, items: impl Iterator<Item = String>) -> String {
+    let items: Vec<_> = items.map(|item| format!("{:indent$}  {item}\n", "")).collect();
+    if items.is_empty() { String::new() } else { format!("{:indent$}{heading}:\n{}", "", items.concat()) }
+}
+
+pub fn compose(export: &Export) -> String {
+    let Container { image, port, gpus, notes } = Container::of(export);
+    let value = |word| match word {
+        Word::Text(plain) => text(plain),
+        Word::Secret(name) => format!("\"${{{name}:?}}\""),
+    };
+    let command = block(4, "command", export.args().map(|word| format!("- {}", value(word))));
+    let environment =
+        block(4, "environment", export.env().map(|(name, word)| format!("{}: {}", yaml_string(name), value(word))));
+    format!(
+        r#"{notes}services:
+  vllm:
+    image: {image}
+    entrypoint: ["vllm", "serve"]
+{command}{environment}    ports: ["{port}:{port}"]
+    ipc: host
+    restart: unless-stopped
+    volumes: ["models:/root/.cache/huggingface"]
+    deploy:
+      resources:
+        reservations:
+          devices: [{{ driver: nvidia, count: {gpus}, capabilities: [gpu] }}]
+volumes:
+  models: {{}}
+"#
+    )
+}
+
+pub fn kubernetes(export: &Export) -> String {
+    let Container { image, port, gpus, notes } = Container::of(export);
+    let args = export.args().map(|word| match word {
+        Word::Text(plain) => format!("- {}", text(plain)),
+        Word::Secret(name) => format!("- \"$({name})\""),
+    });
+    let plain = export.env().filter_map(|(name, word)| match word {
+        Word::Text(plain) => Some(format!("- {{ name: {}, value: {} }}", yaml_string(name), text(plain))),
+        Word::Secret(_) => None,
+    });
+    let secrets = export
+        .set
+        .secrets
+        .iter()
+        .map(|name| format!("- {{ name: {name}, valueFrom: {{ secretKeyRef: {{ name: vllm, key: {name} }} }} }}"));
+    let (args, env) = (block(10, "args", args), block(10, "env", plain.chain(secrets)));
+    format!(
+        r#"{notes}apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: vllm
+spec:
+  strategy: {{ type: Recreate }}
+  selector:
+    matchLabels: {{ app: vllm }}
+  template:
+    metadata:
+      labels: {{ app: vllm }}
+    spec:
+      # A Service named vllm would otherwise set VLLM_PORT to a URL.
+      enableServiceLinks: false
+      containers:
+        - name: vllm
+          image: {image}
+          command: ["vllm", "serve"]
+{args}{env}          ports: [{{ containerPort: {port} }}]
+          readinessProbe:
+            tcpSocket: {{ port: {port} }}
+          resources:
+            limits: {{ nvidia.com/gpu: {gpus} }}
+          volumeMounts: [{{ name: shm, mountPath: /dev/shm }}]
+      volumes: [{{ name: shm, emptyDir: {{ medium: Memory }} }}]
+"#
+    )
+}

@@ -1,0 +1,138 @@
+//! A flag set in forms that run without vllm-ladder. Each format escapes text by its own rules.
+
+mod containers;
+mod systemd;
+mod vllm_config;
+
+use std::fmt::Write;
+
+use serde_json::{Value, json};
+
+use super::{describe_change, printable};
+use crate::records::{FlagSet, Hardware, Record, Time};
+use crate::vllm::secrets;
+use crate::{shell, text};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// A command for a POSIX shell
+    #[value(alias = "text")]
+    Shell,
+    /// A systemd service
+    Systemd,
+    /// A file for `vllm serve --config`
+    VllmConfig,
+    /// A Docker Compose file
+    Compose,
+    /// A Kubernetes Deployment
+    Kubernetes,
+    /// JSON, which `--ladder-from` reads
+    Json,
+}
+
+pub struct Export<'a> {
+    record: &'a Record,
+    set: &'a FlagSet,
+}
+
+enum Word<'a> {
+    Text(&'a str),
+    /// The name of the variable that holds it.
+    Secret(&'a str),
+}
+
+impl<'a> Export<'a> {
+    pub fn of(record: &'a Record) -> Self {
+        Self { record, set: record.in_force(Time::now()) }
+    }
+
+    pub fn render(&self, format: Format) -> String {
+        match format {
+            Format::Shell => shell_command(self.set) + "\n",
+            Format::Systemd => systemd::render(self),
+            Format::VllmConfig => vllm_config::render(self),
+            Format::Compose => containers::compose(self),
+            Format::Kubernetes => containers::kubernetes(self),
+            Format::Json => format!("{:#}\n", self.json()),
+        }
+    }
+
+    pub fn json(&self) -> Value {
+        let Record { schema, model, served_at, vllm, gpus, .. } = self.record;
+        let mut export =
+            json!({ "schema": schema, "model": model, "served_at": served_at, "vllm": vllm, "gpus": gpus });
+        crate::json::merge(&mut export, json!(self.set));
+        export
+    }
+
+    /// Where it worked and why each flag is there, as comments, which every format but JSON has.
+    pub fn explanation(&self) -> String {
+        let record = self.record;
+        let release = record.vllm.as_deref().unwrap_or("of an unknown release");
+        let day = String::from(record.served_at).split('T').next().unwrap_or_default().to_owned();
+        let mut lines = vec![format!(
+            "{} served on {day} with vLLM {release} on {}.",
+            record.model,
+            Hardware::describe(&record.gpus)
+        )];
+        for change in &self.set.changes {
+            lines.extend([describe_change(change), format!("  because: {}", text::shorten(&change.evidence, 330))]);
+        }
+        lines.extend(self.set.changes.is_empty().then(|| "No step was needed.".into()));
+        lines.extend(
+            self.set.spells_out_share.then(|| {
+                "--gpu-memory-utilization is this release's default, spelt out because upgrades move it.".into()
+            }),
+        );
+        lines.extend(
+            record
+                .is_after_oom(Time::now())
+                .then(|| "Steps for runtime_oom are dropped 24 hours after the last such failure.".into()),
+        );
+        comments(lines)
+    }
+
+    fn args(&self) -> impl Iterator<Item = Word<'a>> {
+        let set = self.set;
+        set.self_contained_args().iter().map(|text| word(set, text))
+    }
+
+    fn env(&self) -> impl Iterator<Item = (&'a str, Word<'a>)> {
+        let set = self.set;
+        set.env.iter().map(|(name, value)| (name.as_str(), word(set, value)))
+    }
+}
+
+fn word<'a>(set: &'a FlagSet, text: &'a str) -> Word<'a> {
+    set.secrets.iter().find(|name| secrets::reference(name) == text).map_or(Word::Text(text), |name| Word::Secret(name))
+}
+
+/// An unset secret stops the command, rather than starting a server without its key.
+pub fn shell_command(set: &FlagSet) -> String {
+    let quote = |text| match word(set, text) {
+        Word::Text(text) => shell::quote(text),
+        Word::Secret(name) => format!("\"${{{name}:?}}\""),
+    };
+    let variables = set.env.iter().map(|(name, value)| format!("{name}={}", quote(value)));
+    variables.chain(["vllm serve".into()]).chain(set.args.iter().map(|text| quote(text))).collect::<Vec<_>>().join(" ")
+}
+
+fn comments(lines: impl IntoIterator<Item = String>) -> String {
+    lines.into_iter().fold(String::new(), |mut text, line| {
+        // A trailing backslash would continue the comment in older versions of systemd.
+        let _ = writeln!(text, "# {}", printable(&line).trim_end_matches('\\'));
+        text
+    })
+}
+
+/// A double-quoted YAML string in ASCII, which no reader takes for a number, a boolean or a line break.
+fn yaml_string(text: &str) -> String {
+    let escape = |c: char| match c {
+        '"' | '\\' => format!("\\{c}"),
+        ' '..='~' => c.to_string(),
+        '\n' => r"\n".into(),
+        '\0'..='\u{ffff}' => format!("\\u{:04x}", u32::from(c)),
+        _ => format!("\\U{:08x}", u32::from(c)),
+    };
+    format!("\"{}\"", text.chars().map(escape).collect::<String>())
+}

@@ -1,0 +1,99 @@
+//! The state of a boot in Prometheus's text format.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use super::Event;
+use crate::detect::Cause;
+use crate::ladder::Change;
+use crate::records::Served;
+
+#[derive(Default)]
+pub struct Metrics {
+    model: String,
+    is_up: bool,
+    launches: u32,
+    failures: BTreeMap<&'static str, u32>,
+    last_cause: Option<Cause>,
+    changes: Vec<Change>,
+    served: Served,
+}
+
+impl Metrics {
+    pub fn new(model: String) -> Self {
+        Self { model, ..Self::default() }
+    }
+
+    /// Returns whether anything changed.
+    pub fn update(&mut self, event: &Event) -> bool {
+        match event {
+            Event::Launch { changes, .. } => {
+                self.launches += 1;
+                self.changes.clone_from(changes);
+            }
+            Event::Failed { cause, .. } => {
+                *self.failures.entry(cause.into()).or_default() += 1;
+                self.last_cause = Some(*cause);
+            }
+            Event::Ready { changes, served, .. } => (self.changes, self.served) = (changes.clone(), *served),
+            Event::Stopping { .. } | Event::Stopped | Event::GaveUp { .. } => {}
+            _ => return false,
+        }
+        self.is_up = matches!(event, Event::Ready { .. });
+        true
+    }
+
+    pub fn render(&self) -> String {
+        let plain = |value: Option<f64>| value.map(|value| (vec![], value)).into_iter().collect::<Vec<_>>();
+        let served = if self.is_up { self.served } else { Served::default() };
+        let change = |change: &Change| {
+            (
+                vec![("step", change.step.clone()), ("cause", change.cause.to_string()), ("setting", change.setting())],
+                1.0,
+            )
+        };
+        let families = [
+            ("up", "gauge", "Whether the server is serving", plain(Some(self.is_up.into()))),
+            ("degraded", "gauge", "Whether any step is in force", plain(Some((!self.changes.is_empty()).into()))),
+            ("launches_total", "counter", "Launches of vLLM", plain(Some(self.launches.into()))),
+            (
+                "failures_total",
+                "counter",
+                "Failed launches",
+                self.failures
+                    .iter()
+                    .map(|(cause, count)| (vec![("cause", (*cause).to_owned())], f64::from(*count)))
+                    .collect(),
+            ),
+            (
+                "last_cause",
+                "gauge",
+                "The cause of the last failure",
+                self.last_cause.iter().map(|cause| (vec![("cause", cause.to_string())], 1.0)).collect(),
+            ),
+            ("change", "gauge", "A step in force", self.changes.iter().map(change).collect()),
+            ("context_tokens", "gauge", "The context served", plain(served.context.map(|tokens| tokens as f64))),
+            (
+                "kv_cache_tokens",
+                "gauge",
+                "The size of the KV cache",
+                plain(served.kv_tokens.map(|tokens| tokens as f64)),
+            ),
+            ("concurrency", "gauge", "Full-length requests that the cache holds", plain(served.concurrency)),
+        ];
+        let mut text = String::new();
+        for (name, kind, help, samples) in families {
+            let _ = writeln!(text, "# HELP vllm_ladder_{name} {help}\n# TYPE vllm_ladder_{name} {kind}");
+            for (labels, value) in samples {
+                let labels = [("model", self.model.clone())].into_iter().chain(labels);
+                let labels: Vec<_> = labels.map(|(key, value)| format!("{key}=\"{}\"", escape(&value))).collect();
+                let _ = writeln!(text, "vllm_ladder_{name}{{{}}} {value}", labels.join(","));
+            }
+        }
+        text
+    }
+}
+
+fn escape(label: &str) -> String {
+    label.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+}

@@ -1,0 +1,100 @@
+//! Events in words.
+
+use std::time::Duration;
+
+use super::{Event, Tried, bar};
+use crate::detect::Cause;
+use crate::ladder::Change;
+use crate::records::Served;
+use crate::shell;
+use crate::text::{self, thousands};
+
+const MOST_EVIDENCE_CHARS: usize = 330;
+
+pub fn of(event: &Event) -> Vec<String> {
+    match event {
+        Event::Replay { source, changes } if changes.is_empty() => {
+            vec![format!("replaying {source}: your command worked unchanged")]
+        }
+        Event::Replay { source, changes } => {
+            [format!("replaying {source}:")].into_iter().chain(prices(changes)).collect()
+        }
+        Event::Change(change) => vec![describe_change(change)],
+        Event::Launch { launch, args, env, .. } => {
+            let words: Vec<_> = args.iter().map(|word| shell::quote(word)).collect();
+            let variables = env.iter().map(|(name, value)| format!("  with {name}={}", shell::quote(value)));
+            [format!("launch {launch}: vllm serve {}", words.join(" "))].into_iter().chain(variables).collect()
+        }
+        Event::Phase { launch, phase } => vec![format!("launch {launch}: {}", phase.describe())],
+        Event::Heartbeat { launch, phase, seconds } => {
+            vec![format!("launch {launch}: still {} after {}", phase.describe(), time(*seconds))]
+        }
+        Event::Failed { launch, cause, phase, evidence, .. } => {
+            let headline = format!("launch {launch} failed while {}: {cause} ({})", phase.describe(), cause.meaning());
+            [headline]
+                .into_iter()
+                .chain(evidence.iter().map(|text| format!("  evidence: {}", text::shorten(text, MOST_EVIDENCE_CHARS))))
+                .collect()
+        }
+        Event::Ready { launches, seconds, url, served, changes, memory, logs } => {
+            let at = url.as_ref().map(|url| format!(" at {url}")).unwrap_or_default();
+            let outcome = if changes.is_empty() { ", with your flags unchanged" } else { ", with these changes:" };
+            let mut lines =
+                vec![format!("serving{at} after {} in {}{outcome}", text::launches(*launches), time(*seconds))];
+            lines.extend(prices(changes).chain(capacity(served)));
+            lines.extend(memory.iter().flat_map(bar::lines).map(|line| format!("  {line}")));
+            lines.extend(logs.iter().map(|path| format!("  log of a failed launch: {path}")));
+            lines
+        }
+        Event::Stopping { reason } => vec![format!("stopping: {reason}")],
+        Event::Stopped => vec!["stopped".into()],
+        Event::GaveUp { exit_code, reason, missing_gib, hints, tried } => {
+            let mut lines = vec![format!("giving up with exit code {exit_code}: {reason}")];
+            lines.extend(tried.iter().flat_map(attempt));
+            lines.extend(
+                missing_gib.map(|gib| format!("  missing: about {gib} GiB a GPU, with every step at its limit")),
+            );
+            lines.extend(hints.iter().map(|hint| format!("hint: {hint}")));
+            lines
+        }
+        Event::Note { message } => vec![message.clone()],
+        Event::Warning { message } => vec![format!("warning: {message}")],
+    }
+}
+
+pub fn describe_change(change: &Change) -> String {
+    let was = change.was.as_ref().map(|value| format!(" (was {value})")).unwrap_or_default();
+    let why = if change.cause == Cause::None { String::new() } else { format!(" for {}", change.cause) };
+    format!("{}{why}: {}{was}; gives up {}", change.step, change.setting(), change.gives_up)
+}
+
+fn prices(changes: &[Change]) -> impl Iterator<Item = String> {
+    changes.iter().map(|change| format!("  {}", describe_change(change)))
+}
+
+fn capacity(served: &Served) -> Option<String> {
+    let parts = [
+        served.context.map(|tokens| format!("context {} tokens", thousands(tokens))),
+        served.kv_tokens.map(|tokens| format!("KV cache {} tokens", thousands(tokens))),
+        served.concurrency.map(|times| format!("concurrency {times:.2} at full length")),
+    ];
+    let parts: Vec<_> = parts.into_iter().flatten().collect();
+    (!parts.is_empty()).then(|| format!("  {}", parts.join(", ")))
+}
+
+fn attempt(tried: &Tried) -> Vec<String> {
+    let settings: Vec<_> = tried.changes.iter().map(Change::setting).collect();
+    let flags = if settings.is_empty() { "your flags".into() } else { settings.join(" ") };
+    let line = format!("  launch {} tried {flags}: {}", tried.launch, tried.cause);
+    [line].into_iter().chain(tried.log.iter().map(|path| format!("    log: {path}"))).collect()
+}
+
+fn time(seconds: f64) -> String {
+    text::duration(Duration::from_secs_f64(seconds))
+}
+
+/// Text from outside must not start a line of its own or move the cursor.
+pub fn printable(text: &str) -> String {
+    let is_plain = |c: char| !c.is_control() && !['\u{2028}', '\u{2029}'].contains(&c);
+    text.chars().map(|c| if is_plain(c) { c.to_string() } else { c.escape_default().to_string() }).collect()
+}

@@ -1,0 +1,86 @@
+//! Our standard output and error, shared between vLLM's bytes and our own lines.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, write};
+use rustix::stdio::{stderr, stdout};
+
+/// How long one of our lines waits for vLLM to finish its own.
+const LINE_PATIENCE: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+struct Cursor {
+    is_mid_line: Mutex<bool>,
+    line_ended: Condvar,
+}
+
+#[derive(Clone)]
+pub struct Sink {
+    fd: BorrowedFd<'static>,
+    cursor: Arc<Cursor>,
+    written: Arc<AtomicU64>,
+}
+
+#[derive(Clone)]
+pub struct Sinks {
+    pub out: Sink,
+    pub err: Sink,
+}
+
+impl Sinks {
+    /// With `all_to_stderr`, standard output stays free for a command's result.
+    pub fn new(all_to_stderr: bool) -> Self {
+        let err = Sink { fd: stderr(), cursor: Arc::default(), written: Arc::default() };
+        let identity = |fd| rustix::fs::fstat(fd).ok().map(|file| (file.st_dev, file.st_ino));
+        // A terminal or `2>&1` gives both streams one cursor.
+        let cursor = if identity(stdout()) == identity(stderr()) { err.cursor.clone() } else { Arc::default() };
+        Self { out: if all_to_stderr { err.clone() } else { Sink { fd: stdout(), cursor, ..err.clone() } }, err }
+    }
+
+    /// Grows for as long as a reader takes our output.
+    pub fn written(&self) -> u64 {
+        self.err.written.load(Ordering::Relaxed)
+    }
+}
+
+impl Sink {
+    /// Blocks for as long as the reader does.
+    pub fn relay(&self, bytes: &[u8]) {
+        let mut is_mid_line = self.cursor.is_mid_line.lock().unwrap_or_else(PoisonError::into_inner);
+        self.write_all(bytes);
+        let was_mid_line = std::mem::replace(&mut *is_mid_line, !bytes.ends_with(b"\n"));
+        if was_mid_line && !*is_mid_line {
+            self.cursor.line_ended.notify_all();
+        }
+    }
+
+    /// Writes whole lines, never in the middle of a progress bar.
+    pub fn own_lines(&self, lines: &[u8]) {
+        let guard = self.cursor.is_mid_line.lock().unwrap_or_else(PoisonError::into_inner);
+        let waited = self.cursor.line_ended.wait_timeout_while(guard, LINE_PATIENCE, |is_mid_line| *is_mid_line);
+        let (mut is_mid_line, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        if std::mem::take(&mut *is_mid_line) {
+            self.write_all(b"\n");
+        }
+        self.write_all(lines);
+    }
+
+    /// A closed reader or a full disk costs these bytes and nothing more.
+    fn write_all(&self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            match write(self.fd, &bytes[..bytes.len().min(64 * 1024)]) {
+                Ok(count @ 1..) => {
+                    self.written.fetch_add(count as u64, Ordering::Relaxed);
+                    bytes = &bytes[count..];
+                }
+                Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => drop(poll(&mut [PollFd::new(&self.fd, PollFlags::OUT)], None)),
+                _ => return,
+            }
+        }
+    }
+}

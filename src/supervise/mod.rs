@@ -1,0 +1,21 @@
+//! One launch's processes, output, readiness and end, and the driver that carries out the climb.
+
+mod boot;
+mod driver;
+mod http;
+pub mod keeper;
+mod launch;
+mod probe;
+mod prove;
+mod relay;
+mod serving;
+mod signals;
+mod stall;
+mod starting;
+mod transcript;
+mod tree;
+
+pub use boot::Boot;
+pub use driver::{Goal, drive};
+pub use launch::Surroundings;
+pub use signals::Signals;

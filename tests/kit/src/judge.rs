@@ -1,0 +1,119 @@
+//! Finds by brute force what the default ladder could have achieved, and plays the baselines.
+
+use crate::memory::{self, Run};
+use crate::options::Options;
+use crate::world::World;
+
+pub const FLOOR: u64 = 4096;
+
+/// The default steps that change a setting, cheapest first.
+pub const STEPS: [&str; 11] = [
+    "defragment",
+    "lower_share",
+    "cap_context",
+    "raise_share",
+    "fp8_cache",
+    "fewer_seqs",
+    "smaller_batches",
+    "fewer_graphs",
+    "limit_media",
+    "eager",
+    "cpu_offload",
+];
+
+/// Between -1 and 1. It follows from the flags, so that a run can be repeated.
+pub fn jitter(options: &Options) -> f64 {
+    let hash = format!("{options:?}").bytes().fold(7_u64, |hash, byte| hash.wrapping_mul(1_000_003) ^ u64::from(byte));
+    fastrand::Rng::with_seed(hash).f64() * 2.0 - 1.0
+}
+
+pub fn launch(world: &World, options: &Options) -> Run {
+    memory::start(world, options, jitter(options))
+}
+
+/// Whether it starts even with the worst jitter.
+fn works(world: &World, options: &Options) -> bool {
+    [-1.0, 1.0].into_iter().all(|jitter| memory::start(world, options, jitter).failure.is_none())
+}
+
+/// Whether any setting of the first `steps` steps, within their limits and the user's ceilings, starts the server.
+pub fn is_possible(world: &World, typed: &Options, steps: usize) -> bool {
+    let run = memory::start(world, typed, 0.0);
+    let allows = |name| STEPS[..steps].contains(&name);
+    let percent = (run.share * 100.0).round() as u32;
+    let lowest = if allows("lower_share") { 5 } else { percent };
+    let highest = if allows("raise_share") && typed.share.is_none() { percent.max(95) } else { percent };
+    let mut candidates = vec![typed.clone()];
+    let mut vary = |name, changes: Vec<Box<dyn Fn(&mut Options)>>| {
+        let changed = changes.iter().filter(|_| allows(name)).flat_map(|change| {
+            candidates.iter().cloned().map(move |mut options| {
+                change(&mut options);
+                options
+            })
+        });
+        candidates.extend(changed.collect::<Vec<_>>());
+    };
+    // Less of each of these never needs more memory, so its limit and "untouched" are the only values to try.
+    vary("defragment", vec![Box::new(|options| options.expandable = true)]);
+    vary("cap_context", vec![Box::new(move |options| options.context = Some(run.context.min(FLOOR)))]);
+    vary("fp8_cache", vec![Box::new(|options| options.fp8 = true)]);
+    vary("fewer_seqs", vec![Box::new(move |options| options.seqs = Some(run.seqs.min(8)))]);
+    vary("smaller_batches", vec![Box::new(move |options| options.batch = Some(run.batch.min(1024)))]);
+    if world.minor() >= 8 {
+        vary("fewer_graphs", vec![Box::new(|options| options.largest_graph = Some(8))]);
+    }
+    vary("limit_media", vec![Box::new(|options| options.media_items = Some(1))]);
+    vary("eager", vec![Box::new(|options| options.eager = true)]);
+    // The ladder's limit: half of the host's RAM, after 3 GiB for each rank.
+    let most = ((world.host_gib / typed.ranks.unwrap_or(1) as f64 - 3.0) / 2.0).floor();
+    vary("cpu_offload", vec![Box::new(move |options| options.offload_gib = most)]);
+    let sizes: Vec<_> = match typed.cache_bytes {
+        Some(bytes) if allows("lower_share") => {
+            (2..=50).step_by(2).map(|part| Some(bytes / 50.0 * f64::from(part))).collect()
+        }
+        bytes => vec![bytes],
+    };
+    candidates.iter().rev().any(|options| {
+        (lowest..=highest).rev().any(|percent| {
+            let share = Some(f64::from(percent) / 100.0);
+            sizes
+                .iter()
+                .any(|cache_bytes| works(world, &Options { share, cache_bytes: *cache_bytes, ..options.clone() }))
+        })
+    })
+}
+
+/// The longest context that starts with every other setting left as it is, up to the user's own.
+pub fn longest_context(world: &World, served: &Options, ceiling: u64) -> u64 {
+    let lengths = std::iter::successors(Some(ceiling), |length| length.checked_sub(16).filter(|length| *length > 0));
+    let mut lengths = lengths.filter(|length| {
+        memory::start(world, &Options { context: Some(*length), fits_context: false, ..served.clone() }, 0.0)
+            .failure
+            .is_none()
+    });
+    lengths.next().unwrap_or(0)
+}
+
+/// A way of launching without vllm-ladder: the settings that it tries, in order.
+pub fn baselines(world: &World, typed: &Options) -> [(&'static str, Vec<Options>); 3] {
+    let auto = (world.minor() >= 14).then(|| Options { context: None, fits_context: true, ..typed.clone() });
+    let list: [fn(&mut Options); 8] = [
+        |options| options.context = Some(FLOOR),
+        |options| options.fp8 = true,
+        |options| options.seqs = Some(16),
+        |options| options.eager = true,
+        |options| options.offload_gib = 4.0,
+        |options| options.offload_gib = 8.0,
+        |options| options.offload_gib = 16.0,
+        |options| options.offload_gib = 32.0,
+    ];
+    let fixed = list.iter().scan(typed.clone(), |options, change| {
+        change(options);
+        Some(options.clone())
+    });
+    [
+        ("vllm serve as typed", vec![typed.clone()]),
+        ("--max-model-len auto", auto.into_iter().collect()),
+        ("fixed list", [typed.clone()].into_iter().chain(fixed).collect()),
+    ]
+}

@@ -1,0 +1,348 @@
+//! What vLLM does with memory, phase by phase, in each of its three regimes.
+
+use crate::options::Options;
+use crate::world::{GIB, World};
+
+const BLOCK: u64 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Regime {
+    GraphsOutside,
+    GraphsEstimated,
+    Extensible,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Device,
+    Weights,
+    Forward,
+    Encoder,
+    ProfileSampler,
+    TrialCapture,
+    Allocation,
+    Autotune,
+    Capture,
+    WarmSampler,
+    Request,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Failure {
+    Refused(String),
+    Busy { free: f64, share: f64 },
+    Oom { place: Place, tried: f64, free: f64, idle: f64 },
+    NoBlocks,
+    TooLong { needed: f64, available: f64, estimate: u64 },
+    TooManyStates { seqs: u64, blocks: u64 },
+    KilledByKernel,
+}
+
+/// How far a start got. Each figure is there once vLLM would have logged it.
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub regime: Regime,
+    pub share: f64,
+    pub asked_context: u64,
+    pub context: u64,
+    pub seqs: u64,
+    pub batch: u64,
+    pub is_chunked: bool,
+    pub offloaded: f64,
+    pub weights: Option<f64>,
+    pub first_cache: Option<f64>,
+    pub graphs: Option<f64>,
+    pub final_cache: Option<f64>,
+    pub tokens: Option<u64>,
+    /// What is left for a demanding request.
+    pub headroom: f64,
+    pub failure: Option<Failure>,
+}
+
+impl Failure {
+    pub fn cause(&self) -> &'static str {
+        match self {
+            Self::Refused(_) => "flag_rejected",
+            Self::Busy { .. } | Self::Oom { place: Place::Device, .. } => "gpu_busy",
+            Self::Oom { place: Place::Weights, .. } => "weights",
+            Self::Oom { place: Place::Forward | Place::Encoder | Place::ProfileSampler, .. } => "activations",
+            Self::Oom { place: Place::TrialCapture | Place::Capture, .. } => "graph_capture",
+            Self::Oom { place: Place::Allocation, .. } => "kv_allocation",
+            Self::Oom { place: Place::Autotune | Place::WarmSampler, .. } => "warmup",
+            Self::Oom { place: Place::Request, .. } => "runtime_oom",
+            Self::NoBlocks | Self::TooLong { .. } | Self::TooManyStates { .. } => "kv_capacity",
+            Self::KilledByKernel => "host_memory",
+        }
+    }
+}
+
+pub fn regime(world: &World, options: &Options) -> Regime {
+    match world.minor() {
+        34.. if options.cache_bytes.is_none() => Regime::Extensible,
+        20.. => Regime::GraphsEstimated,
+        _ => Regime::GraphsOutside,
+    }
+}
+
+pub fn default_share(world: &World, options: &Options) -> f64 {
+    match regime(world, options) {
+        Regime::GraphsOutside => 0.9,
+        Regime::GraphsEstimated => 0.92,
+        Regime::Extensible => 1.0,
+    }
+}
+
+/// `jitter` is between -1 and 1.
+pub fn start(world: &World, options: &Options, jitter: f64) -> Run {
+    let is_v0 = world.minor() < 8;
+    let is_large = world.gpu.total_gib >= 70.0 && !is_v0 && (world.minor() < 9 || !world.gpu.name.contains("A100"));
+    let context = options.context.unwrap_or(world.model.context);
+    let is_chunked = !world.model.is_pooling && (!is_v0 || context > 32_768);
+    let default_batch = match (is_chunked, is_large) {
+        (false, _) => context.max(2048),
+        (true, true) => 8192,
+        (true, false) => 2048,
+    };
+    let batch = options.batch.unwrap_or(default_batch);
+    let mut run = Run {
+        regime: regime(world, options),
+        share: options.share.unwrap_or(default_share(world, options)),
+        asked_context: context,
+        context,
+        seqs: options.seqs.unwrap_or(if is_large { 1024 } else { 256 }.min(batch)),
+        batch,
+        is_chunked,
+        offloaded: 0.0,
+        weights: None,
+        first_cache: None,
+        graphs: None,
+        final_cache: None,
+        tokens: None,
+        headroom: 0.0,
+        failure: None,
+    };
+    run.failure = Engine { world, options, jitter }.boot(&mut run).err();
+    run
+}
+
+/// The OOM that a demanding request causes on a server that is up, if any.
+pub fn demanding_request(world: &World, run: &Run) -> Option<Failure> {
+    let tried = world.habits.request_gib * (run.batch as f64 / 2048.0).min(1.0);
+    (tried > run.headroom).then_some(Failure::Oom { place: Place::Request, tried, free: run.headroom, idle: 0.05 })
+}
+
+struct Engine<'a> {
+    world: &'a World,
+    options: &'a Options,
+    jitter: f64,
+}
+
+impl Engine<'_> {
+    fn ranks(&self) -> f64 {
+        self.options.ranks.unwrap_or(1) as f64
+    }
+
+    fn free_at_start(&self) -> f64 {
+        let nccl = if self.ranks() > 1.0 { 0.3 } else { 0.0 };
+        self.world.gpu.total_gib - self.world.gpu.neighbour_gib - self.world.habits.context_gib - nccl
+    }
+
+    /// The weights of one rank: those in layers, which offload can move, and the rest.
+    fn weights(&self) -> (f64, f64) {
+        let model = &self.world.model;
+        let head = model.hidden / model.heads;
+        let per_layer =
+            model.hidden * (2 * model.hidden + 2 * model.kv_heads * head + 3 * model.mlp * model.experts.max(1));
+        let bits = match model.weight_bits {
+            _ if self.options.is_awq_build => 4.16,
+            4 => 4.16,
+            _ if self.options.quantizes => 8.0,
+            bits => bits as f64,
+        };
+        let tower = if model.media_gib > 0.0 && self.options.media_items != Some(0) { 1.2 } else { 0.0 };
+        let scale = self.world.habits.weight_overhead / self.ranks() / GIB;
+        (
+            (model.layers * per_layer) as f64 * bits / 8.0 * scale,
+            (4 * model.vocabulary * model.hidden) as f64 * scale + tower,
+        )
+    }
+
+    fn gib_per_token(&self) -> f64 {
+        let model = &self.world.model;
+        let layers = if model.state_gib > 0.0 { model.layers / 8 } else { model.layers };
+        let heads = (model.kv_heads / self.options.ranks.unwrap_or(1)).max(1);
+        (layers * 2 * heads * (model.hidden / model.heads) * if self.options.fp8 { 1 } else { 2 }) as f64 / GIB
+    }
+
+    /// Takes `wanted` on top of `held`, in `pieces` allocations.
+    fn allocate(&self, place: Place, held: f64, wanted: f64, pieces: f64) -> Result<(), Failure> {
+        let is_fragmented = !self.options.expandable && place != Place::Weights;
+        let idle = if is_fragmented { self.world.habits.fragmented_gib } else { 0.0 };
+        let (room, tried) = (self.free_at_start() - held - idle, wanted / pieces);
+        if wanted <= room.max(0.0) {
+            return Ok(());
+        }
+        Err(Failure::Oom { place, tried, free: room.max(0.0) % tried, idle: idle + 0.03 })
+    }
+
+    fn refusal(&self, run: &Run) -> Option<String> {
+        let (model, options) = (&self.world.model, self.options);
+        let ranks = options.ranks.unwrap_or(1);
+        Some(if run.context > model.context {
+            format!(
+                "User-specified max_model_len ({}) is greater than the derived max_model_len (max_position_embeddings={})",
+                run.context, model.context
+            )
+        } else if !run.is_chunked && run.batch < run.context {
+            format!("max_num_batched_tokens ({}) is smaller than max_model_len ({}).", run.batch, run.context)
+        } else if run.batch < run.seqs {
+            format!(
+                "max_num_batched_tokens ({}) must be greater than or equal to max_num_seqs ({}).",
+                run.batch, run.seqs
+            )
+        } else if ranks > self.world.gpu.count.into() {
+            format!("World size ({ranks}) is larger than the number of available GPUs ({})", self.world.gpu.count)
+        } else if !model.heads.is_multiple_of(ranks) {
+            format!(
+                "Total number of attention heads ({}) must be divisible by tensor parallel size ({ranks}).",
+                model.heads
+            )
+        } else {
+            return None;
+        })
+    }
+
+    fn load(&self, run: &mut Run) -> Result<f64, Failure> {
+        let (world, options, free) = (self.world, self.options, self.free_at_start());
+        self.refusal(run).map_or(Ok(()), |text| Err(Failure::Refused(text)))?;
+        if free <= 0.0 {
+            return Err(Failure::Oom { place: Place::Device, tried: 0.0, free: 0.0, idle: 0.0 });
+        }
+        if world.minor() >= 9 && run.regime != Regime::Extensible && free < run.share * world.gpu.total_gib {
+            return Err(Failure::Busy { free, share: run.share });
+        }
+        let lacks_fp8 =
+            world.gpu.capability < (8, 0) || (8..=10).contains(&world.minor()) && world.gpu.capability.0 != 9;
+        if options.fp8 && (lacks_fp8 || world.habits.refuses_fp8) {
+            return Err(Failure::Refused("No valid attention backend found for cuda with AttentionSelectorConfig(kv_cache_dtype=fp8). Reasons: {FLASH_ATTN: [kv_cache_dtype not supported]}.".into()));
+        }
+        let (layers, rest) = self.weights();
+        run.offloaded =
+            if world.habits.ignores_offload || options.quantizes { 0.0 } else { options.offload_gib.min(layers) };
+        if (run.offloaded * 1.8 + 2.0) * self.ranks() > world.host_gib {
+            return Err(Failure::KilledByKernel);
+        }
+        let weights = layers + rest - run.offloaded;
+        self.allocate(Place::Weights, 0.0, weights, world.model.layers as f64 * 3.0)?;
+        run.weights = Some(weights);
+        Ok(weights + world.habits.buffers_gib)
+    }
+
+    fn sampler_gib(&self, run: &Run) -> f64 {
+        let width = if self.world.model.is_pooling { self.world.model.hidden } else { self.world.model.vocabulary };
+        (run.seqs * width * 4) as f64 * self.world.habits.logit_copies / GIB
+    }
+
+    fn profile(&self, run: &Run, held: f64) -> Result<f64, Failure> {
+        let (model, habits) = (&self.world.model, &self.world.habits);
+        let token_values =
+            4.0 * model.hidden as f64 + 3.0 * (model.mlp * model.experts.clamp(1, 2)) as f64 / self.ranks();
+        let forward = run.batch as f64 * token_values * 2.0 * habits.forward_factor / GIB;
+        let encoder = model.media_gib
+            * match self.options.media_items {
+                Some(0) => 0.0,
+                Some(items @ ..6) => 0.3 + 0.7 * items as f64 / 6.0,
+                _ => 1.0,
+            };
+        let kept = 0.15 * (forward + encoder);
+        self.allocate(Place::Encoder, held, encoder, 3.0)?;
+        self.allocate(Place::Forward, held + 0.15 * encoder, forward, 3.0)?;
+        self.allocate(Place::ProfileSampler, held + kept, self.sampler_gib(run), 4.0)?;
+        Ok(encoder.max(forward + 0.15 * encoder).max(kept + self.sampler_gib(run)))
+    }
+
+    fn graphs_gib(&self, run: &Run) -> f64 {
+        let by_seqs = if self.world.minor() < 8 { run.seqs.min(256) * 2 } else { (run.seqs * 2).min(512) };
+        let largest = self.options.largest_graph.unwrap_or(by_seqs) as f64;
+        if self.options.eager { 0.0 } else { self.world.habits.graphs_gib * (0.1 + 0.9 * (largest / 512.0).powf(0.8)) }
+    }
+
+    /// vLLM's check that one request fits, or its search for a length that does.
+    fn check_capacity(&self, run: &mut Run, available: f64) -> Result<(), Failure> {
+        let state = self.world.model.state_gib;
+        let fitting = (((available - state) / self.gib_per_token()).max(0.0) as u64) / BLOCK * BLOCK;
+        if available <= 0.0 || self.options.fits_context && fitting == 0 {
+            return Err(Failure::NoBlocks);
+        }
+        if self.options.fits_context {
+            run.context = run.context.min(fitting);
+        }
+        let needed = state + (run.context.div_ceil(BLOCK) * BLOCK) as f64 * self.gib_per_token();
+        if needed > available + 1e-9 { Err(Failure::TooLong { needed, available, estimate: fitting }) } else { Ok(()) }
+    }
+
+    fn size_cache(&self, run: &mut Run, cache: f64) -> Result<(), Failure> {
+        self.check_capacity(run, cache)?;
+        let state = self.world.model.state_gib;
+        let per_request = state + run.context as f64 * self.gib_per_token();
+        run.tokens = Some((cache / per_request * run.context as f64) as u64 / BLOCK * BLOCK);
+        if self.world.habits.refuses_offload && self.options.offload_gib > 0.0 {
+            return Err(Failure::Refused(
+                "Cannot re-initialize the input batch when CPU weight offloading is enabled.".into(),
+            ));
+        }
+        let blocks = if state > 0.0 && self.world.minor() >= 20 && !self.options.eager {
+            (cache / state) as u64
+        } else {
+            u64::MAX
+        };
+        if run.seqs > blocks { Err(Failure::TooManyStates { seqs: run.seqs, blocks }) } else { Ok(()) }
+    }
+
+    fn warm_up(&self, run: &mut Run, held: f64) -> Result<(), Failure> {
+        let graphs = self.graphs_gib(run);
+        let autotune = if self.options.eager {
+            0.0
+        } else {
+            self.world.habits.autotune_gib * (0.3 + 0.7 * (run.batch as f64 / 8192.0).min(1.0))
+        };
+        self.allocate(Place::Autotune, held, autotune, 2.0)?;
+        self.allocate(Place::Capture, held, graphs, 20.0)?;
+        run.graphs = Some(graphs).filter(|gib| *gib > 0.0);
+        if self.world.minor() < 8 {
+            Ok(())
+        } else {
+            self.allocate(Place::WarmSampler, held + graphs, self.sampler_gib(run), 4.0)
+        }
+    }
+
+    fn boot(&self, run: &mut Run) -> Result<(), Failure> {
+        let (world, free) = (self.world, self.free_at_start());
+        let held = self.load(run)?;
+        let (peak, graphs) = (self.profile(run, held)?, self.graphs_gib(run));
+        let is_estimated = run.regime == Regime::GraphsEstimated && self.options.cache_bytes.is_none();
+        if is_estimated {
+            self.allocate(Place::TrialCapture, held, graphs, 20.0)?;
+        }
+        // V1 in 0.8 charges everything on the card to this instance.
+        let charged = if world.minor() == 8 { world.gpu.total_gib - free } else { 0.0 };
+        let budget = run.share * world.gpu.total_gib - charged + self.jitter * world.habits.jitter_gib;
+        let measured = budget - held - peak - if is_estimated { graphs * world.habits.graph_estimate } else { 0.0 };
+        let mut cache = self.options.cache_bytes.map_or(measured, |bytes| bytes / GIB);
+        run.first_cache = Some(cache);
+        if run.regime == Regime::Extensible {
+            self.check_capacity(run, cache)?;
+            self.warm_up(run, held)?;
+            let really = free + self.jitter * world.habits.jitter_gib - (0.75 * peak).max(1.0);
+            cache = budget.min(really) - held - graphs - peak;
+            run.final_cache = Some(cache);
+            self.size_cache(run, cache)?;
+        } else {
+            self.size_cache(run, cache)?;
+            self.allocate(Place::Allocation, held, cache, world.model.layers as f64)?;
+            self.warm_up(run, held + cache)?;
+        }
+        run.headroom = free - held - cache - graphs;
+        Ok(())
+    }
+}

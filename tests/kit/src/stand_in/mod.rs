@@ -1,0 +1,56 @@
+//! A fast `vllm serve`: an API server process that starts an engine process, logs as vLLM does, and serves HTTP.
+
+mod api;
+mod engine;
+mod http;
+mod log;
+
+use std::fs::OpenOptions;
+use std::io::Write;
+
+use serde_json::Value;
+
+use crate::World;
+use crate::options::Words;
+
+const ENGINE_VARIABLE: &str = "STAND_IN_IS_ENGINE";
+
+pub fn main() {
+    let args: Vec<String> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    assert_eq!(args.first().map(String::as_str), Some("serve"));
+    let (world, words) = (World::load(), Words::parse(&args[1..]));
+    if std::env::var_os(ENGINE_VARIABLE).is_some() {
+        engine::run(&world, &words)
+    } else {
+        api::run(&world, &words, &args[1..])
+    }
+}
+
+/// Tells the tests what happened here.
+fn journal(entry: &Value) {
+    let file = OpenOptions::new().create(true).append(true).open(World::file("journal"));
+    file.unwrap().write_all(format!("{entry}\n").as_bytes()).unwrap();
+}
+
+fn park() -> ! {
+    loop {
+        std::thread::park();
+    }
+}
+
+/// The flood of lines, or of one line, or of bytes that are not UTF-8, that `Fault::Floods` repeats.
+pub fn flood_block(kind: crate::world::Flood) -> Vec<u8> {
+    let line = |n: u32| match n % 2 {
+        0 => format!(
+            "(APIServer pid=7) INFO 01-02 03:04:05 [loggers.py:223] Engine 000: Avg prompt throughput: {n}.5 tokens/s, Running: 2 reqs, Waiting: 0 reqs, GPU KV cache usage: 14.1%\n"
+        ),
+        _ => format!("(APIServer pid=7) INFO:     127.0.0.1:{n} - \"GET /metrics HTTP/1.1\" 200 OK\n"),
+    };
+    match kind {
+        crate::world::Flood::Lines => {
+            (0..512).map(line).collect::<String>().replace("Avg prompt", "Mean prompt").into_bytes()
+        }
+        crate::world::Flood::OneLine => vec![b'x'; 65_536],
+        crate::world::Flood::Binary => (0..=255).cycle().take(65_536).collect(),
+    }
+}

@@ -1,0 +1,3 @@
+fn main() {
+    testkit::stand_in::main();
+}
