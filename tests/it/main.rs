@@ -1,1 +1,48 @@
-fn main() {}
+//! Runs the real binary against a stand-in for vLLM. The tests in `real_vllm` need an install and are ignored
+//! here; `scripts/test-real-vllm.sh` runs them.
+
+mod arguments;
+mod climbing;
+mod diagnosing;
+mod exports;
+mod gpus;
+mod monitoring;
+mod output;
+mod planning;
+mod readiness;
+mod records;
+mod serving;
+mod stopping;
+
+use testkit::{Rig, World};
+
+const LADDER: &str = env!("CARGO_BIN_EXE_vllm-ladder");
+
+/// The ladder has vLLM's log and nothing else.
+fn rig(world: &World) -> Rig {
+    Rig::new(LADDER, world)
+}
+
+/// It also has NVML, the release and the model's config.
+fn informed(world: &World) -> Rig {
+    Rig::informed(LADDER, world)
+}
+
+fn repository(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+fn strings(list: &serde_json::Value) -> Vec<String> {
+    serde_json::from_value(list.clone()).unwrap()
+}
+
+fn pid(entry: &serde_json::Value) -> u32 {
+    entry["pid"].as_u64().unwrap() as u32
+}
+
+/// The number after `flag` in a launch's arguments.
+#[track_caller]
+fn value_of(launch: &str, flag: &str) -> f64 {
+    let value = launch.split(' ').skip_while(|word| *word != flag).nth(1);
+    value.unwrap_or_else(|| panic!("no {flag} in `{launch}`")).parse().unwrap()
+}

@@ -44,6 +44,26 @@ pub fn send_signal(pid: u32, signal: i32) -> bool {
     kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), Signal::from_named_raw(signal).unwrap()).is_ok()
 }
 
+/// Zombies too.
+pub fn children(pid: u32) -> Vec<u32> {
+    let is_child = |other: &u32| status(*other, "PPid") == Some(pid.into());
+    all_pids().filter(is_child).collect()
+}
+
+pub fn peak_memory_mib(pid: u32) -> f64 {
+    status(pid, "VmHWM").unwrap() as f64 / 1024.0
+}
+
+/// A number from `/proc/PID/status`.
+pub fn status(pid: u32, name: &str) -> Option<u64> {
+    let text = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
+}
+
+fn all_pids() -> impl Iterator<Item = u32> {
+    fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
 pub struct Rig {
     ladder: PathBuf,
     folder: TempDir,
@@ -294,8 +314,7 @@ impl Rig {
     /// Every live process that was started in this rig, found by its working folder.
     pub fn processes(&self) -> Vec<u32> {
         let folder = self.folder.path().canonicalize().unwrap();
-        let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        pids.filter(|pid: &u32| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd == folder)).collect()
+        all_pids().filter(|pid| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd == folder)).collect()
     }
 
     /// The status and body of a POST to the server.

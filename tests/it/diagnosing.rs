@@ -1,0 +1,49 @@
+//! `diagnose`. The detector's own tests cover every labelled log.
+
+use std::fs::{self, File};
+
+use testkit::Rig;
+
+use crate::{LADDER, repository};
+
+fn real_log() -> String {
+    fs::read_to_string(repository("tests/fixtures/real-logs/0.35.0/kv-too-small.stdout")).unwrap()
+}
+
+#[test]
+fn it_names_the_cause_the_line_and_the_next_flags() {
+    let rig = Rig::bare(LADDER);
+    let log = File::open(rig.write("vllm.log", real_log())).unwrap();
+    assert_eq!(rig.spawn(rig.command("diagnose").stdin(log)).wait(), 0);
+    let line = 1 + real_log().lines().position(|line| line.contains("ValueError: To serve")).unwrap();
+    for text in ["kv_capacity", "sizing the KV cache", &format!("line {line}: ValueError"), "--max-model-len 4352"] {
+        assert!(rig.read("stdout").contains(text), "{}", rig.read("stdout"));
+    }
+    let report: serde_json::Value = rig.output("diagnose vllm.log --format json").parse().unwrap();
+    assert_eq!((&report["schema"], &report["figures"]["estimated_max_len"]), (&1.into(), &4352.into()));
+}
+
+#[test]
+fn it_reads_logs_as_windows_saves_them() {
+    let rig = Rig::bare(LADDER);
+    let text = real_log().replace("\r\n", "\n").replace('\n', "\r\n");
+    let marked = format!("\u{feff}{text}");
+    let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
+    let (little, big) = (u16::to_le_bytes, u16::to_be_bytes);
+    for bytes in [marked.clone().into_bytes(), utf16(&marked, little), utf16(&marked, big), utf16(&text, little)] {
+        rig.write("vllm.log", bytes);
+        assert_eq!(rig.json("diagnose vllm.log")["figures"]["estimated_max_len"], 4352);
+    }
+}
+
+#[test]
+fn what_is_not_a_log_gets_a_clear_message() {
+    let rig = Rig::bare(LADDER);
+    let binary: Vec<u8> = (0..=255).cycle().take(9000).collect();
+    for (bytes, message) in [(&b" \n"[..], "is empty"), (&binary, "binary data"), (b"\x1f\x8b\x08", "compressed")] {
+        rig.write("vllm.log", bytes);
+        assert_eq!(rig.run("diagnose vllm.log"), 2);
+        rig.assert_told(message);
+    }
+    assert_eq!(rig.run("diagnose absent.log"), 2);
+}

@@ -1,0 +1,135 @@
+//! systemd, events, metrics, the termination log and the logs of failed launches.
+
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+use serde_json::Value;
+use testkit::{Rig, World};
+
+use crate::{rig, strings};
+
+struct Manager(UnixDatagram);
+
+impl Manager {
+    fn listen(rig: &mut Rig, is_abstract: bool) -> Self {
+        let path = rig.path("notify").display().to_string();
+        let address =
+            if is_abstract { SocketAddr::from_abstract_name(&path) } else { SocketAddr::from_pathname(&path) };
+        let socket = UnixDatagram::bind_addr(&address.unwrap()).unwrap();
+        socket.set_read_timeout(Some(rig.patience)).unwrap();
+        rig.set("NOTIFY_SOCKET", if is_abstract { format!("@{path}") } else { path });
+        Self(socket)
+    }
+
+    fn hear_until(&self, text: &str) -> String {
+        let (mut heard, mut buffer) = (String::new(), [0; 4096]);
+        while !heard.contains(text) {
+            let length = self.0.recv(&mut buffer).unwrap_or_else(|_| panic!("no `{text}` in:\n{heard}"));
+            heard += std::str::from_utf8(&buffer[..length]).unwrap();
+        }
+        heard
+    }
+}
+
+#[test]
+fn systemd_hears_of_progress_readiness_and_the_stop() {
+    for is_abstract in [false, true] {
+        let mut rig = rig(&World::default());
+        let manager = Manager::listen(&mut rig, is_abstract);
+        let running = rig.start("serve MODEL");
+        let heard = manager.hear_until("READY=1");
+        assert_eq!(rig.launches().len(), 2);
+        for text in ["EXTEND_TIMEOUT_USEC=", "STATUS=launch 2: ", "serving from launch 2; gave up long prompts"] {
+            assert!(heard.contains(text), "{heard}");
+        }
+        assert_eq!(running.stop(), 0);
+        assert!(!manager.hear_until("STOPPING=1").contains("WATCHDOG"));
+    }
+}
+
+#[test]
+fn the_watchdog_is_fed_only_while_the_server_is_healthy() {
+    let mut rig = rig(&World::roomy());
+    let manager = Manager::listen(&mut rig, false);
+    rig.set("WATCHDOG_USEC", "150000");
+    let running = rig.start("serve MODEL");
+    (0..3).for_each(|_| drop(manager.hear_until("WATCHDOG=1")));
+    rig.post("/test/sicken", "").unwrap();
+    let await_probes = |more| rig.await_journal("request", rig.journal("request").len() + more);
+    await_probes(2);
+    manager.0.set_nonblocking(true).unwrap();
+    while manager.0.recv(&mut [0; 256]).is_ok() {}
+    assert_eq!(await_probes(3)["status"], 503);
+    assert_eq!(running.stop(), 0);
+    assert!(!manager.hear_until("STOPPING=1").contains("WATCHDOG"));
+}
+
+#[test]
+fn the_state_folder_is_systemds_else_xdgs() {
+    let mut rig = rig(&World::roomy());
+    rig.unset("VLLM_LADDER_STATE_DIR");
+    rig.output("find MODEL");
+    assert_eq!(rig.files(".local/state/vllm-ladder/records").len(), 1);
+    rig.set("STATE_DIRECTORY", rig.path("unit"));
+    rig.output("find MODEL");
+    assert_eq!(rig.files("unit/records").len(), 1);
+}
+
+#[test]
+fn events_are_versioned_json_lines_in_order() {
+    let rig = rig(&World::default());
+    assert_eq!(rig.serve("serve MODEL --gpu-memory-utilization 0.9").stop(), 0);
+    let events: Vec<Value> = rig.read("events").lines().map(|line| line.parse().unwrap()).collect();
+    assert!(events.iter().all(|event| event["schema"] == 1 && event["time"].is_string()));
+    let kinds: Vec<_> = events.iter().filter_map(|event| event["event"].as_str()).filter(|it| *it != "phase").collect();
+    assert_eq!(kinds, ["launch", "failed", "change", "launch", "ready", "warning", "stopping", "stopped"]);
+}
+
+#[test]
+fn metrics_show_a_degraded_start() {
+    let rig = rig(&World::default());
+    let running = rig.serve("serve MODEL --ladder-metrics ladder.prom");
+    let (metrics, context) = (rig.read("ladder.prom"), &rig.events("ready")[0]["context"]);
+    for sample in [
+        r#"vllm_ladder_up{model="org/model"} 1"#,
+        r#"vllm_ladder_degraded{model="org/model"} 1"#,
+        r#"vllm_ladder_launches_total{model="org/model"} 2"#,
+        r#"vllm_ladder_change{model="org/model",step="cap_context",cause="kv_capacity""#,
+        &format!(r#"vllm_ladder_context_tokens{{model="org/model"}} {context}"#),
+    ] {
+        assert!(metrics.contains(sample), "{metrics}");
+    }
+    assert_eq!(running.stop(), 0);
+    assert!(rig.read("ladder.prom").contains(r#"vllm_ladder_up{model="org/model"} 0"#));
+}
+
+#[test]
+fn files_that_cannot_be_written_never_stop_the_server() {
+    let rig = rig(&World::default());
+    rig.write("file", "");
+    rig.output("find MODEL --ladder-metrics file/m --ladder-events /dev/full --ladder-state-dir file/state");
+    for text in ["cannot write file/m", "cannot write /dev/full", "cannot remember", "cannot save the log"] {
+        assert_eq!(rig.told().matches(text).count(), 1, "{}", rig.told());
+    }
+}
+
+#[test]
+fn the_verdict_goes_to_the_termination_log_where_that_exists() {
+    let rig = rig(&World::default());
+    assert_eq!(rig.run("serve MODEL --ladder-max-launches 1"), 69);
+    assert!(!rig.path("termination-log").exists());
+    rig.write("termination-log", "");
+    assert_eq!(rig.run("serve MODEL --ladder-max-launches 1"), 69);
+    assert!(rig.read("termination-log").contains("exit code 69"));
+}
+
+#[test]
+fn a_bounded_number_of_failed_logs_is_kept_and_each_can_be_diagnosed() {
+    let rig = rig(&World::default());
+    (0..30).for_each(|n| drop(rig.write(&format!("state/logs/launch-2020{n:02}.log"), "")));
+    rig.output("find MODEL");
+    let log = strings(&rig.events("ready")[0]["logs"]).remove(0);
+    rig.assert_told(&log);
+    assert_eq!(rig.files("state/logs").len(), 20);
+    assert_eq!(rig.json(&format!("diagnose {log}"))["cause"], "kv_capacity");
+}
