@@ -130,6 +130,8 @@ pub enum Site {
 pub enum Sign {
     Cpu,
     CudaOom,
+    /// An OOM in words that no row of the table has.
+    Reworded,
     V0Engine,
     FellBackToV0,
     Extensible,

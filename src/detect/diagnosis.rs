@@ -86,6 +86,12 @@ impl Diagnosis {
         .filter(|tokens| *tokens >= 1.0)
     }
 
+    pub fn has_cache_figure(&self) -> bool {
+        [Figure::KvAvailableGib, Figure::KvTokens, Figure::EstimatedMaxLen]
+            .iter()
+            .any(|size| self.figure(*size).is_some())
+    }
+
     /// The memory that other processes hold, where the error shows it.
     pub fn others_gib(&self) -> Option<f64> {
         let used = self.figure(Figure::TotalGib)? - self.figure(Figure::FreeGib)?;

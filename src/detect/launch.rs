@@ -209,7 +209,9 @@ impl State {
             let is_after_failure = message.sign == Some(Sign::ShuttingDown) && self.has_pointer;
             self.progress.signs.extend(message.sign.filter(|_| !is_after_failure));
             if let Some(phase) = message.phase {
-                self.advance(phase, message.role == Role::Alive);
+                // A progress bar comes on the other stream, and so may be read after an error that followed it.
+                let is_in_order = record.level.is_some() || phase == Phase::Serving;
+                self.advance(phase, message.role == Role::Alive, is_in_order);
             }
             if message.role == Role::Banner || message.phase == Some(Phase::Device) {
                 self.read_banner(&record.text);
@@ -226,7 +228,7 @@ impl State {
         }
     }
 
-    fn advance(&mut self, phase: Phase, is_alive: bool) {
+    fn advance(&mut self, phase: Phase, is_alive: bool, is_in_order: bool) {
         let current = self.progress.phase;
         let is_sized =
             [Figure::KvAvailableGib, Figure::KvTokens].iter().any(|size| self.progress.figure(*size).is_some());
@@ -240,7 +242,7 @@ impl State {
             _ => current.max(phase),
         };
         self.progress.phase = next;
-        if (next != current || is_alive) && !self.has_pointer {
+        if (next != current || is_alive) && is_in_order && !self.has_pointer {
             self.finding.take_if(|finding| !finding.is_fatal);
             self.oom_warning = None;
         }

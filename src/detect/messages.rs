@@ -210,7 +210,7 @@ const MESSAGES: &[Message] = &[
     detail(r"this process has (?<process_gib>[\d.]+[MGT]iB) memory in use"),
     detail(r"allocated memory (?<allocated_gib>[\d.]+([KMGT]iB|bytes)) is allocated"),
     detail(r"and (?<reserved_unallocated_gib>[\d.]+([KMGT]iB|bytes)) is reserved by PyTorch but"),
-    failure(Failure::RewordedOom, r"(?i)out[-_]?of[-_]?(device|gpu)?[-_]?memory|(not enough|insufficient|exhausted) (free)? (gpu|device|cuda|video)? (memory|vram)|(memory|vram|hbm) (pool)? (is|was)? exhausted|(failed|unable) to allocate .*(gpu|device|cuda)|RESOURCE_EXHAUSTED|(?-i:(^|[^A-Z])OOM([^A-Z]|E|$))"),
+    failure(Failure::RewordedOom, r"(?i)out[-_]?of[-_]?(device|gpu)?[-_]?memory|(not enough|insufficient|exhausted) (free)? (gpu|device|cuda|video)? (memory|vram)|(memory|vram|hbm) (pool)? (is|was)? exhausted|(failed|unable) to allocate .*(gpu|device|cuda)|RESOURCE_EXHAUSTED|(?-i:(^|[^A-Z])OOM([^A-Z]|E|$))").sign(Sign::Reworded),
 
     // Lines that only point at an earlier one.
     row(Role::LastWord, r"Failed core proc\(s\): \{[^}]*: -9").sign(Sign::Killed),

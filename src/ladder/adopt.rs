@@ -2,26 +2,46 @@
 
 use std::collections::BTreeMap;
 
-use super::planner::Ground;
+use super::ground::Ground;
 use super::step::{Effect, Move};
-use super::steps::{defragment, fewer_graphs, fp8_cache, other_model, raise_share, text_only};
-use super::{Change, Ladder, Rung};
-use crate::detect::Cause;
-use crate::vllm::{Flags, flag};
+use super::steps::{custom, defragment, fewer_graphs, fp8_cache, other_model, raise_share, smaller_batches, text_only};
+use super::{Change, Facts, Ladder, Rung};
+use crate::detect::{Cause, Sign};
+use crate::vllm::{Flags, Regime, flag};
 
 /// The rungs to take, and a note for each change that breaks a ceiling, a floor or a kept flag.
-pub fn adopt<'a>(ground: Ground, changes: &'a [Change]) -> (Vec<(usize, Move, &'a Change)>, Vec<String>) {
+pub fn adopt<'a>(
+    ground: Ground,
+    changes: &'a [Change],
+    are_own: bool,
+) -> (Vec<(usize, Move, &'a Change)>, Vec<String>) {
     let (mut adopted, mut left_out) = (Vec::new(), Vec::new());
     for change in changes {
         let index = ground.ladder.rungs.iter().position(|rung| rung.name == change.step);
         let is_in_force = ground.typed.with(&change.args) == *ground.typed && change.env.is_empty();
-        match index.and_then(|index| Some((index, allowed_move(ground, index, change)?))) {
+        let taken = |index: usize| {
+            // A record's key covers the ladder and the command. Only a custom step is stored without its secrets.
+            let is_whole = are_own && !ground.ladder.rungs[index].is(&custom::STEP);
+            let stored = is_whole.then(|| Move { args: change.args.clone(), env: change.env.clone() });
+            stored.or_else(|| allowed_move(Ground { facts: &presumed(ground, change), ..ground }, index, change))
+        };
+        match index.and_then(|index| Some((index, taken(index)?))) {
             Some((index, taken)) => adopted.push((index, taken, change)),
             None if is_in_force => {}
             None => left_out.push(format!("leaving out {}: your flags or ladder do not allow it here", change.step)),
         }
     }
     (adopted, left_out)
+}
+
+/// The facts that the launches behind a change must have shown, for its step to have applied.
+fn presumed(ground: Ground, change: &Change) -> Facts {
+    let mut facts = Facts { host_free_gib: None, ..ground.facts.clone() };
+    facts.seen.signs.insert(Sign::Multimodal);
+    facts.seen.regime = facts.known_regime(ground.typed).or(Some(Regime::GraphsEstimated));
+    facts.seen.default_seqs = Some(if change.step == smaller_batches::STEP.name { 1 } else { 4096 });
+    facts.seen.default_batch = Some(1 << 16);
+    facts
 }
 
 fn allowed_move(ground: Ground, index: usize, change: &Change) -> Option<Move> {
@@ -54,8 +74,7 @@ impl Change {
                 || rung.is(&fewer_graphs::STEP) && fewer_graphs::limit(theirs).is_none()
                 || rung.is(&fp8_cache::STEP) && !theirs.has_compressed_cache();
             let args: Vec<String> = differing.flat_map(|flag| theirs.words(flag)).collect();
-            let defragments = rung.is(&defragment::STEP)
-                && their_env.values().any(|value| value.contains("expandable_segments:True"));
+            let defragments = rung.is(&defragment::STEP) && defragment::is_set_by(their_env);
             (!args.is_empty() && !is_indirect || defragments).then(|| Self {
                 step: rung.name.clone(),
                 args,

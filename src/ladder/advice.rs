@@ -1,7 +1,7 @@
 //! Words for when the ladder can do no more: what is missing, and what would help.
 
 use super::climb::NEIGHBOUR_GIB;
-use super::planner::Ground;
+use super::ground::Ground;
 use super::setup::Setup;
 use super::step::Move;
 use super::steps::{cap_context, cpu_offload, quantize, tensor_parallel, text_only};

@@ -6,9 +6,9 @@ use super::steps::{cap_context, cpu_offload, fp8_cache};
 use crate::detect::{Cause, Diagnosis, Figure, Sign};
 use crate::vllm::Flags;
 
-/// A launch that failed.
+/// A launch, and what its log showed.
 #[derive(Clone, Debug)]
-pub struct Failure {
+pub struct Launched {
     pub plan: Plan,
     pub log: Diagnosis,
 }
@@ -47,7 +47,7 @@ pub fn suspect(
 }
 
 /// The rungs taken between two launches whose logs show that they had no effect.
-pub fn useless(ladder: &Ladder, before: &Failure, after: &Failure) -> Vec<usize> {
+pub fn useless(ladder: &Ladder, before: &Launched, after: &Launched) -> Vec<usize> {
     let stated = |figure| before.log.figure(figure).zip(after.log.figure(figure));
     let is_same = |figure| stated(figure).is_some_and(|(before, after)| (before - after).abs() < 0.004);
     let per_token = |log: &Diagnosis| Some(log.figure(Figure::KvNeededGib)? / log.figure(Figure::MaxSeqLen)?);
@@ -55,10 +55,10 @@ pub fn useless(ladder: &Ladder, before: &Failure, after: &Failure) -> Vec<usize>
     let is_useless = |index: usize| {
         let rung = &ladder.rungs[index];
         let is_new = before.plan[index].is_none();
-        let is_deeper = before.plan[index] != after.plan[index];
+
         let is_for_this = is_new && is_same_failure && rung.treats(after.log.cause);
         if rung.is(&cpu_offload::STEP) && rung.causes.is_none() {
-            after.log.shows(Sign::OffloadSkipped) || is_deeper && is_same(Figure::WeightsGib)
+            after.log.shows(Sign::OffloadSkipped) || is_new && is_same(Figure::WeightsGib)
         } else if rung.is(&fp8_cache::STEP) {
             let same_length = is_same(Figure::MaxSeqLen);
             is_for_this
@@ -82,6 +82,6 @@ pub fn useless(ladder: &Ladder, before: &Failure, after: &Failure) -> Vec<usize>
 }
 
 /// A step such as tensor parallelism can leave a fixed cache as it was and still lower the demand on it.
-fn is_same_demand(before: &Failure, after: &Failure) -> bool {
+fn is_same_demand(before: &Launched, after: &Launched) -> bool {
     before.log.figure(Figure::EstimatedMaxLen) == after.log.figure(Figure::EstimatedMaxLen)
 }

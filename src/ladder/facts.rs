@@ -55,6 +55,12 @@ pub struct Seen {
     pub state_gib: Option<f64>,
     /// An offload that the host could not hold.
     pub offload_too_large_gib: Option<f64>,
+    /// An offload beyond which nothing more left the card.
+    pub most_offload_gib: Option<f64>,
+    /// What the allocator held without using it, where that caused an OOM.
+    pub fragmented_gib: f64,
+    /// Whether an allocation stayed as large when the part that its traceback named was made smaller.
+    pub sites_mislead: bool,
     pub refuses_auto: bool,
 }
 
@@ -107,6 +113,19 @@ impl Facts {
         self.seen.weights_gib.or_else(|| Some(self.checkpoint.as_ref()?.weights?.gib))
     }
 
+    /// A test plugin can raise CUDA's errors on the CPU backend, whose weights then say nothing of the card.
+    pub fn knows_weights(&self) -> bool {
+        self.weights_gib().is_some() && (self.is_cpu() || !self.shows(Sign::Cpu))
+    }
+
+    pub fn is_v0(&self) -> bool {
+        self.shows(Sign::V0Engine) || !self.since(8) && self.seen.regime.is_none()
+    }
+
+    pub fn site_of(&self, log: &Diagnosis) -> Option<Site> {
+        log.site.filter(|_| !self.seen.sites_mislead)
+    }
+
     pub fn is_multimodal(&self) -> bool {
         self.shows(Sign::Multimodal) || self.checkpoint.as_ref().is_some_and(|model| model.architecture.is_multimodal)
     }
@@ -123,7 +142,7 @@ impl Facts {
     /// Whether vLLM gives this card its larger defaults, and whether that is sure.
     pub fn has_large_defaults(&self) -> (bool, bool) {
         match (self.seen.default_batch, &self.card) {
-            _ if self.shows(Sign::V0Engine) || self.shows(Sign::Cpu) => (false, true),
+            _ if self.is_v0() || self.shows(Sign::Cpu) => (false, true),
             (Some(batch), _) => (batch >= 8192, true),
             (None, Some(card)) => {
                 (card.total_gib >= 70.0 && !card.name.contains("A100") && !card.is_unified, self.since(9))
@@ -138,6 +157,7 @@ impl Facts {
         let stated_total = log.figure(Figure::TotalGib).filter(|total| *total > 0.0);
         let others =
             log.others_gib().filter(|others| *others > 0.3 || log.cause == Cause::GpuBusy || self.card.is_none());
+        let per_token = super::usage::request_by_checkpoint(1.0, setup, self);
         let seen = &mut self.seen;
         seen.regime = log.regime(self.release, flags).or(seen.regime);
         // A launch may change engine, as when fp8 makes an old release fall back.
@@ -148,14 +168,19 @@ impl Facts {
         seen.graphs_gib =
             log.figure(Figure::GraphsGib).map(|gib| gib / setup.graph_share().max(0.1)).or(seen.graphs_gib);
         seen.learn_defaults(log, flags);
-        seen.learn_cache(log, setup);
+        seen.learn_cache(log, setup, per_token);
+        if log.is_fragmented() && !setup.is_defragmented {
+            seen.fragmented_gib = log.figure(Figure::ReservedUnallocatedGib).unwrap_or(0.0);
+        }
         if let Some(loaded) = log.figure(Figure::WeightsGib).filter(|_| seen.regime != Some(Regime::Cpu)) {
             let offloaded = log.figure(Figure::OffloadedGib).unwrap_or(setup.offload_gib);
-            seen.weights_gib.get_or_insert((loaded + offloaded) / setup.weight_share());
+            // More offload than there are layers makes the weights look larger than they are.
+            let whole = (loaded + offloaded) / setup.weight_share();
+            seen.weights_gib = Some(seen.weights_gib.map_or(whole, |earlier| earlier.min(whole)));
             let cache = log.figure(Figure::KvFirstGib).or(log.figure(Figure::KvAvailableGib));
-            if let Some(cache) = cache.filter(|_| setup.fixed_cache_gib.is_none()) {
-                let share = if flags.has(flag::SHARE) { setup.share } else { 0.92 };
-                seen.implied_total_gib.get_or_insert(((loaded + cache + 1.5) / share).max(2.0));
+            if setup.fixed_cache_gib.is_none() && (cache.is_some() || seen.implied_total_gib.is_none()) {
+                let cache = cache.or(log.shows(Sign::EmptyCache).then_some(0.0));
+                seen.implied_total_gib = cache.map(|cache| ((loaded + cache + 1.5) / setup.share).max(2.0));
             }
         }
     }
@@ -181,8 +206,8 @@ impl Seen {
         }
     }
 
-    fn learn_cache(&mut self, log: &Diagnosis, setup: &Setup) {
-        if let Some(curve) = CacheCurve::from_log(log, setup, self.curve) {
+    fn learn_cache(&mut self, log: &Diagnosis, setup: &Setup, per_token: Option<f64>) {
+        if let Some(curve) = CacheCurve::from_log(log, setup, self.curve, per_token) {
             self.curve = Some(curve);
         }
         if let Some(blocks) = log.figure(Figure::MambaBlocks) {

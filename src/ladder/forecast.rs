@@ -1,63 +1,16 @@
-//! What can be told before a launch, from the card and the checkpoint.
+//! Where the memory goes, by estimate or by vLLM's own figures.
 
 use serde::Serialize;
 
-use super::need::{Gauge, Kind, Need, Outlook, Point};
-use super::planner::Ground;
-use super::usage::{self, CONTEXT_GIB};
-use super::{Climb, Facts};
+use super::usage::{self, CONTEXT_GIB, Point};
+use super::{Climb, Facts, beliefs};
 use crate::detect::{Cause, Diagnosis, Figure};
-use crate::text::{round, thousands};
+use crate::text::round;
 use crate::vllm::flag;
-
-/// The share, where vLLM is certain to refuse it.
-pub(super) fn busy_card(ground: Ground) -> Option<Need> {
-    let (card, setup) = (ground.facts.card.as_ref()?, ground.setup([]));
-    let (free, wanted) = (card.total_gib - card.others_gib, setup.share * card.total_gib);
-    let is_checked = ground.facts.release?.checks_free_memory(setup.regime);
-    // Every process loses more than this to its CUDA context before vLLM looks.
-    let is_certain = is_checked && free - 0.1 < wanted && setup.share <= 1.0 && !card.is_unified;
-    let evidence = format!(
-        "{free:.2} of {:.2} GiB are free, and a share of {} asks for {wanted:.2} GiB",
-        card.total_gib, setup.share
-    );
-    is_certain.then(|| {
-        Need::new(
-            Cause::GpuBusy,
-            evidence,
-            vec![None; ground.ladder.rungs.len()],
-            Kind::Free { gib: free - CONTEXT_GIB },
-        )
-    })
-}
-
-/// The weights and one request, by arithmetic. Before any launch this needs a known GPU.
-pub(super) fn estimates(ground: Ground, has_launched: bool) -> Vec<Need> {
-    let facts = ground.facts;
-    let typed = vec![None; ground.ladder.rungs.len()];
-    let Point { setup, usage } = ground.point(&typed);
-    let is_sized = facts.known_total_gib().is_some() && facts.weights_gib().is_some() && !facts.is_cpu();
-    if !is_sized || !has_launched && facts.card.is_none() {
-        return vec![];
-    }
-    let room = facts.total_gib() - facts.others_gib();
-    let weights = format!("the weights take {:.1} GiB a GPU, and {room:.1} GiB are free", usage.weights);
-    let request = match usage::request_gib(setup.context as f64, &setup, facts) {
-        Some(gib) => format!("one request of {} tokens needs {gib:.1} GiB of cache", thousands(setup.context)),
-        None => "the cache needs room".into(),
-    };
-    let left = setup.fixed_cache_gib.unwrap_or(usage.budget - usage.weights).max(0.0);
-    let cache = format!("{request}, and at most {left:.1} GiB are left for it");
-    let is_cache_sizable = setup.fixed_cache_gib.is_none_or(|gib| gib > 0.0 && usage.request > 0.0);
-    let needs = [
-        Some(Need::new(Cause::Weights, weights, typed.clone(), Kind::EstimatedWeights)),
-        is_cache_sizable.then(|| Need::new(Cause::KvCapacity, cache, typed, Kind::EstimatedCache)),
-    ];
-    needs.into_iter().flatten().collect()
-}
 
 /// Where one GPU's memory goes, in GiB.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[allow(clippy::struct_field_names, reason = "these are JSON fields")]
 pub struct Layout {
     pub total_gib: f64,
     pub others_gib: f64,
@@ -126,16 +79,8 @@ impl Climb {
         let point = ground.point(self.plan());
         let Point { setup, usage } = &point;
         let weights = facts.weights_gib().map(|_| usage.weights.max(0.0));
-        let need = Need::new(Cause::KvCapacity, "", self.plan().clone(), Kind::EstimatedCache);
-        let gauge = Gauge {
-            need: &need,
-            facts,
-            min_context: ground.ladder.min_context,
-            failed: ground.point(self.plan()),
-            cleared: None,
-        };
-        let estimated =
-            weights.and(facts.card.as_ref()).map(|_| gauge.estimated_cache_room(&point, Outlook::Careful).max(0.0));
+        let guess = beliefs::typical(facts);
+        let estimated = weights.and(facts.card.as_ref()).map(|_| guess.cache(&point).max(0.0));
         let cache = setup.fixed_cache_gib.map_or(estimated, |gib| (gib > 0.0).then_some(gib));
         let context = if setup.knows_context { Some(setup.context) } else { facts.model_context() };
         let request = context.and_then(|tokens| usage::request_gib(tokens as f64, setup, facts));
@@ -147,7 +92,7 @@ impl Climb {
         let fits_card = |weights: f64| weights + cache.unwrap_or(0.0) <= facts.total_gib() - facts.others_gib();
         Forecast {
             weights_gib: weights.map(|gib| round(gib, 3)),
-            working_gib: weights.map(|_| round(usage.working(setup.regime), 2)),
+            working_gib: weights.map(|_| round(guess.working(&point), 2)),
             cache_gib: cache.map(|gib| round(gib, 2)),
             kv_tokens: tokens.map(|tokens| tokens / block * block),
             context,

@@ -5,16 +5,24 @@
 
 mod adopt;
 pub mod advice;
+mod beliefs;
 mod blame;
 mod change;
+mod choice;
 mod climb;
 mod facts;
 pub mod forecast;
+mod foresight;
+mod gauge;
+mod ground;
+mod guess;
 mod need;
 mod planner;
+mod refit;
 mod setup;
 mod step;
 pub mod steps;
+mod undo;
 mod usage;
 
 pub use change::{Attempt, Change};

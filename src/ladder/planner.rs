@@ -1,71 +1,17 @@
 //! Finds the cheapest plan that meets every need.
 
-use super::need::{Gauge, Kind, Need, Outlook, Point};
-use super::setup::Setup;
-use super::step::{Effect, Move, Plan, Scope};
+use super::beliefs::Beliefs;
+use super::gauge::{Gauge, Outlook};
+use super::ground::Ground;
+use super::need::{Kind, Need};
+use super::step::{Effect, Move, Plan};
 use super::steps::{cap_context, raise_share};
-use super::{Facts, Ladder};
 use crate::detect::Cause;
-use crate::vllm::Flags;
 
 /// A cheaper step is left out, or made milder, while that costs under this part of what the dearest one saves.
 const BARELY: f64 = 0.1;
 /// The gain in context that is worth some headroom, or one more launch.
 pub const WORTHWHILE_GAIN: f64 = 1.25;
-
-/// The user's command on this host, and the ladder to climb.
-#[derive(Clone, Copy)]
-pub struct Ground<'a> {
-    pub ladder: &'a Ladder,
-    pub typed: &'a Flags,
-    pub facts: &'a Facts,
-}
-
-impl Ground<'_> {
-    pub fn flags<'m>(&self, moves: impl IntoIterator<Item = &'m Move>) -> Flags {
-        self.typed.with(&moves.into_iter().flat_map(|taken| taken.args.iter().cloned()).collect::<Vec<_>>())
-    }
-
-    pub fn setup<'m>(&self, moves: impl IntoIterator<Item = &'m Move>) -> Setup {
-        Setup::read(&self.flags(moves), self.typed, self.facts, self.ladder.min_context)
-    }
-
-    pub fn point(&self, plan: &Plan) -> Point {
-        Point::new(self.setup(plan.iter().flatten()), self.facts)
-    }
-
-    fn with_scope<T>(&self, index: usize, read: impl FnOnce(&Scope) -> T) -> T {
-        let (ladder, typed) = (self.ladder, self.setup([]));
-        let limits = &ladder.rungs[index].limits;
-        read(&Scope {
-            flags: self.typed,
-            typed: &typed,
-            facts: self.facts,
-            limits,
-            min_context: ladder.min_context,
-            keep: &ladder.keep,
-        })
-    }
-
-    /// The moves of a rung that touch no kept flag.
-    pub fn moves(&self, index: usize) -> Vec<Move> {
-        let (step, keep) = (self.ladder.rungs[index].step, &self.ladder.keep);
-        if step.effect != Effect::Trades && step.flags.iter().any(|flag| keep.contains(*flag)) {
-            return vec![];
-        }
-        let mut moves = self.with_scope(index, step.moves);
-        moves.retain(|one| keep.is_empty() || Flags::parse(&one.args).iter().all(|(flag, _)| !keep.contains(flag)));
-        moves
-    }
-
-    /// How far `taken` goes along its rung. Only differences mean anything.
-    pub fn depth(&self, index: usize, taken: Option<&Move>) -> f64 {
-        match self.ladder.rungs[index].step.depth {
-            Some(depth) => depth(&self.setup(taken), self.facts),
-            None => f64::from(taken.is_some()),
-        }
-    }
-}
 
 /// Per rung: 0 for not taken, else the number of its move.
 type Levels = Vec<usize>;
@@ -97,6 +43,7 @@ pub struct Planner<'a> {
 impl<'a> Planner<'a> {
     pub fn new(
         ground: Ground<'a>,
+        beliefs: &'a Beliefs,
         needs: impl IntoIterator<Item = &'a Need>,
         is_banned: impl Fn(usize) -> bool,
     ) -> Self {
@@ -110,6 +57,7 @@ impl<'a> Planner<'a> {
             let gauge = Gauge {
                 need,
                 facts: ground.facts,
+                beliefs,
                 min_context: ground.ladder.min_context,
                 failed: ground.point(&need.plan),
                 cleared: need.cleared_by.as_ref().map(|plan| ground.point(plan)),
@@ -122,7 +70,7 @@ impl<'a> Planner<'a> {
 
     fn bearing(&self, index: usize, gauge: &Gauge) -> Bearing {
         let (need, rung, moves) = (gauge.need, &self.ground.ladder.rungs[index], &self.moves[index]);
-        let Some(deepest) = moves.last() else { return Bearing::None };
+        let Some(deepest) = moves.last().filter(|_| !need.is_guard) else { return Bearing::None };
         if let Kind::Pinned(pins) = &need.kind {
             let pin = pins.iter().find(|(pinned, _)| *pinned == index);
             return pin.map_or(Bearing::None, |(_, depth)| Bearing::RequiredFrom(self.level_at(index, *depth)));
@@ -131,7 +79,8 @@ impl<'a> Planner<'a> {
         let is_unknown = rung.step.effect == Effect::Unknown;
         // Weights that are too large also leave no cache, so a cure for them voids that estimate.
         let treats = rung.treats(need.cause) || need.kind.is_estimate() && is_unknown && rung.treats(Cause::Weights);
-        let is_guess_on_estimate = need.kind.is_estimate() && rung.step.effect == Effect::Guessed && !is_overruled;
+        let is_guess_on_estimate =
+            need.kind.is_estimate() && rung.step.effect == Effect::Guessed && !gauge.beliefs.has_evidence;
         if !treats || is_guess_on_estimate || !(is_overruled || (rung.step.helps)(need, self.ground.facts)) {
             return Bearing::None;
         }
@@ -142,7 +91,9 @@ impl<'a> Planner<'a> {
         };
         let is_unmeasured =
             matches!(need.kind, Kind::Oom(_)) && need.cause != Cause::Weights && rung.step.effect == Effect::Guessed;
-        let is_beyond_model = is_overruled && (is_unmeasured || slack_with(Some(deepest)) <= slack_with(None));
+        let is_beyond_model = is_overruled
+            && !need.kind.is_estimate()
+            && (is_unmeasured || slack_with(Some(deepest)) <= slack_with(None));
         if !(is_unknown || is_beyond_model || matches!(need.kind, Kind::Blind)) {
             return Bearing::Modelled;
         }
@@ -166,9 +117,10 @@ impl<'a> Planner<'a> {
         let slack = |demand: &Demand| {
             let bearings = || demand.bearings.iter().zip(levels);
             let is_met = match demand.gauge.need.kind {
-                Kind::Pinned(_) => {
-                    bearings().all(|(bearing, level)| !matches!(bearing, Bearing::RequiredFrom(least) if level < least))
-                }
+                Kind::Pinned(_) => bearings().enumerate().all(|(index, (bearing, level))| {
+                    !matches!(bearing, Bearing::RequiredFrom(least) if level < least)
+                        || self.is_superseded(index, levels)
+                }),
                 _ => bearings().any(|(bearing, level)| matches!(bearing, Bearing::CuresFrom(least) if level >= least)),
             };
             if is_met { f64::INFINITY } else { demand.gauge.slack(&point, outlook, requests) }
@@ -176,12 +128,21 @@ impl<'a> Planner<'a> {
         self.demands.iter().map(slack).collect()
     }
 
+    /// Whether a dearer step has taken this one's place.
+    fn is_superseded(&self, index: usize, levels: &Levels) -> bool {
+        let rungs = &self.ground.ladder.rungs;
+        (index + 1..rungs.len()).any(|later| levels[later] > 0 && rungs[index].clashes_with(&rungs[later]))
+    }
+
     fn slacks(&self, levels: &Levels, outlook: Outlook) -> Vec<f64> {
         self.slacks_for(levels, outlook, 1.0)
     }
 
     fn meets(&self, levels: &Levels, outlook: Outlook) -> bool {
-        self.slacks(levels, outlook).iter().all(|slack| *slack >= 0.0)
+        self.slacks(levels, outlook)
+            .iter()
+            .zip(&self.demands)
+            .all(|(slack, demand)| *slack >= 0.0 || demand.gauge.need.is_guard)
     }
 
     /// The least slack of any need at `plan`, which need not lie on the rungs' own moves.
@@ -200,8 +161,9 @@ impl<'a> Planner<'a> {
 
     /// The plan whose dearest step is cheapest, with everything needless given back.
     pub fn plan(&self) -> Option<Plan> {
-        [Outlook::Hopeful, Outlook::Desperate].into_iter().find_map(|outlook| {
-            let mut reaches = (0..=self.moves.len()).map(|count| self.utmost(count, outlook));
+        // Where no plan is likely to work, one launch with everything finds out.
+        [(Outlook::Hopeful, 0), (Outlook::Desperate, self.moves.len())].into_iter().find_map(|(outlook, fewest)| {
+            let mut reaches = (fewest..=self.moves.len()).map(|count| self.utmost(count, outlook));
             let utmost = reaches.find(|levels| self.meets(levels, outlook))?;
             Some(self.to_plan(&self.join_raise_share(self.give_back(utmost, outlook))))
         })
@@ -212,7 +174,8 @@ impl<'a> Planner<'a> {
         let slacks = self.slacks(&self.utmost(self.moves.len(), Outlook::Hopeful), Outlook::Hopeful);
         let has_figure = |demand: &Demand| {
             let kind = &demand.gauge.need.kind;
-            kind.is_estimate() || matches!(kind, Kind::Cache { gib: Some(_), .. } | Kind::Free { .. })
+            matches!(kind, Kind::Cache { gib: Some(_), .. } | Kind::Free { .. } | Kind::ForeseenCache)
+                || kind.is_estimate() && !demand.gauge.need.is_guard
         };
         let measured =
             slacks.into_iter().zip(&self.demands).filter(|(slack, demand)| *slack < 0.0 && has_figure(demand));
@@ -248,11 +211,7 @@ impl<'a> Planner<'a> {
         let mut levels = self.lowest.clone();
         for index in (0..count).filter(|index| self.bears(*index) && !self.trades(*index)) {
             levels[index] = self.moves[index].len();
-            let clashes = |other: &usize| {
-                let (this, other) = (rungs[index].step, rungs[*other].step);
-                this.excludes.contains(&other.name) || other.excludes.contains(&this.name)
-            };
-            (0..index).filter(clashes).for_each(|other| levels[other] = 0);
+            (0..index).filter(|other| rungs[index].clashes_with(&rungs[*other])).for_each(|other| levels[other] = 0);
         }
         for index in (0..count).filter(|index| self.bears(*index) && self.trades(*index)) {
             if !(0..rungs.len()).any(|other| other != index && self.trades(other) && levels[other] > 0) {
@@ -262,30 +221,43 @@ impl<'a> Planner<'a> {
         levels
     }
 
-    /// Moves the share until the needs that it treats are safe, or as far as the other needs allow.
+    /// The share at which the needs that it bears on, for better or worse, are safe or as safe as they can be.
     fn settle(&self, levels: &Levels, index: usize, outlook: Outlook) -> usize {
-        let holds = |level, is_treated: bool, outlook| {
-            let slacks = self.slacks(&with(levels, index, level), outlook).into_iter().zip(&self.demands);
-            let mut chosen = slacks.filter(|(_, demand)| (demand.bearings[index] != Bearing::None) == is_treated);
-            chosen.all(|(slack, _)| slack >= 0.0)
-        };
         let (lowest, deepest) = (self.lowest[index], self.moves[index].len());
+        let careful = |level| self.slacks(&with(levels, index, level), Outlook::Careful);
+        let ends = careful(lowest).into_iter().zip(careful(deepest));
+        let varies: Vec<bool> = ends.map(|(low, high)| low.total_cmp(&high).is_ne()).collect();
+        let mut best = (lowest, (false, f64::NEG_INFINITY));
+        // A raise starts from the top and is given back later; a cut stops as soon as it is enough.
         let is_raise = self.ground.ladder.rungs[index].is(&raise_share::STEP);
-        let wanted =
-            if is_raise { deepest } else { first_level(lowest, deepest, |level| holds(level, true, Outlook::Careful)) };
-        let others = if is_raise { Outlook::Careful } else { outlook };
-        let too_far = first_level(lowest, wanted + 1, |level| !holds(level, false, others));
-        too_far.saturating_sub(1).max(lowest)
+        for level in (lowest..=deepest).map(|level| if is_raise { lowest + deepest - level } else { level }) {
+            let slacks = careful(level).into_iter().zip(&varies).filter(|(_, varies)| **varies);
+            let worst = slacks.map(|(slack, _)| slack).fold(0.0, f64::min);
+            let score = (self.meets(&with(levels, index, level), outlook), worst);
+            if score > best.1 {
+                best = (level, score);
+            }
+            // Past the point where two needs cross, the worst one only gets worse.
+            if worst >= 0.0 || worst < best.1.1 - self.ground.facts.total_gib() / 4.0 {
+                break;
+            }
+        }
+        best.0
+    }
+
+    /// Where even these levels are not safe, a milder plan must stay as close to safe as they are.
+    fn targets(&self, levels: &Levels) -> Vec<f64> {
+        let careful = self.slacks(levels, Outlook::Careful);
+        careful.iter().map(|slack| if *slack >= 0.0 { 0.0 } else { slack - 0.02 }).collect()
+    }
+
+    fn reaches(&self, levels: &Levels, targets: &[f64]) -> bool {
+        self.slacks(levels, Outlook::Careful).iter().zip(targets).all(|(slack, target)| slack >= target)
     }
 
     fn give_back(&self, utmost: Levels, outlook: Outlook) -> Levels {
-        let careful = self.slacks(&utmost, Outlook::Careful);
-        // Where even the utmost is not safe, stay as close to safe as it is.
-        let targets: Vec<f64> = careful.iter().map(|slack| if *slack >= 0.0 { 0.0 } else { slack - 0.02 }).collect();
-        let is_enough = |levels: &Levels| {
-            self.meets(levels, outlook)
-                && self.slacks(levels, Outlook::Careful).iter().zip(&targets).all(|(slack, target)| slack >= target)
-        };
+        let targets = self.targets(&utmost);
+        let is_enough = |levels: &Levels| self.reaches(levels, &targets) && self.meets(levels, outlook);
         let mildest = |levels: &Levels, index: usize, accept: &dyn Fn(&Levels) -> bool| {
             with(
                 levels,
@@ -347,7 +319,8 @@ impl<'a> Planner<'a> {
             return levels;
         }
         let mut raised = with(&levels, raise, self.settle(&levels, raise, Outlook::Hopeful));
-        let is_safe = |levels: &Levels| self.meets(levels, Outlook::Careful);
+        let targets = self.targets(&raised);
+        let is_safe = |levels: &Levels| self.reaches(levels, &targets);
         raised[context] = first_level(0, levels[context], |level| is_safe(&with(&raised, context, level)));
         raised[raise] = first_level(0, raised[raise], |level| is_safe(&with(&raised, raise, level)));
         let raised = self.leave_room_for_concurrency(raised);

@@ -13,6 +13,10 @@ const V0_CHUNKS_ABOVE: u64 = 32_768;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Setup {
     pub regime: Regime,
+    pub is_v0: bool,
+    /// V1 in 0.8 takes whatever else is on the card out of the share.
+    pub charges_others: bool,
+    pub is_defragmented: bool,
     pub share: f64,
     /// The size that the user fixed; zero where it is fixed in other terms.
     pub fixed_cache_gib: Option<f64>,
@@ -31,6 +35,8 @@ pub struct Setup {
     pub offload_gib: f64,
     pub tensor_parallel: u64,
     pub pipeline_parallel: u64,
+    /// The GPUs over which the user spread the weights.
+    pub typed_ranks: u64,
     /// Whether 16-bit weights are being quantized on load.
     pub quantizes: bool,
 }
@@ -43,7 +49,8 @@ impl Setup {
             Context::Auto => None,
         };
         let length = context.unwrap_or(min_context.min(facts.model_context().unwrap_or(u64::MAX)));
-        let is_chunked = flags.switch("enable-chunked-prefill").unwrap_or(if facts.shows(Sign::V0Engine) {
+        let is_v0 = facts.is_v0();
+        let is_chunked = flags.switch("enable-chunked-prefill").unwrap_or(if is_v0 {
             length > V0_CHUNKS_ABOVE
         } else {
             !facts.shows(Sign::Unchunked)
@@ -57,6 +64,9 @@ impl Setup {
         let fixed_otherwise = (has_fixed_cpu_cache || flags.has("num-gpu-blocks-override")).then_some(0.0);
         Self {
             regime,
+            is_v0,
+            charges_others: !is_v0 && !facts.since(9),
+            is_defragmented: false,
             share: flags.float(flag::SHARE).or(facts.default_share(flags)).unwrap_or(0.9),
             fixed_cache_gib: fixed_otherwise.or(flags.count(flag::CACHE_BYTES).map(|bytes| bytes as f64 / GIB)),
             context: length,
@@ -75,6 +85,7 @@ impl Setup {
             offload_gib: flags.float(flag::OFFLOAD).unwrap_or(0.0).max(0.0),
             tensor_parallel: flags.size(flag::TENSOR_PARALLEL),
             pipeline_parallel: flags.size(flag::PIPELINE_PARALLEL),
+            typed_ranks: typed.size(flag::TENSOR_PARALLEL) * typed.size(flag::PIPELINE_PARALLEL),
             quantizes: flags.has(flag::QUANTIZATION) && !typed.has(flag::QUANTIZATION),
         }
     }
@@ -88,7 +99,11 @@ impl Setup {
 
     /// Graph memory as a part of what the default capture sizes take. The smallest graphs still cost something.
     pub fn graph_share(&self) -> f64 {
-        if self.capture_limit == 0 { 0.0 } else { 0.2 + 0.8 * self.capture_limit as f64 / DEFAULT_CAPTURE_LIMIT as f64 }
+        if self.capture_limit == 0 {
+            0.0
+        } else {
+            0.15 + 0.85 * self.capture_limit as f64 / DEFAULT_CAPTURE_LIMIT as f64
+        }
     }
 }
 

@@ -128,6 +128,10 @@ impl Rung {
         self.limits.text("gives_up").unwrap_or(self.step.gives_up)
     }
 
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        self.step.excludes.contains(&other.step.name) || other.step.excludes.contains(&self.step.name)
+    }
+
     pub fn is(&self, step: &Step) -> bool {
         self.step.name == step.name
     }

@@ -1,20 +1,16 @@
-//! Predicts the memory that a setup takes on one GPU, in GiB.
+//! The memory that a setup usually takes on one GPU, in GiB. A [`super::guess::Guess`] says how far off that is.
 
 use super::Facts;
 use super::setup::Setup;
 use crate::detect::{Diagnosis, Figure};
 use crate::text::GIB;
-use crate::vllm::Regime;
 
-/// The CUDA context, which exists before vLLM measures anything.
+/// The usual CUDA context.
 pub const CONTEXT_GIB: f64 = 0.45;
-/// What the extensible cache leaves free.
-const EXTENSIBLE_MARGIN_GIB: f64 = 1.0;
-/// Buffers of cuBLAS, attention back ends and the like, which stay after the profiling run.
-const BUFFERS_GIB: f64 = 0.2;
 /// The cache per token of an 8B model, for when no figure is known.
 const TYPICAL_GIB_PER_TOKEN: f64 = 1.0 / 8192.0;
 const TYPICAL_GRAPHS_GIB: f64 = 0.9;
+const TYPICAL_ENCODER_GIB: f64 = 3.0;
 
 /// The cache that one request needs, as vLLM measured it under one setup. Hybrid models have a fixed part.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,10 +19,12 @@ pub struct CacheCurve {
     per_token: f64,
     was_compressed: bool,
     tensor_parallel: u64,
+    /// Otherwise it is right in tokens only.
+    pub is_sure: bool,
 }
 
 impl CacheCurve {
-    pub fn from_log(log: &Diagnosis, setup: &Setup, earlier: Option<Self>) -> Option<Self> {
+    pub fn from_log(log: &Diagnosis, setup: &Setup, earlier: Option<Self>, by_checkpoint: Option<f64>) -> Option<Self> {
         let available = log.figure(Figure::KvAvailableGib).filter(|gib| *gib > 0.0);
         let failed = log.figure(Figure::KvNeededGib).filter(|gib| *gib > 0.0).zip(log.figure(Figure::MaxSeqLen));
         let estimate = log.figure(Figure::EstimatedMaxLen).filter(|tokens| *tokens > 0.0);
@@ -42,7 +40,7 @@ impl CacheCurve {
             (None, _) if earlier.is_some() => return None,
             (None, _) => {
                 let tokens = log.cache_tokens().or(estimate).or(log.figure(Figure::FittedLen))?;
-                (0.0, available.map_or(TYPICAL_GIB_PER_TOKEN, |gib| gib / tokens.max(1.0)))
+                (0.0, available.map(|gib| gib / tokens.max(1.0)).or(by_checkpoint).unwrap_or(TYPICAL_GIB_PER_TOKEN))
             }
         };
         Some(Self {
@@ -50,6 +48,7 @@ impl CacheCurve {
             per_token,
             was_compressed: setup.is_cache_compressed,
             tensor_parallel: setup.tensor_parallel,
+            is_sure: failed.is_some() || available.or(by_checkpoint).is_some(),
         })
     }
 
@@ -73,9 +72,12 @@ impl CacheCurve {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
-    /// What the share lets vLLM fill.
-    pub budget: f64,
+    pub others: f64,
+    /// Held by the allocator and of no use.
+    pub fragmented: f64,
+    /// On the card, after `offloaded` has left it.
     pub weights: f64,
+    pub offloaded: f64,
     pub forward: f64,
     pub sampler: f64,
     pub media: f64,
@@ -87,9 +89,10 @@ pub struct Usage {
 impl Usage {
     pub fn of(setup: &Setup, facts: &Facts) -> Self {
         let total = facts.total_gib();
-        let really_free = total - facts.others_gib() - CONTEXT_GIB - EXTENSIBLE_MARGIN_GIB;
+
         let model = facts.checkpoint.as_ref().map(|model| &model.architecture).filter(|model| model.hidden > 0.0);
-        let whole = facts.weights_gib().unwrap_or(total * 0.8 / setup.weight_share().max(0.25));
+        let known = facts.weights_gib().filter(|_| facts.knows_weights());
+        let whole = known.unwrap_or(total * 0.8 * setup.typed_ranks as f64);
         let on_gpu = whole * setup.weight_share();
         let offloaded = if facts.offload_frees_memory() && !setup.quantizes { setup.offload_gib } else { 0.0 };
         let ranks = setup.tensor_parallel as f64;
@@ -100,39 +103,44 @@ impl Usage {
         let sequence_bytes =
             26.0 * model.map_or(0.0, |model| model.vocabulary).max(if model.is_some() { 1.0 } else { 140e3 });
         Self {
-            budget: if setup.regime == Regime::Extensible {
-                really_free.min(setup.share * total)
-            } else {
-                setup.share * total
-            },
+            others: facts.others_gib(),
+            fragmented: if setup.is_defragmented { 0.0 } else { facts.seen.fragmented_gib },
             weights: on_gpu - offloaded,
+            offloaded,
             forward: setup.batch as f64 * token_bytes / GIB,
             sampler: setup.seqs as f64 * sequence_bytes / GIB,
             media: match setup.media_limit {
                 _ if !facts.is_multimodal() => 0.0,
                 Some(0) => 0.0,
-                Some(items @ ..8) => 0.7 + 1.3 * items as f64 / 8.0,
-                _ => 2.0,
+                Some(items @ ..8) => TYPICAL_ENCODER_GIB * (0.35 + 0.65 * items as f64 / 8.0),
+                _ => TYPICAL_ENCODER_GIB,
             },
             graphs: facts.seen.graphs_gib.unwrap_or(TYPICAL_GRAPHS_GIB) * setup.graph_share(),
             request: request_gib(setup.context as f64, setup, facts).unwrap_or(0.0),
         }
     }
+}
 
-    /// What vLLM takes out of the budget besides the weights, before it sizes the cache.
-    pub fn working(&self, regime: Regime) -> f64 {
-        let graphs = if regime == Regime::GraphsOutside { 0.0 } else { self.graphs };
-        BUFFERS_GIB + self.forward + self.sampler + self.media + graphs
+/// A setup with its usual usage.
+pub struct Point {
+    pub setup: Setup,
+    pub usage: Usage,
+}
+
+impl Point {
+    pub fn new(setup: Setup, facts: &Facts) -> Self {
+        Self { usage: Usage::of(&setup, facts), setup }
     }
 }
 
 /// `None` where neither a log nor the checkpoint tells.
 pub fn request_gib(tokens: f64, setup: &Setup, facts: &Facts) -> Option<f64> {
-    let by_checkpoint = || {
-        let shape = facts.checkpoint.as_ref()?.cache?;
-        Some(shape.gib(tokens, setup.batch as f64, setup.tensor_parallel as f64, setup.is_cache_compressed))
-    };
-    facts.seen.curve.map(|curve| curve.gib(tokens, setup)).or_else(by_checkpoint)
+    facts.seen.curve.map(|curve| curve.gib(tokens, setup)).or_else(|| request_by_checkpoint(tokens, setup, facts))
+}
+
+pub fn request_by_checkpoint(tokens: f64, setup: &Setup, facts: &Facts) -> Option<f64> {
+    let shape = facts.checkpoint.as_ref()?.cache?;
+    Some(shape.gib(tokens, setup.batch as f64, setup.tensor_parallel as f64, setup.is_cache_compressed))
 }
 
 /// A stand-in for the cache of a request at the floor, so that no context is ever cut on a guess.

@@ -45,13 +45,17 @@ fn derive(model: &Architecture) -> Option<f64> {
     let expert_layers = if model.experts > 0 { model.layers - model.dense_layers } else { 0.0 };
     let mlp_width = (model.layers - expert_layers) * model.mlp
         + expert_layers * (model.experts as f64 * model.expert_mlp + model.shared_mlp);
-    let positions = if model.family == "gpt2" { model.context.unwrap_or(0) as f64 } else { 0.0 };
-    let embeddings = hidden * (model.vocabulary * if model.has_tied_embeddings { 1.0 } else { 2.0 } + positions);
+
     let attention_bytes = if model.quantizes_attention { linear_bytes } else { model.value_bytes };
-    Some(
-        (model.layers * attention * attention_bytes
-            + matrices * hidden * mlp_width * linear_bytes
-            + embeddings * model.value_bytes)
-            / GIB,
-    )
+    let in_layers = model.layers * attention * attention_bytes + matrices * hidden * mlp_width * linear_bytes;
+    Some(in_layers / GIB + model.embeddings_gib())
+}
+
+impl Architecture {
+    /// The weights outside the layers, which are neither quantized nor offloaded.
+    pub fn embeddings_gib(&self) -> f64 {
+        let positions = if self.family == "gpt2" { self.context.unwrap_or(0) as f64 } else { 0.0 };
+        let rows = self.vocabulary * if self.has_tied_embeddings { 1.0 } else { 2.0 } + positions;
+        self.hidden * rows * self.value_bytes / GIB
+    }
 }

@@ -69,6 +69,7 @@ impl Boot {
                 self.climb.facts.seen.model_context = record.model_context;
                 self.start_from(
                     &changes,
+                    true,
                     format!("what served on {}", time.split('T').next().unwrap_or_default()),
                     reporter,
                 );
@@ -93,11 +94,11 @@ impl Boot {
         {
             reporter.warn(format!("the export comes from vLLM {theirs}, and this is {ours}"));
         }
-        self.start_from(&import.changes(flags, &settings.ladder), "the export".into(), reporter);
+        self.start_from(&import.changes(flags, &settings.ladder), false, "the export".into(), reporter);
     }
 
-    fn start_from(&mut self, changes: &[Change], source: String, reporter: &Reporter) {
-        self.climb.start_from(changes);
+    fn start_from(&mut self, changes: &[Change], are_own: bool, source: String, reporter: &Reporter) {
+        self.climb.start_from(changes, are_own);
         self.climb.take_notes().into_iter().for_each(|note| reporter.warn(note));
         let adopted: Vec<_> = self.climb.attempt().changes.iter().map(Change::without_secrets).collect();
         if !adopted.is_empty() || changes.is_empty() {

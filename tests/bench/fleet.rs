@@ -11,7 +11,7 @@ use testkit::options::{Options, Words};
 
 const SIZE: usize = 600;
 /// The stand-in mostly sleeps.
-const THREADS: usize = 6;
+const THREADS: usize = 12;
 
 #[derive(Default)]
 struct Outcome {

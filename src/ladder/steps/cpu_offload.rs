@@ -35,16 +35,15 @@ fn moves(scope: &Scope) -> Vec<Move> {
     // Under Ray the ranks may be on other hosts, of which we know nothing; this one stands for them.
     let ranks_here =
         if flags.uses_ray() { flags.ranks().min(facts.idle_gpus.unwrap_or(8).max(1)) } else { flags.ranks() } as f64;
-    // Embeddings are never offloaded. The CPU backend's weights say nothing of a pretend GPU's.
-    let weights = facts
-        .weights_gib()
-        .filter(|_| !facts.shows(crate::detect::Sign::Cpu))
-        .map(|gib| gib * scope.typed.weight_share() * 0.9);
+    let resident = facts.checkpoint.as_ref().map_or(0.0, |model| model.architecture.embeddings_gib());
+    let in_layers = facts.weights_gib().map(|gib| (gib - resident) * scope.typed.weight_share() + 0.5);
     let most = [
         scope.limits.number("max_gib"),
         facts.host_free_gib.map(|free| (free / ranks_here - HOST_RESERVE_GIB) / HOST_GIB_PER_GIB),
         facts.seen.offload_too_large_gib.map(|gib| gib * 0.75),
-        weights.filter(|gib| *gib > facts.total_gib() / 4.0),
+        facts.seen.most_offload_gib,
+        // Weights that small are not what filled the card.
+        in_layers.filter(|gib| facts.knows_weights() && *gib > facts.total_gib() / 4.0),
     ];
     let most = most.into_iter().flatten().fold(2048.0, f64::min);
     let amounts = std::iter::successors(Some(0.5), |gib| Some(gib + if *gib < 16.0 { 0.5 } else { 1.0 }));

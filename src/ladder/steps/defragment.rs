@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use crate::detect::Cause::{Activations, GraphCapture, KvAllocation, RuntimeOom, Warmup, Weights};
 use crate::ladder::step::{Effect, Move, Scope, Step};
 use crate::vllm::flag;
@@ -16,6 +18,10 @@ pub static STEP: Step = Step {
     excludes: &["tensor_parallel"],
     ..Step::PLAIN
 };
+
+pub fn is_set_by(env: &BTreeMap<String, String>) -> bool {
+    env.get(VARIABLES[0]).is_some_and(|options| options.contains("expandable_segments:True"))
+}
 
 fn moves(scope: &Scope) -> Vec<Move> {
     let users =

@@ -2,7 +2,7 @@ use serde_json::{Map, Value};
 
 use crate::config::shape::{Field, Kind};
 use crate::detect::Cause::{GraphCapture, KvCapacity, UnknownOom, Warmup};
-use crate::detect::Sign;
+
 use crate::ladder::step::{Move, Scope, Step, halvings, quarterings};
 use crate::vllm::{Flags, flag, number};
 
@@ -51,7 +51,7 @@ fn sizes(value: &Value) -> Vec<u64> {
 
 fn moves(scope: &Scope) -> Vec<Move> {
     // V0 captures up to the sequence count, and has no other limit.
-    if scope.facts.shows(Sign::V0Engine) || !scope.facts.since(8) {
+    if scope.typed.is_v0 {
         return vec![];
     }
     let least = scope.limits.count("min").unwrap_or(1);

@@ -2,7 +2,7 @@ use serde_json::{Map, Value};
 
 use crate::config::shape::{Field, Kind};
 use crate::detect::Cause::{Activations, KvCapacity, UnknownOom};
-use crate::detect::Sign;
+
 use crate::ladder::step::{Move, Scope, Step, quarterings};
 use crate::vllm::{Flags, flag};
 
@@ -63,7 +63,7 @@ pub fn capped(scope: &Scope, most: u64) -> Move {
 }
 
 fn moves(scope: &Scope) -> Vec<Move> {
-    let default = if scope.facts.shows(Sign::V0Engine) || !scope.facts.since(8) { 1 } else { 999 };
+    let default = if scope.typed.is_v0 { 1 } else { 999 };
     let start = scope.typed.media_limit.unwrap_or(default);
     let least = scope.limits.count("min").unwrap_or(1);
     let counts = [4].into_iter().filter(|count| *count > least).chain([least]);

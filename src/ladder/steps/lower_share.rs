@@ -1,7 +1,8 @@
 use crate::config::shape::{Field, Kind};
 use crate::detect::Cause::{GpuBusy, GraphCapture, KvAllocation, RuntimeOom, UnknownOom, Warmup};
+use crate::ladder::need::Need;
 use crate::ladder::step::{Effect, Move, Scope, Step};
-use crate::vllm::{Regime, flag};
+use crate::vllm::flag;
 
 pub static STEP: Step = Step {
     name: "lower_share",
@@ -17,7 +18,7 @@ pub static STEP: Step = Step {
     depth: Some(|setup, _| {
         -setup.share * 20.0 - setup.fixed_cache_gib.filter(|gib| *gib > 0.0).map_or(0.0, |gib| gib.log2() * 4.0)
     }),
-    helps: |need, facts| need.yields_to_share(facts.seen.regime.unwrap_or(Regime::GraphsEstimated)),
+    helps: Need::yields_to_share,
     is_mandatory: |scope| scope.limits.number("max").is_some_and(|cap| cap < scope.typed.share),
     check: |limits| match limits.number("min").zip(limits.number("max")) {
         Some((min, max)) if min > max => Err("`min` is above `max`".into()),

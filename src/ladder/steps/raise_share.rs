@@ -24,7 +24,8 @@ fn moves(scope: &Scope) -> Vec<Move> {
     if scope.flags.has(flag::SHARE) || scope.typed.fixed_cache_gib.is_some() || !knows_default {
         return vec![];
     }
-    let free = 1.0 - (facts.others_gib() + CONTEXT_GIB) / facts.total_gib();
+    let outside = if scope.typed.charges_others { 0.0 } else { facts.others_gib() + CONTEXT_GIB };
+    let free = 1.0 - outside / facts.total_gib();
     let highest = scope.limits.number("max").unwrap_or(0.0).min(free);
     let lowest = facts.default_share(scope.flags).unwrap_or(0.92);
     let shares = (1..=100).map(|percent| f64::from(percent) / 100.0);

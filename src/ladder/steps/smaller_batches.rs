@@ -17,8 +17,7 @@ pub static STEP: Step = Step {
 fn moves(scope: &Scope) -> Vec<Move> {
     let (typed, facts) = (scope.typed, scope.facts);
     // V0 stops chunking when the context is cut to 32K, and unchunked a batch must hold a whole request.
-    let may_be_unchunked =
-        !typed.is_chunked || facts.shows(crate::detect::Sign::V0Engine) && !scope.flags.is_on("enable-chunked-prefill");
+    let may_be_unchunked = !typed.is_chunked || typed.is_v0 && !scope.flags.is_on("enable-chunked-prefill");
     if may_be_unchunked && !typed.knows_context {
         return vec![];
     }
