@@ -10,7 +10,7 @@ pub const FORMAT: &str = "ladder-format";
 
 const EXAMPLES: &str = "Examples:
   vllm-ladder serve Qwen/Qwen3-8B --port 8000
-  vllm-ladder plan ./my-model --ladder-gpu-memory 24GiB
+  vllm-ladder plan Qwen/Qwen3-8B --ladder-gpu-memory 24GiB
   vllm-ladder find Qwen/Qwen3-8B --ladder-format systemd > vllm.service
   journalctl -u vllm | vllm-ladder diagnose";
 

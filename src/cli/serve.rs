@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 
 use clap::ArgMatches;
 
@@ -22,7 +21,9 @@ pub fn run(goal: Goal, matches: &ArgMatches, words: Vec<OsString>) -> Result<u8>
         settings.as_ref().map_or(Some("/dev/termination-log".into()), |settings| settings.termination_log.clone());
     let format = matches.try_get_one::<Format>(FORMAT).ok().flatten().copied();
     settings.and_then(|settings| climb(goal, settings, words, format)).inspect_err(|error| {
-        log.iter().for_each(|path| write_termination_log(Path::new(path), &error.message));
+        if let Some(path) = &log {
+            write_termination_log(path, &error.message);
+        }
     })
 }
 

@@ -88,7 +88,7 @@ impl Phase {
     pub fn describe(self) -> &'static str {
         match self {
             Self::Starting => "starting",
-            Self::Arguments => "reading arguments",
+            Self::Arguments => "reading its configuration",
             Self::Device => "opening the device",
             Self::Weights => "loading weights",
             Self::Profiling => "profiling",

@@ -141,7 +141,9 @@ impl Launch {
             None => self.state.judge(record, frames, &matches),
         };
         let is_trouble = finding.is_some();
-        finding.into_iter().for_each(|finding| self.state.weigh(finding));
+        if let Some(finding) = finding {
+            self.state.weigh(finding);
+        }
         let progress = &self.state.progress;
         let is_news =
             is_trouble || before != (self.trouble(), self.phase(), progress.signs.len(), progress.figures.clone());

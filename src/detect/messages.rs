@@ -129,6 +129,7 @@ const MESSAGES: &[Message] = &[
     sign(Sign::Extensible, r"extensible KV cache (already takes|it defaults|is sized)|Memory after warmup:|Extended KV cache to"),
     marker(Phase::KvSizing, r"Available KV cache memory: (?<kv_first_gib>{kv_available_gib}) GiB"),
     marker(Phase::KvSizing, r"(Explicitly|Auto) set \({kv_available_gib}/{}\) GiB for KV cache"),
+    marker(Phase::KvSizing, r"reserved {kv_available_gib} GiB memory for KV Cache as specified"),
     note(r"can use total_gpu_memory \({total_gib} GiB\)"),
     note(r"activation peak memory takes {activations_gib} GiB; the rest of the memory reserved for KV Cache is {kv_available_gib} GiB"),
     marker(Phase::KvAllocation, r"\x23 (GPU|cuda|rocm) blocks:"),
@@ -235,16 +236,13 @@ fn expand(pattern: &str) -> String {
     let mut rest = pattern;
     while let Some((before, after)) = rest.split_once('{') {
         expanded.push_str(before);
-        rest = match after.split_once('}').filter(|_| !before.ends_with('\\')) {
-            Some((name, after)) => {
-                let group = if name.is_empty() { ":".into() } else { format!("<{name}>") };
-                expanded.extend(["(?", &group, NUMBER, ")"]);
-                after
-            }
-            None => {
-                expanded.push('{');
-                after
-            }
+        rest = if let Some((name, after)) = after.split_once('}').filter(|_| !before.ends_with('\\')) {
+            let group = if name.is_empty() { ":".into() } else { format!("<{name}>") };
+            expanded.extend(["(?", &group, NUMBER, ")"]);
+            after
+        } else {
+            expanded.push('{');
+            after
         };
     }
     expanded + rest

@@ -115,7 +115,7 @@ fn measure(gpu: Gpu, device: &Device) -> Result<Gpu, NvmlError> {
 }
 
 fn describe(process: &nvml_wrapper::struct_wrappers::device::ProcessInfo) -> String {
-    let pid = process.pid as i32;
+    let pid = process.pid.cast_signed();
     // In a container NVML gives the host's numbers, which here name nothing or something else.
     let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
     let is_host = namespace.as_os_str() == "pid:[4026531836]";

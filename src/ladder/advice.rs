@@ -30,7 +30,7 @@ pub fn beyond_the_ladder(log: &Diagnosis) -> Vec<String> {
         (log.cause == Cause::FlagRejected, "remove or change the setting that the error names"),
     ]
     .into_iter()
-    .filter_map(|(applies, hint)| applies.then(|| hint.to_owned()))
+    .filter(|(applies, _)| *applies).map(|(_, hint)| hint.to_owned())
     .collect()
 }
 

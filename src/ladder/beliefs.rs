@@ -104,8 +104,14 @@ struct Shown {
     /// One of these ran out of memory.
     failed: &'static [Stage],
     tried_gib: Option<f64>,
-    /// The cache, and whether that was the first estimate. `None` inside means that it was empty.
-    cache: Option<(Option<f64>, bool)>,
+    caches: Vec<Cache>,
+}
+
+#[derive(Clone, Copy)]
+struct Cache {
+    /// `None` if it was empty, by an amount that the log does not state.
+    gib: Option<f64>,
+    is_before_capture: bool,
 }
 
 impl Shown {
@@ -117,34 +123,31 @@ impl Shown {
             return None;
         }
         let is_in_gib = log.figure(Figure::KvAvailableGib).is_some() || facts.seen.curve.is_some_and(|it| it.is_sure);
-        let cache = match Kind::of_cache(log, &point.setup, facts) {
-            _ if point.setup.fixed_cache_gib.is_some() => None,
-            Kind::Cache { gib: None, is_before_capture } if log.shows(Sign::EmptyCache) => {
-                Some((None, is_before_capture))
-            }
-            Kind::Cache { gib: Some(gib), is_before_capture } if is_in_gib && log.has_cache_figure() => {
-                Some((Some(gib), is_before_capture))
-            }
+        let last = match Kind::of_cache(log, &point.setup, facts) {
+            Kind::Cache { gib, is_before_capture } => Some(Cache { gib, is_before_capture }),
             _ => None,
         };
-        Some(Self { passed, failed, tried_gib: log.figure(Figure::TriedGib).filter(|gib| *gib > 0.0), cache, point })
+        let last = last.filter(|cache| {
+            if cache.gib.is_some() { is_in_gib && log.has_cache_figure() } else { log.shows(Sign::EmptyCache) }
+        });
+        let first = log.figure(Figure::KvFirstGib).filter(|_| log.shows(Sign::AfterWarmup));
+        let first = first.map(|gib| Cache { gib: Some(gib), is_before_capture: true });
+        let caches = first.into_iter().chain(last).filter(|_| point.setup.fixed_cache_gib.is_none()).collect();
+        Some(Self { passed, failed, tried_gib: log.figure(Figure::TriedGib).filter(|gib| *gib > 0.0), caches, point })
     }
 
     /// The predicted cache, less the stated one.
-    fn cache_error(&self, guess: &Guess) -> Option<f64> {
-        let (stated, is_before_capture) = self.cache?;
+    fn cache_error(&self, cache: Cache, guess: &Guess) -> f64 {
         let predicted =
-            if is_before_capture { guess.cache_before_capture(&self.point) } else { guess.cache(&self.point) };
-        Some(stated.map_or(predicted.max(0.0), |stated| predicted - stated))
+            if cache.is_before_capture { guess.cache_before_capture(&self.point) } else { guess.cache(&self.point) };
+        cache.gib.map_or(predicted.max(0.0), |stated| predicted - stated)
     }
 
     fn surprise(&self, guess: &Guess) -> f64 {
         let spare = |stages: &[Stage]| guess.spare(stages, &self.point);
-        let errors = [
-            spare(&self.passed).min(0.0),
-            if self.failed.is_empty() { 0.0 } else { spare(self.failed).max(0.0) },
-            self.cache_error(guess).unwrap_or(0.0),
-        ];
+        let errors =
+            [spare(&self.passed).min(0.0), if self.failed.is_empty() { 0.0 } else { spare(self.failed).max(0.0) }];
+        let errors = errors.into_iter().chain(self.caches.iter().map(|cache| self.cache_error(*cache, guess)));
         let culprit = self.failed.iter().min_by(|a, b| spare(&[**a]).total_cmp(&spare(&[**b])));
         // The allocation that fails is one of a few live tensors, or one of a model's many matrices.
         let size_error = culprit.zip(self.tried_gib).map(|(stage, tried)| {
@@ -156,7 +159,7 @@ impl Shown {
             };
             (guess.part(*stage, &self.point).max(0.01) / (pieces * tried)).ln() / spread
         });
-        errors.iter().map(|gib| gib / TOLERANCE_GIB).chain(size_error).map(surprise).sum()
+        errors.map(|gib| gib / TOLERANCE_GIB).chain(size_error).map(surprise).sum()
     }
 }
 
@@ -174,11 +177,13 @@ impl Fit<'_> {
     /// An unknown card or unknown weights follow from the first stated cache, which a walk would be slow to find.
     fn guess(&self, draw: &Draw) -> Guess {
         let guess = usual(self.facts, draw);
-        let Some(launch) = self.launches.iter().find(|launch| matches!(launch.cache, Some((Some(_), _)))) else {
+        let mut caches =
+            self.launches.iter().flat_map(|launch| launch.caches.iter().map(move |cache| (launch, *cache)));
+        let Some((launch, cache)) = caches.find(|(_, cache)| cache.gib.is_some()) else {
             return guess;
         };
         let solve = |with: &dyn Fn(f64) -> Guess, start: f64| {
-            let error = |value| launch.cache_error(&with(value)).unwrap_or(0.0);
+            let error = |value| launch.cache_error(cache, &with(value));
             let root = start - error(start) * 0.01 / (error(start + 0.01) - error(start));
             if root.is_finite() && root > 0.0 { with(root) } else { guess }
         };
@@ -202,7 +207,7 @@ impl Fit<'_> {
             let (index, mut next) = (random.usize(..draw.len()), draw);
             next[index] += (random.f64() - 0.5) * [0.3, 2.0, 8.0][random.usize(..3)];
             let (proposed, weight) = (by_logs(&next), (2.0 * f64::from(step) / f64::from(WALK_STEPS)).min(1.0));
-            if random.f64().ln() < weight * (current - proposed) + surprise(draw[index]) - surprise(next[index]) {
+            if random.f64().ln() < weight * (current - proposed) + (draw[index].powi(2) - next[index].powi(2)) / 2.0 {
                 (draw, current) = (next, proposed);
             }
         }

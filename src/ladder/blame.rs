@@ -71,6 +71,7 @@ pub fn useless(ladder: &Ladder, before: &Launched, after: &Launched) -> Vec<usiz
                 && !rung.is(&cap_context::STEP)
                 && after.log.figure(Figure::MambaBlocks).is_none()
                 && is_same(Figure::KvAvailableGib)
+                && after.log.figure(Figure::KvAvailableGib).is_some_and(|gib| gib.abs() > 1e-9)
                 && is_same_demand(before, after)
         } else {
             is_for_this

@@ -44,7 +44,9 @@ impl Climb {
         let guards = foreseen.iter().filter(|need| need.is_guard);
         let is_doomed =
             guarded.as_ref().is_some_and(|plan| self.planner(&beliefs, guards).margin(plan, Outlook::Hopeful) < 0.0);
-        foreseen.iter_mut().for_each(|need| need.is_guard &= !is_doomed);
+        for need in &mut foreseen {
+            need.is_guard &= !is_doomed;
+        }
         let planner = self.planner(&beliefs, self.needs.iter().chain(&foreseen));
         let numeric = if is_doomed { planner.plan() } else { guarded }.ok_or_else(|| planner.missing_gib())?;
 
@@ -115,7 +117,7 @@ impl Climb {
             let is_superseded = (index + 1..self.plan.len())
                 .any(|later| self.plan[later].is_some() && rung.clashes_with(&self.ladder.rungs[later]));
             // A lower share helps at once or not at all, and offload is too dear to join other new steps.
-            let is_spent = rung.step.effect == Effect::Trades && !is_new;
+            let is_spent = rung.step.effect == Effect::Trades && !(is_new && self.plan.iter().all(Option::is_none));
             let must_wait =
                 is_new && (new_steps == STEPS_PER_UNKNOWN_OOM || rung.is(&cpu_offload::STEP) && new_steps > 0);
             if has_room && applies && !is_spent && !must_wait && !is_superseded {

@@ -49,6 +49,8 @@ pub struct Seen {
     pub model_context: Option<u64>,
     /// Over all GPUs, with nothing offloaded or quantized by us.
     pub weights_gib: Option<f64>,
+    /// The most that one GPU has held of them.
+    pub loaded_gib: Option<f64>,
     pub graphs_gib: Option<f64>,
     pub curve: Option<CacheCurve>,
     /// The cache that one Mamba sequence takes.
@@ -93,7 +95,8 @@ impl Facts {
     }
 
     pub fn total_gib(&self) -> f64 {
-        self.known_total_gib().or(self.seen.implied_total_gib).unwrap_or(24.0)
+        let by_weights = self.seen.loaded_gib.map_or(0.0, |gib| gib / 0.7);
+        self.known_total_gib().or(self.seen.implied_total_gib).unwrap_or(by_weights.max(24.0))
     }
 
     pub fn others_gib(&self) -> f64 {
@@ -119,7 +122,7 @@ impl Facts {
     }
 
     pub fn is_v0(&self) -> bool {
-        self.shows(Sign::V0Engine) || !self.since(8) && self.seen.regime.is_none()
+        self.shows(Sign::V0Engine) || !self.since(8)
     }
 
     pub fn site_of(&self, log: &Diagnosis) -> Option<Site> {
@@ -174,6 +177,10 @@ impl Facts {
         }
         if let Some(loaded) = log.figure(Figure::WeightsGib).filter(|_| seen.regime != Some(Regime::Cpu)) {
             let offloaded = log.figure(Figure::OffloadedGib).unwrap_or(setup.offload_gib);
+            if offloaded > 0.0 && offloaded < setup.offload_gib - 0.5 {
+                seen.most_offload_gib = Some(offloaded.ceil());
+            }
+            seen.loaded_gib = Some(loaded.max(seen.loaded_gib.unwrap_or(0.0)));
             // More offload than there are layers makes the weights look larger than they are.
             let whole = (loaded + offloaded) / setup.weight_share();
             seen.weights_gib = Some(seen.weights_gib.map_or(whole, |earlier| earlier.min(whole)));

@@ -30,7 +30,7 @@ pub fn busy_card(ground: Ground) -> Option<Need> {
             Cause::GpuBusy,
             evidence,
             vec![None; ground.ladder.rungs.len()],
-            Kind::Free { gib: free - CONTEXT_GIB },
+            Kind::Free { gib: free - 1.3 * CONTEXT_GIB - if setup.tensor_parallel > 1 { CONTEXT_GIB } else { 0.0 } },
         )
     })
 }

@@ -13,6 +13,7 @@ use crate::vllm::Regime;
 
 /// The least change that counts as one.
 pub const TRACE_GIB: f64 = 0.005;
+const MARGIN_GIB: f64 = 0.15;
 /// One OOM while serving frees at most this part of the card, however much its request wanted.
 const MOST_FOR_A_REQUEST: f64 = 0.1;
 
@@ -141,26 +142,29 @@ impl Gauge<'_> {
         if is_loading && next.setup.quantizes && !failed.setup.quantizes && !self.facts.since(15) {
             return -oom.lacked;
         }
+        let is_shot_in_the_dark = is_loading && !self.facts.knows_weights();
         let relief = |guess: &Guess, point| guess.spare(stages, point) - guess.spare(stages, failed);
         let slack = |guess: &Guess| {
-            let lacked = (-guess.spare(stages, failed)).max(oom.lacked);
+            // On a CPU the error states the whole shortfall.
+            let lacked = if self.facts.is_cpu() { oom.lacked } else { (-guess.spare(stages, failed)).max(oom.lacked) };
             let wanted = match (&self.cleared, outlook) {
                 (_, Desperate) => TRACE_GIB,
                 (Some(_), _) if is_loading && self.facts.knows_weights() => lacked,
-                (_, Careful) => (lacked + self.margin(stages)).max(self.least_move(oom, stages, guess)),
+                (_, Careful) if is_shot_in_the_dark => {
+                    let least = self.least_move(oom, stages, guess);
+                    // Weights that only just load leave no room for the launch to show anything more.
+                    (lacked + 0.1 * self.facts.total_gib()).clamp(least, 2.0 * least)
+                }
+                (_, Hopeful) if is_shot_in_the_dark => oom.lacked,
+                (_, Careful) => (lacked + MARGIN_GIB).max(self.least_move(oom, stages, guess)),
                 (_, Hopeful) => lacked,
             };
             let enough = self.cleared.as_ref().map_or(f64::INFINITY, |cleared| relief(guess, cleared) - 1e-9);
             relief(guess, next) - wanted.min(enough).max(TRACE_GIB)
         };
         // Offload costs so much that a guess at unknown weights may well fall short.
-        let is_shot_in_the_dark = is_loading && !self.facts.knows_weights() && outlook == Careful;
-        self.beliefs.quantile(if is_shot_in_the_dark { 0.35 } else { self.quantile(outlook) }, slack)
-    }
-
-    fn margin(&self, stages: &[Stage]) -> f64 {
-        // Weights that only just load leave no room for the launch to show anything more.
-        if stages == [Stage::Weights] && !self.facts.knows_weights() { 0.15 * self.facts.total_gib() } else { 0.15 }
+        self.beliefs
+            .quantile(if is_shot_in_the_dark && outlook == Careful { 0.3 } else { self.quantile(outlook) }, slack)
     }
 
     /// The geometric move, which holds however wrong the guesses are.
@@ -173,7 +177,7 @@ impl Gauge<'_> {
         } else if self.facts.is_cpu() {
             oom.lacked + 0.02 * total * self.growth()
         } else if self.need.yields_to_share(self.facts) {
-            (oom.lacked + 0.5) * self.growth()
+            (oom.lacked + if oom.tried > 0.0 { 0.5 } else { 0.05 * total }) * self.growth()
         } else {
             largest * (1.0 - 0.7 / self.growth())
         }

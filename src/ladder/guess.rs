@@ -23,7 +23,8 @@ pub enum Stage {
 use Stage::{Allocation, Capture, Encoder, Forward, Sampler, TrialCapture, Tuning, WarmSampler, Weights};
 
 impl Stage {
-    const ALL: &[Self] = &[Weights, Encoder, Forward, Sampler, TrialCapture, Allocation, Tuning, Capture, WarmSampler];
+    pub const ALL: &[Self] =
+        &[Weights, Encoder, Forward, Sampler, TrialCapture, Allocation, Tuning, Capture, WarmSampler];
     pub const PROFILING: &[Self] = &[Encoder, Forward, Sampler];
     pub const WARMUP: &[Self] = &[Tuning, WarmSampler];
 
@@ -47,7 +48,7 @@ impl Stage {
                 Phase::Profiling => &[Encoder, Forward, Sampler, TrialCapture],
                 Phase::KvSizing | Phase::KvAllocation => &[Allocation, Tuning, Capture],
                 Phase::GraphCapture | Phase::Warmup => &[Tuning, Capture, WarmSampler],
-                _ => &[],
+                _ => Self::ALL,
             },
             _ => &[],
         }
@@ -95,7 +96,7 @@ pub struct Guess {
 
 impl Guess {
     pub fn weights_gib(&self, point: &Point) -> f64 {
-        ((point.usage.weights + point.usage.offloaded) * self.weights - point.usage.offloaded).max(0.0)
+        (point.usage.weights + point.usage.offloaded) * self.weights - point.usage.offloaded
     }
 
     /// What a stage takes while it runs.

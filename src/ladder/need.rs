@@ -88,6 +88,10 @@ impl Kind {
                 }
                 cache => cache,
             },
+            // With every stage a suspect, only a known card and known weights can tell them apart.
+            _ if Stage::suspects(log, None) == Stage::ALL && !(facts.knows_weights() && facts.card.is_some()) => {
+                return None;
+            }
             _ if !Stage::suspects(log, None).is_empty() => {
                 let tried = figure(Figure::TriedGib).unwrap_or(0.0);
                 let wanted = figure(Figure::KvRequestedGib).unwrap_or(tried);
@@ -102,6 +106,8 @@ impl Kind {
     pub fn of_cache(log: &Diagnosis, setup: &Setup, facts: &Facts) -> Self {
         let stated =
             facts.seen.curve.map_or(log.figure(Figure::KvAvailableGib), |curve| curve.available_gib(log, setup));
+        // The extensible cache is stated in blocks, so its zero hides any shortfall.
+        let stated = stated.filter(|gib| gib.abs() > 1e-9 || !log.shows(Sign::EmptyCache));
         let worker_overflow =
             || Some(log.figure(Figure::BudgetGib)? - log.figure(Figure::ProcessGib).filter(|_| facts.is_cpu())?);
         let nominal = log.figure(Figure::MambaBlocks).map(|_| NOMINAL_STATE_CACHE_GIB);

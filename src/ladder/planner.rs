@@ -5,7 +5,7 @@ use super::gauge::{Gauge, Outlook};
 use super::ground::Ground;
 use super::need::{Kind, Need};
 use super::step::{Effect, Move, Plan};
-use super::steps::{cap_context, raise_share};
+use super::steps::{cap_context, defragment, raise_share};
 use crate::detect::Cause;
 
 /// A cheaper step is left out, or made milder, while that costs under this part of what the dearest one saves.
@@ -265,7 +265,9 @@ impl<'a> Planner<'a> {
                 first_level(self.lowest[index], levels[index], |level| accept(&with(levels, index, level))),
             )
         };
-        let taken: Vec<usize> = (0..utmost.len()).rev().filter(|index| utmost[*index] > 0).collect();
+        // Fragmentation would come back, and its cure costs next to nothing.
+        let may_go = |index: &usize| !self.ground.ladder.rungs[*index].is(&defragment::STEP);
+        let taken: Vec<usize> = (0..utmost.len()).rev().filter(|index| utmost[*index] > 0).filter(may_go).collect();
         let Some((&dearest, cheaper)) = taken.split_first() else { return utmost };
 
         let trimmed = mildest(&utmost, dearest, &is_enough);

@@ -159,7 +159,7 @@ fn explain_end(mut log: Diagnosis, oom_kills: Option<u64>, how_it_ended: &str) -
         }
         // Killers in user space, such as earlyoom and Ray's monitor, leave the count alone.
         Some(0) if log.shows(Sign::Killed) && log.cause == Cause::HostMemory => {
-            text.push_str(" (the cgroup's oom_kill count did not rise)")
+            text.push_str(" (the cgroup's oom_kill count did not rise)");
         }
         _ if log.cause == Cause::None => log.cause = Cause::Other,
         _ => {}

@@ -12,7 +12,7 @@ const IDLE_CPU_SHARE: f64 = 0.03;
 const IDLE_BYTES_PER_SECOND: f64 = 2048.0;
 
 pub struct Stall {
-    stall_timeout: Duration,
+    idle_timeout: Duration,
     spin_timeout: Duration,
     sampled: (Instant, Work),
     /// Output or I/O.
@@ -21,8 +21,8 @@ pub struct Stall {
 }
 
 impl Stall {
-    pub fn new(now: Instant, stall_timeout: Duration, spin_timeout: Duration) -> Self {
-        Self { stall_timeout, spin_timeout, sampled: (now, Work::default()), last_progress: now, last_cpu: now }
+    pub fn new(now: Instant, idle_timeout: Duration, spin_timeout: Duration) -> Self {
+        Self { idle_timeout, spin_timeout, sampled: (now, Work::default()), last_progress: now, last_cpu: now }
     }
 
     pub fn sample(&mut self, now: Instant, work: Work, last_output: Instant) {
@@ -38,13 +38,13 @@ impl Stall {
 
     /// When the launch counts as stuck, if nothing happens until then.
     pub fn deadline(&self) -> Instant {
-        let spinning = (self.last_cpu + self.stall_timeout).min(self.last_progress + self.spin_timeout);
-        spinning.max(self.last_progress + self.stall_timeout)
+        let spinning = (self.last_cpu + self.idle_timeout).min(self.last_progress + self.spin_timeout);
+        spinning.max(self.last_progress + self.idle_timeout)
     }
 
     pub fn verdict(&self, now: Instant) -> Option<String> {
         let what =
-            if self.last_cpu + self.stall_timeout > now { "nothing but CPU use" } else { "no output, CPU use or I/O" };
+            if self.last_cpu + self.idle_timeout > now { "nothing but CPU use" } else { "no output, CPU use or I/O" };
         (now >= self.deadline())
             .then(|| format!("the launch stalled: it showed {what} for {}", text::duration(now - self.last_progress)))
     }

@@ -49,7 +49,7 @@ impl Tree {
         set_environment(&mut command, attempt);
         // `Signals` reaps every child of ours.
         #[allow(clippy::zombie_processes)]
-        let keeper = command.spawn()?.id() as i32;
+        let keeper = command.spawn()?.id().cast_signed();
         drop(command);
 
         ours.set_nonblocking(true)?;

@@ -1,6 +1,7 @@
 //! Runs the real binary over a simulated fleet, and judges each result by brute force.
 //!
-//! `cargo bench --bench fleet`. `FLEET_SEED` picks another fleet, and `FLEET_TRACE=1` prints every climb.
+//! `cargo bench --bench fleet`. `FLEET_SEED` picks another fleet, `FLEET_TRACE=1` prints a line for every climb,
+//! and `FLEET_CASE=N` shows the two climbs of that deployment in full.
 
 use std::sync::Mutex;
 
@@ -21,6 +22,7 @@ struct Outcome {
     /// The position in `STEPS` of the dearest step in force.
     dearest: Option<usize>,
     story: String,
+    told: String,
 }
 
 struct Case {
@@ -33,12 +35,21 @@ fn main() {
         return;
     }
     let seed = std::env::var("FLEET_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let deployments = fleet::generate(seed, SIZE);
+    if let Ok(index) = std::env::var("FLEET_CASE") {
+        let deployment = &deployments[index.parse::<usize>().unwrap()];
+        return println!(
+            "{deployment:?}\n\n{}\n{}",
+            climb(deployment, Rig::new).told,
+            climb(deployment, Rig::informed).told
+        );
+    }
     let case = |deployment: &Deployment| Case {
         is_rescuable: deployment.first_failure != "none"
             && judge::is_possible(&deployment.world, &deployment.typed(), STEPS.len()),
         deployment: deployment.clone(),
     };
-    let cases = in_parallel(&fleet::generate(seed, SIZE), case);
+    let cases = in_parallel(&deployments, case);
     let working = cases.iter().filter(|case| case.works_as_typed()).count();
     let rescuable = cases.iter().filter(|case| case.is_rescuable).count();
     println!(
@@ -119,7 +130,7 @@ fn baseline(deployment: &Deployment, index: usize) -> Outcome {
     ];
     let dearest =
         taken.iter().find(|(_, is_taken)| *is_taken).and_then(|(name, _)| STEPS.iter().position(|step| step == name));
-    Outcome { launches: at + 1, served: Some((options.clone(), run.context)), dearest, story: String::new() }
+    Outcome { launches: at + 1, served: Some((options.clone(), run.context)), dearest, ..Outcome::default() }
 }
 
 fn climb(deployment: &Deployment, rig: fn(&str, &testkit::World) -> Rig) -> Outcome {
@@ -128,13 +139,13 @@ fn climb(deployment: &Deployment, rig: fn(&str, &testkit::World) -> Rig) -> Outc
     let launches = rig.journal("launch");
     let story = format!("exit {code}: {:?} {:?}", rig.launches(), rig.causes());
     let Some(last) = launches.last().filter(|_| code == 0) else {
-        return Outcome { launches: launches.len(), story, ..Outcome::default() };
+        return Outcome { launches: launches.len(), story, told: rig.told(), ..Outcome::default() };
     };
     let words = Words::parse(&serde_json::from_value::<Vec<String>>(last["args"].clone()).unwrap());
     let options = Options::of(&words, last["env"]["PYTORCH_CUDA_ALLOC_CONF"].is_string());
     let context = judge::launch(&deployment.world, &options).context;
     let dearest = rig.steps().iter().filter_map(|name| STEPS.iter().position(|step| step == name)).max();
-    Outcome { launches: launches.len(), served: Some((options, context)), dearest, story }
+    Outcome { launches: launches.len(), served: Some((options, context)), dearest, story, told: rig.told() }
 }
 
 impl Case {

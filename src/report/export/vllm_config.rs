@@ -29,13 +29,13 @@ pub fn render(export: &Export) -> String {
             )),
             // vLLM drops `false`, so the negative is spelt as the user spelt it.
             Some(Given::Switch(false)) => {
-                entries.extend(uses.next_back().map(|used| format!("{}: true", used.spelling.trim_start_matches('-'))))
+                entries.extend(uses.next_back().map(|used| format!("{}: true", used.spelling.trim_start_matches('-'))));
             }
             Some(Given::Values(_)) if flag == "middleware" => {
                 entries.extend(uses.filter_map(|used| match &used.given {
                     Given::Values(values) => Some(attached(flag, values.first()?)),
                     Given::Switch(_) => None,
-                }))
+                }));
             }
             Some(Given::Values(values)) => entries.push(entry(flag, values)),
             _ => entries.push(format!("{flag}: true")),

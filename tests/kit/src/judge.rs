@@ -21,6 +21,8 @@ pub const STEPS: [&str; 11] = [
     "cpu_offload",
 ];
 
+type Variation = Box<dyn Fn(&mut Options)>;
+
 /// Between -1 and 1. It follows from the flags, so that a run can be repeated.
 pub fn jitter(options: &Options) -> f64 {
     let hash = format!("{options:?}").bytes().fold(7_u64, |hash, byte| hash.wrapping_mul(1_000_003) ^ u64::from(byte));
@@ -44,7 +46,7 @@ pub fn is_possible(world: &World, typed: &Options, steps: usize) -> bool {
     let lowest = if allows("lower_share") { 5 } else { percent };
     let highest = if allows("raise_share") && typed.share.is_none() { percent.max(95) } else { percent };
     let mut candidates = vec![typed.clone()];
-    let mut vary = |name, changes: Vec<Box<dyn Fn(&mut Options)>>| {
+    let mut vary = |name, changes: Vec<Variation>| {
         let changed = changes.iter().filter(|_| allows(name)).flat_map(|change| {
             candidates.iter().cloned().map(move |mut options| {
                 change(&mut options);

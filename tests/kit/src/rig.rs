@@ -35,7 +35,7 @@ pub fn holds_within(limit: Duration, mut condition: impl FnMut() -> bool) -> boo
         if start.elapsed() > limit {
             return false;
         }
-        std::thread::sleep(Duration::from_millis(4));
+        std::thread::sleep((start.elapsed() / 200).clamp(Duration::from_millis(4), Duration::from_millis(200)));
     }
     true
 }
@@ -317,6 +317,12 @@ impl Rig {
         all_pids().filter(|pid| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd == folder)).collect()
     }
 
+    pub fn kill_all(&self) {
+        holds_within(PATIENCE, || {
+            self.processes().into_iter().filter(|pid| send_signal(*pid, libc::SIGKILL)).count() == 0
+        });
+    }
+
     /// The status and body of a POST to the server.
     pub fn post(&self, path: &str, body: &str) -> Option<(u16, String)> {
         let mut stream = TcpStream::connect(("127.0.0.1", self.port)).ok()?;
@@ -333,9 +339,7 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        for pid in self.processes() {
-            send_signal(pid, libc::SIGKILL);
-        }
+        self.kill_all();
     }
 }
 

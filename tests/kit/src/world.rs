@@ -256,7 +256,7 @@ impl World {
     pub fn load() -> Self {
         let world: Self = serde_json::from_slice(&std::fs::read(Self::file("world.json")).unwrap()).unwrap();
         world.with(|world| {
-            world.gpu.neighbour_gib = (world.gpu.neighbour_gib + Self::lingering_gib()).min(world.gpu.total_gib)
+            world.gpu.neighbour_gib = (world.gpu.neighbour_gib + Self::lingering_gib()).min(world.gpu.total_gib);
         })
     }
 

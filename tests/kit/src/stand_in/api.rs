@@ -23,7 +23,7 @@ use crate::world::{Fault, World};
 pub struct State {
     pub is_serving: AtomicBool,
     pub is_stopping: AtomicBool,
-    pub is_unhealthy: AtomicBool,
+    pub has_failed: AtomicBool,
 }
 
 pub fn run(world: &World, words: &Words, args: &[String]) {
@@ -72,7 +72,7 @@ pub fn run(world: &World, words: &Words, args: &[String]) {
         journal(&json!({ "event": "serving" }));
         child.wait().unwrap();
         if !state.is_stopping.load(SeqCst) {
-            state.is_unhealthy.store(true, SeqCst);
+            state.has_failed.store(true, SeqCst);
             log.record(
                 "ERROR",
                 &traceback(
@@ -128,7 +128,7 @@ fn handle_signals(mut signals: Signals, log: &Log, words: &Words, state: &State,
         std::thread::sleep(Duration::from_secs_f64(words.number("shutdown-timeout").unwrap_or(0.0)));
         journal(&json!({ "event": "drained" }));
         let _ = kill_process(engine, Signal::KILL);
-        if state.is_unhealthy.load(SeqCst) {
+        if state.has_failed.load(SeqCst) {
             exit(0);
         }
     }

@@ -68,7 +68,7 @@ fn raise(log: &Log, error: &str) -> ! {
     exit(1)
 }
 
-fn narrate(log: &Log, words: &Words, options: &Options, run: &Run) {
+fn narrate(log: &Log, flags: &Words, options: &Options, run: &Run) {
     let (world, minor) = (log.world, log.world.minor());
     let engine = if minor < 8 { "an" } else { "a V1" };
     let chunked = if run.is_chunked { "True" } else { "False" };
@@ -93,7 +93,7 @@ fn narrate(log: &Log, words: &Words, options: &Options, run: &Run) {
     }
     for fault in &world.faults {
         match fault {
-            Fault::RaisesWith(word, error) if words.has(word) => raise(log, error),
+            Fault::RaisesWith(flag, error) if flags.has(flag) => raise(log, error),
             Fault::ProfilingRace if File::create_new(World::file("neighbour-left")).is_ok() => {
                 raise(
                     log,

@@ -88,7 +88,7 @@ impl Server<'_> {
         let request: Value = serde_json::from_slice(body).unwrap_or_default();
         let task = if self.log.world.model.is_pooling { "/v1/embeddings" } else { "/v1/completions" };
         let status = match path {
-            "/health" if self.state.is_unhealthy.load(SeqCst) => 503,
+            "/health" if self.state.has_failed.load(SeqCst) => 503,
             "/health" => 200,
             "/v1/models" => return (200, json!({ "data": [{ "id": name, "max_model_len": self.context }] })),
             _ if path == task && request["model"] == json!(name) => {
@@ -110,7 +110,7 @@ impl Server<'_> {
                 200
             }
             "/test/sicken" => {
-                self.state.is_unhealthy.store(true, SeqCst);
+                self.state.has_failed.store(true, SeqCst);
                 200
             }
             _ => 404,

@@ -20,9 +20,9 @@ pub fn main() {
     assert_eq!(args.first().map(String::as_str), Some("serve"));
     let (world, words) = (World::load(), Words::parse(&args[1..]));
     if std::env::var_os(ENGINE_VARIABLE).is_some() {
-        engine::run(&world, &words)
+        engine::run(&world, &words);
     } else {
-        api::run(&world, &words, &args[1..])
+        api::run(&world, &words, &args[1..]);
     }
 }
 

@@ -42,7 +42,7 @@ class ShimPlatform(CpuPlatform):
 
 def requests(idx_mapping, query_start_loc):
     starts = query_start_loc.tolist()
-    return zip(idx_mapping.tolist(), starts, starts[1:])
+    return zip(idx_mapping.tolist(), starts, starts[1:], strict=False)
 
 
 def init_cpu_memory_env(nodes):

@@ -1,0 +1,163 @@
+//! What follows a launch that failed, or a server that died.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{Driver, Step, stopped};
+use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign};
+use crate::host::NOISE_GIB;
+use crate::ladder::{Change, Decision, advice};
+use crate::report::{Event, Tried};
+use crate::supervise::boot::{Boot, RELEASE_QUIET};
+use crate::supervise::http::Client;
+use crate::supervise::launch::Launch;
+use crate::supervise::probe;
+use crate::{exit, records, text};
+
+/// The driver frees a dead process's memory within about two seconds.
+const RETURN_QUIET: Duration = Duration::from_secs(5);
+const RETURN_LIMIT: Duration = Duration::from_secs(30);
+
+impl Driver<'_> {
+    pub(super) async fn on_failure(&mut self, mut launch: Launch, known: Option<Diagnosis>) -> Step {
+        self.end(&mut launch).await?;
+        let log = self.tell_failure(&launch, &known.unwrap_or_else(|| launch.post_mortem()));
+        self.decide(&log, &launch).await
+    }
+
+    async fn decide(&mut self, log: &Diagnosis, launch: &Launch) -> Step {
+        let was_released = self.await_memory(Some(log)).await?;
+        match self.boot.climb.after_failure(log, was_released) {
+            Decision::Stop(verdict) => Break(self.pronounce(verdict, launch.exit_code())),
+            launch @ Decision::Launch(_) => Continue(launch),
+        }
+    }
+
+    /// Tells of the failure and saves its log. Returns the diagnosis without secrets, fit to be stored.
+    pub(super) fn tell_failure(&mut self, launch: &Launch, log: &Diagnosis) -> Diagnosis {
+        let (redactor, mut log) = (self.redactor(), log.clone());
+        log.evidence.iter_mut().for_each(|evidence| evidence.text = redactor.redact(&evidence.text));
+        let transcript = redactor.redact(&launch.relay.observed().transcript.text());
+        let saved = records::state_dir(self.around.settings.state_dir.as_ref())
+            .map(|folder| records::logs::save(&folder, launch.number, &transcript));
+        let path = saved.as_ref().and_then(|saved| Some(saved.as_ref().ok()?.display().to_string()));
+        let Diagnosis { cause, phase, figures, evidence, .. } = log.clone();
+        let evidence = evidence.map(|evidence| evidence.text);
+        self.around.reporter.tell(Event::Failed {
+            launch: launch.number,
+            cause,
+            phase,
+            evidence,
+            figures,
+            log: path.clone(),
+        });
+        if let Some(Err(error)) = saved.filter(|_| self.tried.is_empty()) {
+            self.around.reporter.warn(format!("cannot save the log of this launch: {error}"));
+        }
+        let changes = self.attempt.changes.iter().map(Change::without_secrets).collect();
+        self.tried.push(Tried { launch: launch.number, changes, cause, log: path });
+        log
+    }
+
+    /// Waits for the dead launch's memory and looks at the host again. Returns whether a neighbour has freed some.
+    pub(super) async fn await_memory(&mut self, failure: Option<&Diagnosis>) -> ControlFlow<u8, bool> {
+        let (flags, Boot { host, climb, .. }) = (self.flags(), &mut self.boot);
+        let before = host.free_gib(&flags);
+        let cause = failure.map_or(Cause::None, |log| log.cause);
+        let reporter = &self.around.reporter;
+        let look = async {
+            if let Some(before) = before {
+                // A neighbour that has grown will not give its memory back.
+                let quiet = if cause == Cause::GpuBusy || cause == Cause::Other { RELEASE_QUIET } else { RETURN_QUIET };
+                host.await_memory(&flags, before, quiet, RETURN_LIMIT).await;
+                let is_short = cause == Cause::GpuBusy && !failure.is_some_and(|log| log.shows(Sign::ProfilingRace));
+                if let Some(limit) = climb.patience(cause).filter(|_| is_short) {
+                    host.await_memory(&flags, climb.facts.total_gib(), RELEASE_QUIET, limit).await;
+                }
+            }
+            host.update(&flags, &mut climb.facts);
+            // A failed launch leaves the config, and often the weights, in the cache.
+            host.read_checkpoint(&flags, true, &mut climb.facts).await;
+        };
+        if self
+            .around
+            .signals
+            .unless_stopped(reporter.systemd.keeping_alive(self.around.has_served, look))
+            .await
+            .is_none()
+        {
+            return Break(stopped(self.around, false));
+        }
+        host.new_warnings().into_iter().for_each(|warning| reporter.warn(warning));
+        if let Some(holders) = host.holders(&flags).filter(|_| cause == Cause::GpuBusy) {
+            reporter.note(holders);
+        }
+        // vLLM's own figure is lower than NVML's by its CUDA context.
+        let seen = failure
+            .filter(|_| cause == Cause::GpuBusy)
+            .and_then(|log| log.figure(Figure::FreeGib))
+            .map(|free| free + 1.0);
+        Continue(seen.or(before).zip(host.free_gib(&flags)).is_some_and(|(then, now)| now > then + 2.0 * NOISE_GIB))
+    }
+
+    pub(super) async fn on_failed_proof(&mut self, mut launch: Launch, complaint: &str, client: &Client) -> Step {
+        if probe::health(client).await != probe::Health::Good {
+            // The engine's traceback may still be on its way.
+            sleep(Duration::from_millis(200)).await;
+        }
+        self.end(&mut launch).await?;
+        let log = self.tell_failure(&launch, &while_serving(launch.post_mortem()));
+        if log.cause.is_device_memory() {
+            return self.decide(&log, &launch).await;
+        }
+        let reason = format!("the server started, but failed its first request: {}", self.redactor().redact(complaint));
+        Break(self.give_up(exit::SERVER_DIED, reason, vec![]))
+    }
+
+    pub(super) async fn on_death(&mut self, mut launch: Launch) -> Step {
+        self.end(&mut launch).await?;
+        self.tried.clear();
+        let log = self.tell_failure(&launch, &while_serving(launch.post_mortem()));
+        let (recent, allowed) = (self.boot.memory.recent_ooms(), self.around.settings.runtime_relaunches);
+        if log.cause != Cause::RuntimeOom {
+            let is_host_oom = log.cause == Cause::HostMemory && log.shows(Sign::KilledByKernel);
+            let (code, reason) = if is_host_oom {
+                (exit::TRY_LATER, "host memory ran out while serving")
+            } else {
+                (exit::SERVER_DIED, "the server died")
+            };
+            return Break(self.give_up(code, reason.into(), advice::beyond_the_ladder(&log)));
+        }
+        if recent >= allowed {
+            let reason = format!(
+                "the GPU ran out of memory while serving, and `--ladder-runtime-relaunches` allows {allowed} relaunches in 24 hours"
+            );
+            let hint = "look for the request that does it; prompt logprobs and large images are the usual ones";
+            return Break(self.give_up(
+                exit::SERVER_DIED,
+                reason,
+                [vec![hint.into()], advice::beyond_the_ladder(&log)].concat(),
+            ));
+        }
+        self.boot.memory.note_oom().unwrap_or_else(|warning| self.around.reporter.warn(warning));
+        let decision = self.decide(&log, &launch).await?;
+        let pause = self.around.settings.runtime_backoff * 2_u32.pow(recent.min(10) as u32);
+        self.around.reporter.note(format!(
+            "relaunching in {} ({} of {allowed} in 24 hours)",
+            text::duration(pause),
+            recent + 1
+        ));
+        (self.launches, self.began) = (0, Instant::now());
+        let paused =
+            self.around.signals.unless_stopped(self.around.reporter.systemd.keeping_alive(true, sleep(pause))).await;
+        paused.map_or_else(|| Break(stopped(self.around, false)), |()| Continue(decision))
+    }
+}
+
+/// The server was up, so wherever the frames point, running out of GPU memory was a failure at run time.
+fn while_serving(log: Diagnosis) -> Diagnosis {
+    let cause = if log.cause.is_device_memory() { Cause::RuntimeOom } else { log.cause };
+    Diagnosis { cause, phase: Phase::Serving, ..log }
+}

@@ -1,0 +1,237 @@
+//! Carries out the climb: launches, watches, tells, and asks the ladder what comes next.
+
+mod failed;
+mod ready;
+
+use std::io::ErrorKind;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::boot::Boot;
+use super::launch::{Launch, Surroundings};
+use super::signals;
+use super::starting::{self, Start};
+use crate::detect::{Cause, Diagnosis, Sign};
+use crate::exit;
+use crate::host::install::Install;
+use crate::host::{self, ports};
+use crate::ladder::{Attempt, Change, Decision, Ending, Verdict};
+use crate::records::{FlagSet, Import, Record};
+use crate::report::{Event, Tried};
+use crate::vllm::secrets::Redactor;
+use crate::vllm::{Command, Endpoint, Flags};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Goal {
+    Serve,
+    /// Prove the server with a request, and stop it.
+    Find,
+}
+
+/// Returns the exit code and, for `find`, what was found.
+pub async fn drive(
+    goal: Goal,
+    command: Command,
+    install: Install,
+    import: Option<Import>,
+    mut around: Surroundings,
+) -> (u8, Option<Record>) {
+    let began = Instant::now();
+    let Surroundings { settings, reporter, signals, .. } = &mut around;
+    reporter.systemd.extend(Duration::from_secs(120));
+    let boot = signals.unless_stopped(Boot::prepare(command, install, import.as_ref(), settings, reporter, true)).await;
+    let (code, found) = match boot {
+        None => (stopped(&mut around, false), None),
+        Some(boot) => {
+            let attempt = boot.climb.attempt();
+            let mut driver =
+                Driver { goal, boot, around: &mut around, attempt, began, launches: 0, tried: vec![], found: None };
+            (driver.run().await, driver.found)
+        }
+    };
+    Surroundings::await_reader(&mut around.signals, &around.sinks, around.reporter.flush()).await;
+    signals::reap();
+    (code, found)
+}
+
+fn stopped(around: &mut Surroundings, was_announced: bool) -> u8 {
+    if !was_announced {
+        announce_stop(around);
+    }
+    around.reporter.tell(Event::Stopped);
+    exit::OK
+}
+
+fn announce_stop(around: &Surroundings) {
+    let reason = around.signals.stopped_by().map_or("the command is found".into(), |name| format!("got {name}"));
+    around.reporter.tell(Event::Stopping { reason });
+}
+
+/// The next decision, or our exit code.
+type Step = ControlFlow<u8, Decision>;
+
+struct Driver<'a> {
+    goal: Goal,
+    boot: Boot,
+    around: &'a mut Surroundings,
+    /// The launch in force, or the last one.
+    attempt: Attempt,
+    began: Instant,
+    /// Of this boot. A relaunch after the server has served begins another.
+    launches: u32,
+    tried: Vec<Tried>,
+    found: Option<Record>,
+}
+
+impl Driver<'_> {
+    async fn run(&mut self) -> u8 {
+        let mut decision = self.boot.climb.first();
+        loop {
+            self.boot.climb.take_notes().into_iter().for_each(|note| self.around.reporter.note(note));
+            let step = match decision {
+                Decision::Launch(attempt) => self.launch(attempt).await,
+                Decision::Stop(verdict) => Break(self.pronounce(verdict, exit::FAILED)),
+            };
+            match step {
+                Continue(next) => decision = next,
+                Break(code) => return code,
+            }
+        }
+    }
+
+    async fn launch(&mut self, attempt: Attempt) -> Step {
+        if self.around.signals.unless_stopped(async {}).await.is_none() {
+            return Break(stopped(self.around, false));
+        }
+        if let Some(obstacle) =
+            Endpoint::of(attempt.command.flags()).and_then(|endpoint| ports::obstacle(&endpoint.address))
+        {
+            return Break(self.give_up(
+                exit::TRY_LATER,
+                obstacle,
+                vec!["free it, or give vLLM another address".into()],
+            ));
+        }
+        self.announce(attempt);
+        let mut launch = match Launch::spawn(self.launches, &self.boot.host.install, &self.attempt, self.around).await {
+            Ok(launch) => launch,
+            Err(error) => {
+                let is_passing = [ErrorKind::WouldBlock, ErrorKind::OutOfMemory].contains(&error.kind());
+                let reason = format!("cannot start {}: {error}", self.boot.host.install.words[0].display());
+                let hint = "check that it is executable, and that the interpreter on its first line exists";
+                return Break(self.give_up(
+                    if is_passing { exit::TRY_LATER } else { exit::NO_VLLM },
+                    reason,
+                    vec![hint.into()],
+                ));
+            }
+        };
+        let start = starting::watch(&mut launch, &self.boot.climb, self.around).await;
+        match start {
+            Start::Ready => self.on_ready(launch).await,
+            Start::Stop(signal) => self.stop(launch, signal, false).await,
+            Start::Failed => self.on_failure(launch, None).await,
+            Start::BelowFloor(failure) => self.on_failure(launch, Some(*failure)).await,
+            Start::Refit(better) => {
+                self.end(&mut launch).await?;
+                self.boot.climb = *better;
+                self.await_memory(None).await?;
+                Continue(Decision::Launch(self.boot.climb.attempt()))
+            }
+            Start::Stalled(reason) => {
+                self.end(&mut launch).await?;
+                self.tell_failure(&launch, &Diagnosis { cause: Cause::Other, evidence: None, ..launch.diagnosis() });
+                let hint = "if it is only slow, raise `--ladder-stall-timeout` or `--ladder-spin-timeout`";
+                Break(self.give_up(exit::SERVER_DIED, reason, vec![hint.into()]))
+            }
+            Start::PortLost(holder) => {
+                self.end(&mut launch).await?;
+                Break(self.give_up(
+                    exit::TRY_LATER,
+                    format!("{holder} began to listen on vLLM's address while it was starting"),
+                    vec![],
+                ))
+            }
+        }
+    }
+
+    fn announce(&mut self, attempt: Attempt) {
+        let reporter = &self.around.reporter;
+        let is_new = |change: &&Change| {
+            !self.attempt.changes.iter().any(|earlier| (&earlier.step, &earlier.args) == (&change.step, &change.args))
+        };
+        let mut reasons: Vec<&String> = Vec::new();
+        for change in attempt.changes.iter().filter(is_new) {
+            if self.launches == 0 && !self.around.has_served && !reasons.contains(&&change.evidence) {
+                reporter.note(format!("before launching: {}", change.evidence));
+                reasons.push(&change.evidence);
+            }
+            reporter.tell(Event::Change(change.without_secrets()));
+        }
+        self.launches += 1;
+        let FlagSet { args, env, changes, .. } = FlagSet::of(&attempt.command, &attempt.changes);
+        reporter.tell(Event::Launch { launch: self.launches, args, env, changes });
+        self.attempt = attempt;
+    }
+
+    fn flags(&self) -> Flags {
+        self.attempt.command.flags().clone()
+    }
+
+    fn redactor(&self) -> Redactor {
+        Redactor::new(&self.attempt.command, host::variables().chain(self.attempt.env()))
+    }
+
+    /// Ends the launch, and everything else if we were asked to stop meanwhile.
+    async fn end(&mut self, launch: &mut Launch) -> ControlFlow<u8> {
+        launch.end(self.around).await;
+        self.unless_stopped(async {}).await
+    }
+
+    async fn unless_stopped<T>(&mut self, work: impl Future<Output = T>) -> ControlFlow<u8, T> {
+        self.around.signals.unless_stopped(work).await.map_or_else(|| Break(stopped(self.around, false)), Continue)
+    }
+
+    async fn stop(&mut self, mut launch: Launch, signal: i32, is_serving: bool) -> Step {
+        announce_stop(self.around);
+        // It may have begun to serve since we last asked.
+        let is_serving = is_serving || launch.diagnosis().shows(Sign::AboutToListen);
+        launch.ask_to_stop(signal, is_serving, self.around).await;
+        launch.end(self.around).await;
+        Break(stopped(self.around, true))
+    }
+
+    fn pronounce(&mut self, verdict: Verdict, vllms_code: u8) -> u8 {
+        self.boot.climb.take_notes().into_iter().for_each(|note| self.around.reporter.note(note));
+        let exit_code = match verdict.ending {
+            Ending::TryLater => exit::TRY_LATER,
+            _ if self.around.has_served => exit::SERVER_DIED,
+            Ending::DoesNotFit => exit::DOES_NOT_FIT,
+            Ending::VllmsOwn => vllms_code,
+        };
+        let holders = self.boot.host.holders(&self.flags()).filter(|_| verdict.ending == Ending::TryLater);
+        let Verdict { reason, missing_gib, hints, .. } = verdict;
+        let reason = [reason].into_iter().chain(holders).collect::<Vec<_>>().join("; ");
+        self.around.reporter.tell(Event::GaveUp {
+            exit_code,
+            reason,
+            missing_gib,
+            hints,
+            tried: std::mem::take(&mut self.tried),
+        });
+        exit_code
+    }
+
+    fn give_up(&mut self, exit_code: u8, reason: String, hints: Vec<String>) -> u8 {
+        self.around.reporter.tell(Event::GaveUp {
+            exit_code,
+            reason,
+            missing_gib: None,
+            hints,
+            tried: std::mem::take(&mut self.tried),
+        });
+        exit_code
+    }
+}
