@@ -7,6 +7,7 @@ use std::net::TcpStream;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::symlink;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Once;
@@ -196,6 +197,16 @@ impl Rig {
         let mut command = Command::new(program.as_ref());
         command.env_clear().envs(self.variables.iter().cloned()).current_dir(self.folder.path()).stdin(Stdio::null());
         command.stdout(File::create(self.path("stdout")).unwrap()).stderr(File::create(self.path("stderr")).unwrap());
+        // Tests that were started under `nohup` or with `&` would hand these on as ignored.
+        // SAFETY: `signal` is async-signal-safe, and the default action runs no code of ours.
+        unsafe {
+            command.pre_exec(|| {
+                for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+                    libc::signal(signal, libc::SIG_DFL);
+                }
+                Ok(())
+            });
+        }
         command
     }
 
