@@ -1,4 +1,4 @@
-//! The limits that every YAML file is held to before it is parsed.
+//! What is common to every YAML file that we read: its limits, and the slips that break it.
 
 pub const MOST_BYTES: u64 = 256 * 1024;
 pub const MOST_DEPTH: usize = 64;
@@ -19,4 +19,19 @@ pub fn check_nesting(text: &str) -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+/// A clause to follow the error of a file that was refused, since the parser's own words never name these.
+pub fn slip_in(text: &str) -> String {
+    let slip = |(index, line): (usize, &str)| {
+        let (code, indent) = (line.split('#').next()?, &line[..line.len() - line.trim_start().len()]);
+        let problem = match code {
+            _ if code.starts_with("```") => "is a Markdown fence: delete it",
+            _ if code.contains('\u{a0}') => "has a no-break space, as text from a web page does: type a plain one",
+            _ if indent.contains('\t') && !code.trim().is_empty() => "is indented with a tab: use spaces",
+            _ => return None,
+        };
+        Some(format!("; line {} {problem}", index + 1))
+    };
+    text.lines().enumerate().find_map(slip).unwrap_or_default()
 }

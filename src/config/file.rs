@@ -51,15 +51,14 @@ fn explain(name: &str, source: &str, error: &serde_yaml::Error) -> String {
     let message = error.to_string();
     let (line, column) = error.location().map_or((1, 1), |place| (place.line(), place.column()));
     let message = message.replace(&format!(" at line {line} column {column}"), "");
-    let headline = format!("{name}:{line}:{column}: {}", text::shorten(&message, 400));
+    let headline = format!("{name}:{line}:{column}: {}{}", text::shorten(&message, 400), yaml::slip_in(source));
     let shown = source.lines().nth(line.saturating_sub(1)).filter(|shown| shown.len() < 200);
     let Some((shown, (start, _))) = shown.and_then(|shown| Some((shown, shown.char_indices().nth(column - 1)?))) else {
         return headline;
     };
     let end = shown[start..].find([' ', ':', ',', '}', ']']).map_or(shown.len(), |length| start + length);
     let snippet = Snippet::source(shown).line_start(line).annotation(AnnotationKind::Primary.span(start..end));
-    let tab = if shown.starts_with('\t') { "; YAML is indented with spaces, not tabs" } else { "" };
-    format!("{headline}{tab}\n{}", Renderer::plain().render(&[Group::with_level(Level::ERROR).element(snippet)]))
+    format!("{headline}\n{}", Renderer::plain().render(&[Group::with_level(Level::ERROR).element(snippet)]))
 }
 
 #[derive(Clone, Copy)]

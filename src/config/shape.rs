@@ -100,7 +100,10 @@ impl Kind {
             }
             Self::Regex => return check_regex(text).map(|()| text.into()),
         };
-        parsed.ok_or_else(|| format!("`{}` is not {}", text::shorten(text, 60), self.expected()))
+        parsed.ok_or_else(|| match trimmed {
+            "" => format!("the value is missing; expected {}", self.expected()),
+            _ => format!("`{}` is not {}", text::shorten(text, 60), self.expected()),
+        })
     }
 
     pub fn expected(self) -> String {

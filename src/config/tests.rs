@@ -69,6 +69,10 @@ fn mistakes_name_their_line_and_cure() {
         ("patterns:\n  - {regex: '(', cause: weights}", 2, "unclosed group"),
         ("patterns:\n  - {regex: '.*', cause: weights}", 2, "every line"),
         (bomb, 1, "expected a step"),
+        ("min_context:\n", 1, "the value is missing"),
+        ("```yaml\nversion: 1\n```", 1, "line 1 is a Markdown fence"),
+        ("version:\u{a0}1", 1, "line 1 has a no-break space"),
+        ("steps:\n\t- eager", 2, "line 2 is indented with a tab"),
     ] {
         let error = file::parse("f.yaml", text.as_bytes()).unwrap_err();
         assert!(error.starts_with(&format!("f.yaml:{line}:")) && error.contains(problem), "{text}\n{error}");

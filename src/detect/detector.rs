@@ -245,9 +245,11 @@ impl Reader {
 
 fn plain_text(bytes: &[u8]) -> Cow<'_, str> {
     let text = String::from_utf8_lossy(bytes);
-    if !text.contains(['\x1b', '\0', '\u{feff}']) && !text.contains("#033[") {
+    if !text.contains(['\x1b', '\0', '\u{feff}', '\u{a0}', '‘', '’', '“', '”']) && !text.contains("#033[") {
         return text;
     }
+    // A chat or a web page through which the log was pasted changes its spaces and quotes.
+    let text = text.replace('\u{a0}', " ").replace(['‘', '’'], "'").replace(['“', '”'], "\"");
     // syslog spells the escape character out.
     let text = text.replace("#033[", "\x1b[").replace(['\0', '\u{feff}'], "");
     anstream::adapter::strip_str(&text).to_string().into()

@@ -101,6 +101,14 @@ fn labels_survive_floods_between_the_lines() {
 }
 
 #[test]
+fn labels_survive_being_pasted_through_a_web_page() {
+    assert_labels_hold(|case| {
+        let pasted = case.log.replace(' ', "\u{a0}").replace('\'', "’").replace('"', "”");
+        if is_plain(case) { pasted } else { case.log.clone() }
+    });
+}
+
+#[test]
 fn labels_survive_dockers_json_files() {
     assert_labels_hold(|case| {
         each_line(&case.log, |line| serde_json::json!({"log": format!("{line}\n"), "stream": "stdout"}).to_string())

@@ -21,10 +21,13 @@ pub fn expand(bytes: &[u8]) -> Result<Vec<String>, String> {
     yaml::check_nesting(text)?;
     let budget = Cell::new(MOST_EXPANDED_BYTES);
     let document = Bounded(&budget).deserialize(serde_yaml::Deserializer::from_str(text));
-    match document.map_err(|error| error.to_string())? {
+    match document.map_err(|error| format!("{error}{}", yaml::slip_in(text)))? {
         Value::Object(settings) => Ok(settings.iter().flat_map(|(key, value)| words(key, value)).collect()),
         Value::Null => Err("it holds no settings, which vLLM refuses; add one or drop `--config`".into()),
-        _ => Err("it must be a map of flag names to values, such as `max-model-len: 8192`".into()),
+        _ => Err(format!(
+            "it must be a map of flag names to values, such as `max-model-len: 8192`{}",
+            yaml::slip_in(text)
+        )),
     }
 }
 

@@ -82,6 +82,7 @@ fn config_files_that_vllm_cannot_read_are_named() {
         (b"- a\n".to_vec(), "must be a map"),
         ("[".repeat(100_000).into_bytes(), "nested"),
         (bomb.into_bytes(), "aliases"),
+        ("port:\u{a0}1\nseed: 2".into(), "line 1 has a no-break space"),
     ] {
         let error = config_file::expand(&file).unwrap_err();
         assert!(error.contains(problem), "{error}");
