@@ -13,8 +13,7 @@ use super::inputs;
 use crate::config::Settings;
 use crate::detect::{Cause, Detector, Diagnosis, Phase, Stream};
 use crate::exit::{Error, Result};
-use crate::ladder::forecast::Layout;
-use crate::ladder::{Change, Climb, Decision, Facts, advice};
+use crate::ladder::{Change, Climb, Decision, Facts, Layout, advice};
 use crate::report::{bar, describe_change, printable};
 use crate::text;
 use crate::vllm::secrets::Redactor;
@@ -111,7 +110,10 @@ impl Report {
         let share_then = climb.clone();
         let decision = log.cause.is_device_memory().then(|| climb.after_failure(&log, false));
         let (next, missing_gib, hints) = match decision {
-            Some(Decision::Launch(attempt)) => (attempt.changes, None, advice::beyond_the_ladder(&log)),
+            Some(Decision::Launch(attempt)) => {
+                let ceiling = advice::users_ceiling(climb.typed().flags(), log.cause);
+                (attempt.changes, None, ceiling.into_iter().chain(advice::beyond_the_ladder(&log)).collect())
+            }
             Some(Decision::Stop(verdict)) => {
                 (vec![], verdict.missing_gib, [vec![verdict.reason], verdict.hints].concat())
             }
@@ -171,7 +173,11 @@ impl Report {
             }),
         );
         rows.extend(self.memory.iter().flat_map(bar::lines).map(|line| ("memory", line)));
-        rows.extend(self.next.iter().map(|change| ("try next", describe_change(change))));
+        for change in &self.next {
+            let is_foreseen = log.evidence.as_ref().is_some_and(|evidence| evidence.text != change.evidence);
+            rows.push(("try next", describe_change(change)));
+            rows.extend(is_foreseen.then(|| ("try next", format!("  by estimate: {}", change.evidence))));
+        }
         rows.extend(self.missing_gib.map(|gib| ("missing", format!("about {gib} GiB a GPU"))));
         rows.extend(self.hints.iter().map(|hint| ("hint", hint.clone())));
         let mut previous = "";

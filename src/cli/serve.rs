@@ -44,7 +44,7 @@ fn climb(goal: Goal, settings: Settings, words: Vec<OsString>, format: Option<Fo
         let sinks = Sinks::new(goal == Goal::Find);
         let reporter = Reporter::full(&sinks, &settings, command.model_name(), goal == Goal::Serve);
         let around = Surroundings { settings, reporter, sinks, signals, has_served: false };
-        Ok(supervise::drive(goal, command, install, import, around).await)
+        Ok(Box::pin(supervise::drive(goal, command, install, import, around)).await)
     })?;
     let Some((record, format)) = found.zip(format) else { return Ok(code) };
     if !is_text {

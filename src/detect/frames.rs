@@ -1,6 +1,6 @@
 //! What the functions named in a traceback say about where it happened.
 
-use super::{Phase, Site};
+use super::{Phase, Sign, Site};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Frame {
@@ -13,12 +13,13 @@ enum Frame {
     WorkerLoop,
     Step,
     In(Site),
-    TrialCapture,
+    /// Proves what a quiet log has no line for.
+    Shows(Sign),
     CapacityCheck,
     PinsHostMemory,
 }
 
-use Frame::{CapacityCheck, DummySampler, Encloses, Entry, In, PinsHostMemory, Step, TrialCapture, WorkerLoop};
+use Frame::{CapacityCheck, DummySampler, Encloses, Entry, In, PinsHostMemory, Shows, Step, WorkerLoop};
 
 /// Function names without leading underscores. Where phases nest, the outer one comes first and decides.
 const FRAMES: &[(&str, Frame)] = &[
@@ -50,7 +51,10 @@ const FRAMES: &[(&str, Frame)] = &[
     ("allocate_kv_cache", Encloses(Phase::KvAllocation)),
     ("init_cache_engine", Encloses(Phase::KvAllocation)),
     ("create_engine_config", Encloses(Phase::Arguments)),
-    ("profile_cudagraph_memory", TrialCapture),
+    ("profile_cudagraph_memory", Shows(Sign::TrialCapture)),
+    ("finalize_extensible_kv_cache", Shows(Sign::Extensible)),
+    ("extend_kv_cache", Shows(Sign::Extensible)),
+    ("run_kv_cache_sizing_warmup", Shows(Sign::Extensible)),
     ("check_enough_kv_cache_memory", CapacityCheck),
     ("dummy_sampler_run", DummySampler),
     ("dummy_pooler_run", DummySampler),
@@ -116,8 +120,8 @@ impl Frames {
         self.has(Entry)
     }
 
-    pub fn are_trial_capture(self) -> bool {
-        self.has(TrialCapture)
+    pub fn signs(self) -> impl Iterator<Item = Sign> {
+        self.iter().filter_map(|frame| if let Shows(sign) = frame { Some(sign) } else { None })
     }
 
     pub fn check_capacity(self) -> bool {

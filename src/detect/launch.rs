@@ -185,7 +185,7 @@ impl Launch {
             diagnosis.is_only_a_pointer = finding.weight <= Weight::Pointer;
             diagnosis.site = finding.site;
             diagnosis.rejected_flag = finding.rejected_flag;
-            diagnosis.signs.extend(finding.frames.are_trial_capture().then_some(Sign::TrialCapture));
+            diagnosis.signs.extend(finding.frames.signs());
         }
         diagnosis
     }

@@ -101,22 +101,22 @@ pub(super) fn out_of_steps(ground: Ground, log: &Diagnosis, missing_gib: Option<
     }
 }
 
+/// The user's own setting that stands in the way, which the ladder may not raise.
+pub fn users_ceiling(typed: &Flags, cause: Cause) -> Option<String> {
+    let is_cache_fixed = typed.has(flag::CACHE_BYTES) || typed.has("num-gpu-blocks-override");
+    let setting = match typed.float(flag::SHARE) {
+        _ if cause != Cause::KvCapacity => return None,
+        _ if is_cache_fixed => "you fixed the cache size".into(),
+        Some(share) if share < 0.9 => format!("you set `--{} {share}`", flag::SHARE),
+        _ => return None,
+    };
+    Some(format!("{setting}, and the ladder never raises your values: raise it if the memory is free"))
+}
+
 fn what_would_fit(ground: Ground, log: &Diagnosis, missing_gib: Option<f64>) -> Vec<String> {
     let (facts, ladder, typed) = (ground.facts, ground.ladder, ground.setup([]));
     let lacks = |step| ladder.position(step).is_none();
-    let mut hints = Vec::new();
-    if typed.fixed_cache_gib.is_some() && log.cause == Cause::KvCapacity {
-        hints.push("you fixed the cache size, and the ladder never raises your values: make it larger".into());
-    } else if ground.typed.has(flag::SHARE)
-        && typed.share < 0.9
-        && !matches!(log.cause, Cause::GpuBusy | Cause::Weights)
-    {
-        hints.push(format!(
-            "you set `--{} {}`, and the ladder never raises your values: raise it",
-            flag::SHARE,
-            typed.share
-        ));
-    }
+    let mut hints = Vec::from_iter(users_ceiling(ground.typed, log.cause));
     if !ladder.keep.is_empty() {
         hints.push(format!(
             "let the ladder change {}",

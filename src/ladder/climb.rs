@@ -274,7 +274,8 @@ impl Climb {
         }
         match outcome {
             Ok((plan, reasons)) => {
-                self.take(plan, reasons);
+                let latest = (!self.history.is_empty()).then(|| (log.cause, evidence_of(log)));
+                self.take(plan, reasons, latest.as_ref());
                 self.launch()
             }
             Err(_) if log.cause == Cause::Other => Decision::Stop(advice::untreatable(log)),
@@ -282,19 +283,19 @@ impl Climb {
         }
     }
 
-    pub(super) fn take(&mut self, plan: Plan, reasons: Reasons) {
+    /// `occasion` stands in for the reason of a step whose need has no words of its own.
+    pub(super) fn take(&mut self, plan: Plan, reasons: Reasons, occasion: Option<&(Cause, String)>) {
         for (index, rung) in self.ladder.rungs.iter().enumerate() {
             if self.plan[index].is_some() && plan[index].is_none() && !self.banned.contains(&index) {
                 self.notes.push(format!("giving back {}: it is no longer needed", rung.name));
             }
         }
         self.reasons.retain(|index, _| plan[*index].is_some());
-        let latest = self.history.last().map(|launch| (launch.log.cause, evidence_of(&launch.log)));
         for (index, reason) in reasons {
             if !reason.1.is_empty() {
                 self.reasons.insert(index, reason);
-            } else if let Some(latest) = &latest {
-                self.reasons.entry(index).or_insert(latest.clone());
+            } else if let Some(occasion) = occasion {
+                self.reasons.entry(index).or_insert(occasion.clone());
             }
         }
         if let Some(index) = self.ladder.position(&other_model::STEP).filter(|index| self.plan[*index] != plan[*index])

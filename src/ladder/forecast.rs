@@ -1,52 +1,11 @@
-//! Where the memory goes, by estimate or by vLLM's own figures.
+//! What a launch would take, by estimate.
 
 use serde::Serialize;
 
 use super::usage::{self, CONTEXT_GIB, Point};
-use super::{Climb, Facts, beliefs};
-use crate::detect::{Cause, Diagnosis, Figure};
+use super::{Climb, Layout, beliefs};
 use crate::text::round;
 use crate::vllm::flag;
-
-/// Where one GPU's memory goes, in GiB.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-#[allow(clippy::struct_field_names, reason = "these are JSON fields")]
-pub struct Layout {
-    pub total_gib: f64,
-    pub others_gib: f64,
-    pub weights_gib: f64,
-    pub working_gib: f64,
-    pub cache_gib: f64,
-    pub spare_gib: f64,
-}
-
-impl Layout {
-    fn new(total: f64, others: f64, weights: f64, working: f64, cache: f64) -> Self {
-        let spare = total - others - weights - working - cache;
-        let [total_gib, others_gib, weights_gib, working_gib, cache_gib, spare_gib] =
-            [total, others, weights, working, cache, spare].map(|gib| round(gib.max(0.0), 2));
-        Self { total_gib, others_gib, weights_gib, working_gib, cache_gib, spare_gib }
-    }
-
-    /// From vLLM's own figures. Without a total the bar shows only what the log states.
-    pub fn measured(log: &Diagnosis, facts: &Facts, share: Option<f64>) -> Option<Self> {
-        let total = log.figure(Figure::TotalGib).or(facts.known_total_gib());
-        let others = log.others_gib().unwrap_or(facts.others_gib());
-        let held = total.zip(log.figure(Figure::FreeGib)).map(|(total, free)| total - free - others);
-        let weights = match log.figure(Figure::WeightsGib) {
-            Some(weights) => weights,
-            None if log.cause == Cause::Weights => held?,
-            None => held.map(|_| 0.0)?,
-        };
-        let is_allocated = !matches!(log.cause, Cause::KvAllocation | Cause::GpuBusy) || held.is_none();
-        let cache = log.figure(Figure::KvAvailableGib).filter(|_| is_allocated).unwrap_or(0.0).max(0.0);
-        let cache = held.map_or(cache, |held| if cache > held - weights { 0.0 } else { cache });
-        let stated = [Figure::ActivationsGib, Figure::GraphsGib].iter().filter_map(|figure| log.figure(*figure)).sum();
-        let budget = total.zip(share).filter(|(_, share)| *share < 1.0).map(|(total, share)| total * share);
-        let working = held.or(budget).map_or(stated, |used| (used - weights - cache).max(0.0));
-        Some(Self::new(total.unwrap_or(others + weights + working + cache), others, weights, working, cache))
-    }
-}
 
 /// The figures of `plan`, for the flags that the climb would launch with.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -69,7 +28,8 @@ pub struct Forecast {
 
 impl Forecast {
     pub fn layout(&self, total_gib: f64, others_gib: f64) -> Option<Layout> {
-        Some(Layout::new(total_gib, others_gib, self.weights_gib?, self.working_gib? + CONTEXT_GIB, self.cache_gib?))
+        let (weights, working) = (self.weights_gib?, self.working_gib? + CONTEXT_GIB);
+        Some(Layout::new(Some(total_gib), others_gib, Some(weights), working, self.cache_gib?))
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Each failure becomes a [`need::Need`]. The [`planner`] then starts again from the user's flags and finds the
 //! cheapest plan that meets every need so far, which is also how a step that has become needless is given back.
+//! What no log states is drawn from [`beliefs`], and a [`gauge`] scores a plan against a need under each of them.
 
 mod adopt;
 pub mod advice;
@@ -16,6 +17,7 @@ mod foresight;
 mod gauge;
 mod ground;
 mod guess;
+mod layout;
 mod need;
 mod planner;
 mod refit;
@@ -28,6 +30,7 @@ mod usage;
 pub use change::{Attempt, Change};
 pub use climb::{Climb, Decision, Ending, NEIGHBOUR_GIB, Verdict};
 pub use facts::{Card, Facts};
+pub use layout::Layout;
 pub use step::{Ladder, Rung};
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use super::blame::Launched;
 use super::planner::WORTHWHILE_GAIN;
 use super::step::Plan;
 use super::steps::raise_share;
-use crate::detect::Diagnosis;
+use crate::detect::{Cause, Diagnosis};
 use crate::text::thousands;
 
 const MOST_REFITS: u32 = 2;
@@ -45,7 +45,7 @@ impl Climb {
             return None;
         }
         better.notes.push(format!("{note}, which is worth one more launch"));
-        better.take(plan, reasons);
+        better.take(plan, reasons, Some(&(Cause::KvCapacity, note)));
         better.refits += 1;
         better.launches += 1;
         Some(better)

@@ -1,17 +1,19 @@
 //! One GPU's memory as a bar. It is plain ASCII, to read the same in a journal.
 
-use crate::ladder::forecast::Layout;
+use crate::ladder::Layout;
 
 const WIDTH: f64 = 48.0;
+/// The figures in an error are rounded, so less than this may be no process at all.
+const LEAST_OTHERS_GIB: f64 = 0.05;
 
 /// The bar, and its legend.
 pub fn lines(layout: &Layout) -> [String; 2] {
     let parts = [
-        ('x', "other processes", layout.others_gib),
-        ('#', "weights", layout.weights_gib),
-        ('+', "working", layout.working_gib),
+        ('x', "other processes", if layout.others_gib < LEAST_OTHERS_GIB { 0.0 } else { layout.others_gib }),
+        ('#', "weights", layout.weights_gib.unwrap_or(0.0)),
+        ('+', if layout.weights_gib.is_some() { "working" } else { "vLLM, not itemised" }, layout.working_gib),
         ('=', "cache", layout.cache_gib),
-        ('.', "spare", layout.spare_gib),
+        ('.', "spare", layout.spare_gib.unwrap_or(0.0)),
     ];
     let parts: Vec<_> = parts.into_iter().filter(|(.., gib)| *gib >= 0.01).collect();
     let sum: f64 = parts.iter().map(|(.., gib)| gib).sum();
@@ -21,9 +23,12 @@ pub fn lines(layout: &Layout) -> [String; 2] {
         let end = (so_far / sum * WIDTH).round() as usize;
         bar.extend(std::iter::repeat_n(*mark, end.saturating_sub(bar.len())));
     }
-    let over = sum - layout.total_gib;
-    let excess = if over > 0.05 { format!(", {over:.1} GiB over") } else { String::new() };
-    let amount = |gib: &f64| if *gib < 1.0 { format!("{gib:.2}") } else { format!("{gib:.1}") };
-    let legend: Vec<_> = parts.iter().map(|(mark, name, gib)| format!("{mark} {name} {}", amount(gib))).collect();
-    [format!("[{bar}] {} GiB{excess}", amount(&layout.total_gib)), format!(" {}", legend.join("   "))]
+    let amount = |gib: f64| if gib < 1.0 { format!("{gib:.2}") } else { format!("{gib:.1}") };
+    let whole = match layout.total_gib {
+        Some(total) if sum - total > 0.05 => format!("{} GiB, {:.1} GiB over", amount(total), sum - total),
+        Some(total) => format!("{} GiB", amount(total)),
+        None => format!("{} GiB, of a total that the log does not state", amount(sum)),
+    };
+    let legend: Vec<_> = parts.iter().map(|(mark, name, gib)| format!("{mark} {name} {}", amount(*gib))).collect();
+    [format!("[{bar}] {whole}"), format!(" {}", legend.join("   "))]
 }

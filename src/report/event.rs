@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::detect::{Cause, Figures, Phase};
-use crate::ladder::Change;
-use crate::ladder::forecast::Layout;
+use crate::ladder::{Change, Layout};
 use crate::records::Served;
 
 #[derive(Clone, Debug, Serialize)]

@@ -47,3 +47,35 @@ fn what_is_not_a_log_gets_a_clear_message() {
     }
     assert_eq!(rig.run("diagnose absent.log"), 2);
 }
+
+fn diagnosed(name: &str) -> (String, serde_json::Value) {
+    let rig = Rig::bare(LADDER);
+    fs::copy(repository(&format!("tests/fixtures/logs/{name}.log")), rig.path("vllm.log")).unwrap();
+    (rig.output("diagnose vllm.log"), rig.json("diagnose vllm.log"))
+}
+
+#[test]
+fn frames_alone_show_the_extensible_cache_where_a_lower_share_cures_no_warm_up() {
+    let (text, report) = diagnosed("warmup--v2-sizing-warmup");
+    assert_eq!(report["regime"], "extensible");
+    assert!(text.contains("try next") && !text.contains("lower_share"), "{text}");
+}
+
+#[test]
+fn the_bar_claims_only_what_the_log_states() {
+    let (text, report) = diagnosed("kv_capacity--word-wrapped");
+    assert!(
+        text.contains("27.3 GiB, of a total that the log does not state") && report["memory"]["total_gib"].is_null()
+    );
+    let (text, report) = diagnosed("unknown_oom--message-alone");
+    assert!(text.contains("+ vLLM, not itemised 23.3") && report["memory"]["weights_gib"].is_null());
+    assert!(diagnosed("other--disk-full").1["memory"].is_null());
+}
+
+#[test]
+fn advice_names_the_users_own_ceiling_and_what_is_only_an_estimate() {
+    assert!(
+        diagnosed("kv_capacity--extensible-capped-no-blocks").0.contains("you set `--gpu-memory-utilization 0.33`")
+    );
+    assert!(diagnosed("activations--v0-profile-sampler").0.contains("by estimate: "));
+}

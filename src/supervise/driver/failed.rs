@@ -45,6 +45,7 @@ impl Driver<'_> {
         let path = saved.as_ref().and_then(|saved| Some(saved.as_ref().ok()?.display().to_string()));
         let Diagnosis { cause, phase, figures, evidence, .. } = log.clone();
         let evidence = evidence.map(|evidence| evidence.text);
+        self.told_evidence.extend(evidence.clone());
         self.around.reporter.tell(Event::Failed {
             launch: launch.number,
             cause,

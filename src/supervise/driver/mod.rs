@@ -3,6 +3,7 @@
 mod failed;
 mod ready;
 
+use std::collections::HashSet;
 use std::io::ErrorKind;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
@@ -46,8 +47,17 @@ pub async fn drive(
         None => (stopped(&mut around, false), None),
         Some(boot) => {
             let attempt = boot.climb.attempt();
-            let mut driver =
-                Driver { goal, boot, around: &mut around, attempt, began, launches: 0, tried: vec![], found: None };
+            let mut driver = Driver {
+                goal,
+                boot,
+                around: &mut around,
+                told_evidence: attempt.changes.iter().map(|change| change.evidence.clone()).collect(),
+                attempt,
+                began,
+                launches: 0,
+                tried: vec![],
+                found: None,
+            };
             (driver.run().await, driver.found)
         }
     };
@@ -82,6 +92,8 @@ struct Driver<'a> {
     /// Of this boot. A relaunch after the server has served begins another.
     launches: u32,
     tried: Vec<Tried>,
+    /// A change whose evidence is not among these rests on an estimate, which must be told too.
+    told_evidence: HashSet<String>,
     found: Option<Record>,
 }
 
@@ -162,11 +174,10 @@ impl Driver<'_> {
         let is_new = |change: &&Change| {
             !self.attempt.changes.iter().any(|earlier| (&earlier.step, &earlier.args) == (&change.step, &change.args))
         };
-        let mut reasons: Vec<&String> = Vec::new();
+        let occasion = if self.launches == 0 && !self.around.has_served { "before launching" } else { "by estimate" };
         for change in attempt.changes.iter().filter(is_new) {
-            if self.launches == 0 && !self.around.has_served && !reasons.contains(&&change.evidence) {
-                reporter.note(format!("before launching: {}", change.evidence));
-                reasons.push(&change.evidence);
+            if self.told_evidence.insert(change.evidence.clone()) {
+                reporter.note(format!("{occasion}: {}", change.evidence));
             }
             reporter.tell(Event::Change(change.without_secrets()));
         }
