@@ -132,7 +132,15 @@ struct Traceback {
 }
 
 impl Reader {
-    fn read(&mut self, stream: Stream, bytes: &[u8], number: u64) {
+    /// Returns whether the line changed the diagnosis, or may be part of something that will.
+    fn read(&mut self, stream: Stream, bytes: &[u8], number: u64) -> bool {
+        let revision = self.launch.revision();
+        self.unwrap_and_read(stream, bytes, number);
+        let is_routine = |open: &Open| open.record.level == Some(Level::Routine) && open.lines == 1;
+        self.launch.revision() != revision || !self.open[stream as usize].as_ref().is_some_and(is_routine)
+    }
+
+    fn unwrap_and_read(&mut self, stream: Stream, bytes: &[u8], number: u64) {
         let text = plain_text(bytes);
         let json = text.trim_end().ends_with('}').then(|| envelope::json_record(&text)).flatten();
         match json {
@@ -145,7 +153,7 @@ impl Reader {
             // A record has a header before any JSON that it quotes.
             Some(record) if text.starts_with('{') => {
                 let inner = record.text.split(['\n', '\r']).filter(|line| !line.is_empty());
-                inner.for_each(|line| self.read(stream, line.as_bytes(), number));
+                inner.for_each(|line| self.unwrap_and_read(stream, line.as_bytes(), number));
             }
             _ => {
                 let line = self.peeler.peel(&text);

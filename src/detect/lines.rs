@@ -2,21 +2,26 @@
 
 use std::sync::LazyLock;
 
+use aho_corasick::{AhoCorasick, MatchKind};
 use memchr::{memchr_iter, memchr2, memrchr2};
-use regex::bytes::Regex;
 
 /// A longer line is read in pieces. A JSON record with its traceback fits in one.
 const LONGEST_LINE: usize = 128 * 1024;
-/// After this much text without a telling word, only lines with one are read.
+/// After this much text in which nothing mattered, only lines with a telling word are read.
 const FLOOD_BYTES: usize = 32 * 1024;
 
-/// Every message in the table has one of these. Few and long enough for a vectorised search.
-static TELLING: LazyLock<Regex> = LazyLock::new(|| {
-    let words = "rror|ERROR|CRITICAL|xception|Traceback|File \"|emory|OOM|oom-|illed|ailed|died|nterrupt|\
-                 version|non-default|Initializ|oading|load model|model len|_len|batched_tokens|architecture|ache size|\
-                 ncoder cache|concurrency|blocks|compile|Dynamo|warm|aptur|init engine|Starting vLLM|tartup|reempt|\
-                 hutdown|xtensible|Falling|ffload|Started|exited|usage: vllm|vllm-ladder: ";
-    Regex::new(words).expect("fixed words")
+/// Every message in the table has one of these. The vectorised search takes up to 64, and is fastest from 4 bytes each.
+#[rustfmt::skip]
+const TELLING_WORDS: &[&str] = &[
+    "rror", "ERROR", "CRITICAL", "xception", "Traceback", "File \"", "emory", " OOM", "OOMK", "oom-", "illed", "ailed",
+    "died", "nterrupt", "version", "non-default", "Initializ", "oading", "load model", "model len", "_len",
+    "batched_tokens", "architecture", "ache size", "ncoder cache", "concurrency", "blocks", "compile", "Dynamo", "warm",
+    "aptur", "init engine", "Starting vLLM", "tartup", "reempt", "hutdown", "xtensible", "Falling", "ffload", "Started",
+    "exited", "usage: vllm", "vllm-ladder: ",
+];
+
+static TELLING: LazyLock<AhoCorasick> = LazyLock::new(|| {
+    AhoCorasick::builder().match_kind(MatchKind::LeftmostFirst).build(TELLING_WORDS).expect("fixed words")
 });
 
 #[derive(Default)]
@@ -33,10 +38,11 @@ impl Lines {
         Self { reads_all, ..Self::default() }
     }
 
-    /// Calls `each` with every complete line and its number. Progress bars end theirs with `\r`.
-    pub fn feed(&mut self, mut bytes: &[u8], each: &mut impl FnMut(&[u8], u64)) {
+    /// Calls `each` with every complete line and its number, to learn whether it mattered. Progress bars end their
+    /// lines with `\r`.
+    pub fn feed(&mut self, mut bytes: &[u8], each: &mut impl FnMut(&[u8], u64) -> bool) {
         while !bytes.is_empty() {
-            if self.partial.is_empty() && self.is_flooded() {
+            if self.partial.is_empty() && self.is_flooded() && memchr2(b'\n', b'\r', bytes).is_some() {
                 let telling = TELLING.find(bytes).map_or(bytes.len(), |word| word.start());
                 let dull = memrchr2(b'\n', b'\r', &bytes[..telling]).map_or(0, |end| end + 1);
                 self.newlines += memchr_iter(b'\n', &bytes[..dull]).count() as u64;
@@ -54,15 +60,13 @@ impl Lines {
     }
 
     /// Hands over a line that has no end yet.
-    pub fn finish(&mut self, each: &mut impl FnMut(&[u8], u64)) {
+    pub fn finish(&mut self, each: &mut impl FnMut(&[u8], u64) -> bool) {
         if self.partial.is_empty() {
             return;
         }
-        let is_telling = TELLING.is_match(&self.partial);
-        if is_telling || !self.is_flooded() {
-            each(&self.partial, self.newlines + 1);
-        }
-        self.dull_bytes = if is_telling { 0 } else { self.dull_bytes.saturating_add(self.partial.len()) };
+        let is_telling = TELLING.find(&self.partial).is_some();
+        let matters = (is_telling || !self.is_flooded()) && each(&self.partial, self.newlines + 1);
+        self.dull_bytes = if is_telling && matters { 0 } else { self.dull_bytes.saturating_add(self.partial.len()) };
         self.partial.clear();
     }
 

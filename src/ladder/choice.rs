@@ -86,15 +86,14 @@ impl Climb {
             && !self.facts.seen.refuses_auto
             && next.setup.is_chunked
             && self.ladder.min_concurrency <= 1.0
-            && self.ladder.rungs[index].treats(Cause::KvCapacity)
-            && !ground.moves(index).is_empty();
+            && self.ladder.rungs[index].treats(Cause::KvCapacity);
         // Where the context is dearer than a step that is left, vLLM must not spend it first.
         let is_next_in_order = plan[index].is_some()
             || (0..index).all(|earlier| {
                 !self.ladder.rungs[earlier].treats(Cause::KvCapacity)
                     || self.ladder.rungs[earlier].step.flags.is_empty()
             });
-        (is_wanted && is_allowed && is_next_in_order && !is_pinned).then(|| {
+        (is_wanted && is_allowed && is_next_in_order && !is_pinned && !ground.moves(index).is_empty()).then(|| {
             let mut plan = plan.clone();
             plan[index] = Some(Move::flag(flag::CONTEXT, "auto"));
             plan

@@ -48,9 +48,12 @@ impl<'a> Planner<'a> {
         is_banned: impl Fn(usize) -> bool,
     ) -> Self {
         let rungs = 0..ground.ladder.rungs.len();
-        let moves: Vec<_> =
-            rungs.clone().map(|index| if is_banned(index) { vec![] } else { ground.moves(index) }).collect();
+        let needs: Vec<_> = needs.into_iter().collect();
         let is_mandatory = |index: usize| ground.with_scope(index, ground.ladder.rungs[index].step.is_mandatory);
+        // Listing every move is the slowest thing that could precede a first launch.
+        let is_idle = |index: usize| is_banned(index) || needs.is_empty() && !is_mandatory(index);
+        let moves: Vec<_> =
+            rungs.clone().map(|index| if is_idle(index) { vec![] } else { ground.moves(index) }).collect();
         let lowest = rungs.map(|index| usize::from(!moves[index].is_empty() && is_mandatory(index))).collect();
         let mut planner = Self { ground, moves, lowest, demands: vec![] };
         for need in needs {

@@ -16,7 +16,7 @@ use std::time::Duration;
 pub use event::{Event, Tried};
 pub use files::write_termination_log;
 pub use sentences::{describe_change, printable};
-pub use sink::Sinks;
+pub use sink::{Sink, Sinks};
 
 use crate::config::Settings;
 

@@ -1,16 +1,21 @@
 //! Our standard output and error, shared between vLLM's bytes and our own lines.
 
+use std::io::PipeReader;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, write};
+use rustix::io::{Errno, ioctl_fionread, read, retry_on_intr, write};
+use rustix::pipe::{SpliceFlags, tee};
 use rustix::stdio::{stderr, stdout};
 
 /// How long one of our lines waits for vLLM to finish its own.
 const LINE_PATIENCE: Duration = Duration::from_millis(100);
+/// Less is copied: each linked page fills a slot of the reader's pipe, however little it holds.
+const BACKLOG_BYTES: u64 = 64 * 1024;
 
 #[derive(Default)]
 struct Cursor {
@@ -48,14 +53,26 @@ impl Sinks {
 }
 
 impl Sink {
-    /// Blocks for as long as the reader does.
-    pub fn relay(&self, bytes: &[u8]) {
+    /// Passes on what waits in `pipe` and returns it; `None` at the pipe's end. Blocks for as long as our reader does.
+    pub fn relay(&self, pipe: &PipeReader, most_bytes: usize) -> Option<Vec<u8>> {
         let mut is_mid_line = self.cursor.is_mid_line.lock().unwrap_or_else(PoisonError::into_inner);
-        self.write_all(bytes);
-        let was_mid_line = std::mem::replace(&mut *is_mid_line, !bytes.ends_with(b"\n"));
+        let linked = self.link(pipe, most_bytes);
+        let mut chunk = Vec::with_capacity(if linked > 0 { linked } else { most_bytes });
+        retry_on_intr(|| read(pipe, spare_capacity(&mut chunk))).ok().filter(|count| *count > 0)?;
+        self.write_all(chunk.get(linked..).unwrap_or_default());
+        let was_mid_line = std::mem::replace(&mut *is_mid_line, !chunk.ends_with(b"\n"));
         if was_mid_line && !*is_mid_line {
             self.cursor.line_ended.notify_all();
         }
+        Some(chunk)
+    }
+
+    /// Where our output is a pipe too, hands it a backlog's pages without a copy. Returns how many bytes they hold.
+    fn link(&self, pipe: &PipeReader, most_bytes: usize) -> usize {
+        let is_backlog = ioctl_fionread(pipe).is_ok_and(|waiting| waiting >= BACKLOG_BYTES);
+        let linked = if is_backlog { tee(pipe, self.fd, most_bytes, SpliceFlags::empty()).unwrap_or(0) } else { 0 };
+        self.written.fetch_add(linked as u64, Ordering::Relaxed);
+        linked
     }
 
     /// Writes whole lines, never in the middle of a progress bar.

@@ -1,22 +1,26 @@
 //! Passes vLLM's output on, byte for byte, and shows it to the detector on the way.
 //!
-//! Each stream has a thread that blocks on its reader, so a slow reader slows vLLM and never the runtime.
+//! Each stream has a thread that blocks on its reader, so a slow reader slows vLLM and never the runtime. The detector
+//! has one too, so that reading the log takes no time from passing it on.
 
-use std::io::{self, ErrorKind, PipeReader, Read};
+use std::io::{self, PipeReader};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::sync_channel;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::Builder;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{ioctl_fionread, retry_on_intr};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::transcript::Transcript;
 use crate::detect::{Detector, Stream, UserPattern};
-use crate::report::Sinks;
+use crate::report::{Sink, Sinks};
 
-const CHUNK_BYTES: usize = 256 * 1024;
+const CHUNK_BYTES: usize = 128 * 1024;
 
 pub struct Observed {
     pub detector: Detector,
@@ -24,57 +28,59 @@ pub struct Observed {
     last_output: Instant,
 }
 
-struct Pipe {
-    reader: PipeReader,
-    /// Whether a chunk has left the pipe and not yet reached our reader.
-    is_busy: AtomicBool,
-}
-
 pub struct Relay {
     observed: Mutex<Observed>,
-    pipes: [Pipe; 2],
+    pipes: [PipeReader; 2],
+    /// Those that have left a pipe, and have not yet reached both our reader and the detector.
+    chunks_under_way: AtomicUsize,
     /// Fires when the diagnosis may have changed.
     pub news: Notify,
 }
 
 impl Relay {
     pub fn start(readers: [PipeReader; 2], sinks: &Sinks, patterns: &[UserPattern]) -> io::Result<Arc<Self>> {
+        for pipe in &readers {
+            // Fewer, larger reads; and vLLM keeps writing while we pass a chunk on.
+            let _ = rustix::pipe::fcntl_setpipe_size(pipe, 8 * CHUNK_BYTES);
+        }
         let observed = Observed {
             detector: Detector::live(patterns),
             transcript: Transcript::default(),
             last_output: Instant::now(),
         };
-        let pipes = readers.map(|reader| Pipe { reader, is_busy: AtomicBool::new(false) });
-        let relay = Arc::new(Self { observed: Mutex::new(observed), pipes, news: Notify::new() });
+        let relay = Arc::new(Self {
+            observed: Mutex::new(observed),
+            pipes: readers,
+            chunks_under_way: AtomicUsize::new(0),
+            news: Notify::new(),
+        });
+        let (sender, chunks) = sync_channel::<(Stream, Vec<u8>)>(1);
+        let reading = relay.clone();
+        Builder::new().name("detect".into()).spawn(move || {
+            for (stream, chunk) in chunks {
+                reading.observe(stream, &chunk);
+                reading.chunks_under_way.fetch_sub(1, Ordering::SeqCst);
+            }
+        })?;
         for (stream, sink) in [(Stream::Stdout, sinks.out.clone()), (Stream::Stderr, sinks.err.clone())] {
-            let relay = relay.clone();
-            std::thread::Builder::new()
-                .name("relay".into())
-                .spawn(move || relay.pump(stream, |bytes| sink.relay(bytes)))?;
+            let (relay, sender) = (relay.clone(), sender.clone());
+            Builder::new().name("relay".into()).spawn(move || {
+                while let Some(chunk) = relay.pass_on(stream, &sink) {
+                    let _ = sender.send((stream, chunk));
+                }
+            })?;
         }
         Ok(relay)
     }
 
-    fn pump(&self, stream: Stream, write: impl Fn(&[u8])) {
+    /// Returns the chunk that it passed on, or `None` once the pipe has closed.
+    fn pass_on(&self, stream: Stream, sink: &Sink) -> Option<Vec<u8>> {
         let pipe = &self.pipes[stream as usize];
-        // Fewer, larger reads; and vLLM keeps writing while we look at a chunk.
-        let _ = rustix::pipe::fcntl_setpipe_size(&pipe.reader, 4 * CHUNK_BYTES);
-        let mut buffer = vec![0; CHUNK_BYTES];
-        loop {
-            pipe.is_busy.store(false, Ordering::SeqCst);
-            if poll(&mut [PollFd::new(&pipe.reader, PollFlags::IN)], None) == Err(rustix::io::Errno::INTR) {
-                continue;
-            }
-            pipe.is_busy.store(true, Ordering::SeqCst);
-            match (&pipe.reader).read(&mut buffer) {
-                Ok(count @ 1..) => {
-                    write(&buffer[..count]);
-                    self.observe(stream, &buffer[..count]);
-                }
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                _ => return pipe.is_busy.store(false, Ordering::SeqCst),
-            }
-        }
+        let _ = retry_on_intr(|| poll(&mut [PollFd::new(pipe, PollFlags::IN)], None));
+        self.chunks_under_way.fetch_add(1, Ordering::SeqCst);
+        let chunk = sink.relay(pipe, CHUNK_BYTES);
+        self.chunks_under_way.fetch_sub(usize::from(chunk.is_none()), Ordering::SeqCst);
+        chunk
     }
 
     fn observe(&self, stream: Stream, bytes: &[u8]) {
@@ -101,9 +107,8 @@ impl Relay {
     }
 
     fn is_drained(&self) -> bool {
-        self.pipes.iter().all(|pipe| {
-            rustix::io::ioctl_fionread(&pipe.reader).unwrap_or(0) == 0 && !pipe.is_busy.load(Ordering::SeqCst)
-        })
+        self.pipes.iter().all(|pipe| ioctl_fionread(pipe).unwrap_or(0) == 0)
+            && self.chunks_under_way.load(Ordering::SeqCst) == 0
     }
 
     /// Returns when all that vLLM has written so far is passed on. It does not wait for the pipes to close.

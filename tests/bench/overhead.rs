@@ -27,7 +27,9 @@ fn main() {
     first_spawn();
     relaunch();
     plan();
-    diagnose();
+    diagnose("1 GB of a serving log", &flood_block(Flood::Lines), GB);
+    let failure = include_bytes!("../fixtures/real-logs/0.35.0/kv-too-small.stdout");
+    diagnose("100 MB of failed starts", failure, GB / 10);
 }
 
 fn median(runs: usize, mut measure: impl FnMut() -> f64) -> f64 {
@@ -45,7 +47,7 @@ fn seconds(work: impl FnOnce()) -> f64 {
 /// Both ways, the stand-in's output ends in a pipe that another `cat` empties.
 fn relay(kind: Flood, name: &str) {
     let rig = Rig::new(LADDER, &World::roomy().fault(Fault::Floods(kind, GB)));
-    let mut peaks = [0.0_f64; 2];
+    let mut peak = 0.0_f64;
     let mut time = |is_ladder: bool| {
         let (reader, writer) = std::io::pipe().unwrap();
         let mut sink = Command::new("cat").stdin(reader).stdout(Stdio::null()).spawn().unwrap();
@@ -56,16 +58,17 @@ fn relay(kind: Flood, name: &str) {
         let taken = seconds(|| drop(rig.await_journal("flooded", 1)));
         if is_ladder {
             testkit::wait_until("it serves", || !rig.events("ready").is_empty());
-            let pids = [running.child.id(), children(running.child.id())[0]];
-            peaks = [0, 1].map(|index| peaks[index].max(peak_memory_mib(pids[index])));
+            // The rest of the keeper's memory is the same program's code, in the same pages.
+            let keeper = status(children(running.child.id())[0], "RssAnon").unwrap() as f64 / 1024.0;
+            peak = peak.max(peak_memory_mib(running.child.id()) + keeper);
         }
         rig.kill_all();
         sink.wait().unwrap();
         taken
     };
-    let (cat, ladder) = (median(5, || time(false)), median(5, || time(true)));
-    println!("| Relaying 1 GB, {name} | {ladder:.2} s, {:.2} times `cat` | 1.5 times |", ladder / cat);
-    println!("| Peak memory meanwhile | {:.1} MiB, and {:.1} MiB for the keeper | 15 MiB |", peaks[0], peaks[1]);
+    // In turns, because a machine's speed drifts.
+    let ratio = median(9, || time(true) / time(false));
+    println!("| Relaying 1 GB, {name} | {ratio:.2} times `cat`, in {peak:.1} MiB | 1.5 times, 15 MiB |");
 }
 
 fn byte_for_byte() {
@@ -116,9 +119,9 @@ fn first_spawn() {
         rig.kill_all();
         taken * 1000.0
     };
-    let alone = median(41, || until_first_line(rig.program(rig.path("venv/bin/vllm"))));
-    let ours = median(41, || until_first_line(rig.program(LADDER)));
-    println!("| Added before vLLM's first line, without NVML | {:.1} ms | 20 ms |", ours - alone);
+    let vllm = rig.path("venv/bin/vllm");
+    let added = median(41, || until_first_line(rig.program(LADDER)) - until_first_line(rig.program(&vllm)));
+    println!("| Added before vLLM's first line, without NVML | {added:.1} ms | 20 ms |");
 }
 
 fn relaunch() {
@@ -156,13 +159,13 @@ fn plan() {
     println!("| `plan` on 200 shards with 20,000 tensors | {:.0} ms | 100 ms |", taken * 1000.0);
 }
 
-fn diagnose() {
+fn diagnose(name: &str, block: &[u8], bytes: u64) {
     let rig = Rig::bare(LADDER);
     let mut child = rig.command("diagnose").stdin(Stdio::piped()).spawn().unwrap();
-    let (block, mut input) = (flood_block(Flood::Lines), child.stdin.take().unwrap());
-    let taken = seconds(|| (0..GB / block.len() as u64).for_each(|_| input.write_all(&block).unwrap()));
+    let mut input = child.stdin.take().unwrap();
+    let taken = seconds(|| (0..bytes / block.len() as u64).for_each(|_| input.write_all(block).unwrap()));
     let peak = peak_memory_mib(child.id());
     drop(input);
     assert!(child.wait().unwrap().success());
-    println!("| `diagnose` on 1 GB | {peak:.1} MiB, in {taken:.1} s | 20 MiB |");
+    println!("| `diagnose` on {name} | {peak:.1} MiB, in {taken:.1} s | 20 MiB |");
 }

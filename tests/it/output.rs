@@ -10,14 +10,17 @@ use testkit::{Fault, World, wait_until};
 
 use crate::rig;
 
+fn holds_flood(output: &[u8], kind: Flood, bytes: usize) -> bool {
+    let block = flood_block(kind);
+    memchr::memmem::find(output, &block.repeat(bytes.div_ceil(block.len()))).is_some()
+}
+
 #[test]
 fn vllms_bytes_arrive_unchanged_on_their_own_stream() {
     for kind in [Flood::Lines, Flood::OneLine, Flood::Binary] {
         let rig = rig(&World::roomy().fault(Fault::Floods(kind, 1 << 20)));
         assert_eq!(rig.serve("serve MODEL").stop(), 0);
-        let block = flood_block(kind);
-        let flood = block.repeat((1_usize << 20).div_ceil(block.len()));
-        assert!(memchr::memmem::find(&std::fs::read(rig.path("stdout")).unwrap(), &flood).is_some());
+        assert!(holds_flood(&std::fs::read(rig.path("stdout")).unwrap(), kind, 1 << 20));
         assert!(!rig.read("stdout").contains("vllm-ladder"));
         assert!(rig.read("stderr").contains("0/1 [00:00<?, ?it/s]\rLoading safetensors"));
     }
@@ -47,7 +50,7 @@ fn a_closed_reader_or_a_full_disk_does_not_stop_the_climb() {
 
 #[test]
 fn a_slow_reader_holds_vllm_back_and_loses_nothing() {
-    let rig = rig(&World::roomy().fault(Fault::Floods(Flood::OneLine, 16 << 20)));
+    let rig = rig(&World::roomy().fault(Fault::Floods(Flood::Lines, 16 << 20)));
     let (mut reader, writer) = std::io::pipe().unwrap();
     let mut running = rig.spawn(rig.command("serve MODEL").stdout(writer));
     let mut read = vec![0; 4 << 20];
@@ -56,7 +59,7 @@ fn a_slow_reader_holds_vllm_back_and_loses_nothing() {
     let rest = std::thread::spawn(move || reader.read_to_end(&mut read).map(|_| read).unwrap());
     running.await_event("ready", 1);
     assert_eq!(running.stop(), 0);
-    assert!(memchr::memmem::find(&rest.join().unwrap(), &vec![b'x'; 16 << 20]).is_some());
+    assert!(holds_flood(&rest.join().unwrap(), Flood::Lines, 16 << 20));
 }
 
 #[test]
