@@ -7,7 +7,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, test_kill_process_group, waitpid};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
@@ -98,6 +98,12 @@ impl Tree {
             if self.status.is_some() {
                 self.next_report().await;
             }
+        }
+        // Its socket closes a moment before it can be reaped.
+        while Pid::from_raw(self.keeper)
+            .is_some_and(|keeper| matches!(waitpid(Some(keeper), WaitOptions::NOHANG), Ok(None)))
+        {
+            tokio::time::sleep(Duration::from_millis(1)).await;
         }
         // Only a keeper that was itself killed leaves anything. We are a subreaper too, so zombies do not linger.
         while let Some(group) = self.leader.filter(|group| test_kill_process_group(*group).is_ok()) {

@@ -19,9 +19,10 @@ fn main() {
     let (boots, seed): (u64, u64) = (setting("SOAK_BOOTS", 1000), setting("SOAK_SEED", 1));
     // Whatever vllm-ladder fails to reap comes to us, where it can be counted.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).unwrap();
+    let one_launch = holdings_of_one_launch();
     let mut endings = BTreeMap::<_, u32>::new();
     for boot in 0..boots {
-        let outcome = std::panic::catch_unwind(|| one_boot(&mut Rng::with_seed(seed * 1_000_000 + boot)));
+        let outcome = std::panic::catch_unwind(|| one_boot(&mut Rng::with_seed(seed * 1_000_000 + boot), one_launch));
         *endings.entry(outcome.unwrap_or_else(|_| panic!("boot {boot} of seed {seed} went wrong"))).or_default() += 1;
     }
     println!("{boots} boots, seed {seed}: no process, zombie or descriptor left, no hang and no wrong exit code.");
@@ -52,7 +53,7 @@ fn draw(random: &mut Rng) -> (World, Option<i32>) {
     (world, code)
 }
 
-fn one_boot(random: &mut Rng) -> &'static str {
+fn one_boot(random: &mut Rng, one_launch: (usize, usize)) -> &'static str {
     let (world, own_code) = draw(random);
     let rig = if random.bool() { Rig::new(LADDER, &world) } else { Rig::informed(LADDER, &world) };
     let stall = if own_code == Some(70) { "400ms" } else { "1m" };
@@ -88,7 +89,7 @@ fn one_boot(random: &mut Rng) -> &'static str {
         }
         (_, None) => {
             running.await_event("ready", 1);
-            assert_nothing_is_left_of_earlier_launches(&running);
+            wait_until("nothing is left of earlier launches", || holdings(&running) == one_launch);
             let victim = rig.journal(["launch", "engine"][random.usize(..2)]).pop().unwrap();
             send_signal(victim["pid"].as_u64().unwrap() as u32, SIGKILL);
             assert_eq!(running.wait(), 70, "{}", rig.told());
@@ -99,14 +100,18 @@ fn one_boot(random: &mut Rng) -> &'static str {
     ending
 }
 
-/// One launch has two pipes and one keeper.
-fn assert_nothing_is_left_of_earlier_launches(running: &Running) {
+/// Its descriptors and its children.
+fn holdings(running: &Running) -> (usize, usize) {
     let pid = running.child.id();
-    let open = |kind: &str| {
-        let links =
-            std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().filter_map(|fd| fd.ok()?.path().read_link().ok());
-        links.filter(|link| link.to_string_lossy().starts_with(kind)).collect::<std::collections::BTreeSet<_>>().len()
-    };
-    // Two of the sockets are the runtime's own, for signals.
-    wait_until("it holds one launch", || (open("pipe:"), open("socket:"), children(pid).len()) == (2, 3, 1));
+    (std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(), children(pid).len())
+}
+
+/// What a boot holds when its first launch serves. After a climb it must hold no more.
+fn holdings_of_one_launch() -> (usize, usize) {
+    let rig = Rig::new(LADDER, &World::roomy());
+    let running = rig.serve("serve MODEL");
+    // Writing an event opens its file for a moment.
+    let least = (0..100).map(|_| holdings(&running)).min().unwrap();
+    assert_eq!(running.stop(), 0);
+    least
 }
