@@ -64,7 +64,7 @@ fn main() {
         columns.push((name, cases.iter().map(|case| baseline(&case.deployment, index)).collect()));
     }
     columns.push(("ladder, logs alone", in_parallel(&cases, |case| climb(&case.deployment, Rig::new))));
-    columns.push(("ladder, NVML and config", in_parallel(&cases, |case| climb(&case.deployment, Rig::informed))));
+    columns.push(("ladder, with the host", in_parallel(&cases, |case| climb(&case.deployment, Rig::informed))));
 
     let figures: Vec<_> = columns.iter().map(|(name, outcomes)| figures(name, &cases, outcomes)).collect();
     println!(
