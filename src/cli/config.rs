@@ -23,6 +23,9 @@ fn check(matches: &ArgMatches) -> Result<u8> {
     let name =
         name.ok_or_else(|| Error::usage("no ladder file to check").hint("run `vllm-ladder config check FILE`"))?;
     let Settings { ladder, patterns, .. } = Settings::new(inputs::ladder_file(name)?);
+    if ladder.rungs.is_empty() {
+        super::tell("warning: with no steps nothing is rescued; leave out `steps` for the default ones");
+    }
     let list = |names: Vec<&str>| if names.is_empty() { "none".into() } else { names.join(", ") };
     super::print(&format!(
         "{name} is valid\n  steps: {}\n  context floor: {} tokens\n  kept flags: {}\n  launches: at most {}\n  patterns: {}\n",

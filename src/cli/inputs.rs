@@ -16,7 +16,15 @@ use crate::{text, yaml};
 
 pub fn settings(command: &str, matches: &ArgMatches) -> Result<Settings> {
     let given = given(command, matches)?;
-    Ok(Settings::new(ladder_file(given.text("config").unwrap_or("default"))?.under(given)))
+    let mut values = ladder_file(given.text("config").unwrap_or("default"))?.under(given);
+    // No shell expands the tilde in a file, a unit or `--option=~/x`.
+    for option in OPTIONS.iter().filter(|option| ["FILE", "DIR"].contains(&option.value_name)) {
+        let below_home = values.text(option.field.name).and_then(|path| path.strip_prefix("~/"));
+        if let Some((home, path)) = std::env::home_dir().zip(below_home) {
+            values.0.insert(option.field.name.into(), home.join(path).to_string_lossy().into());
+        }
+    }
+    Ok(Settings::new(values))
 }
 
 /// Options over variables. A variable that this command has no use for is ignored, so one environment suits all.
@@ -79,13 +87,15 @@ pub fn ladder_file(name: &str) -> Result<Values> {
     file::parse(name, &bytes).map_err(Error::usage)
 }
 
-/// vLLM's arguments. With none at all, an export supplies them.
+/// vLLM's arguments. Where they name no model, they go on top of an export's.
 pub fn command(words: Vec<OsString>, settings: &Settings) -> Result<(Command, Option<Import>)> {
     let import = settings.from.as_deref().map(Import::read).transpose()?;
-    let command = match &import {
-        Some(import) if words.is_empty() => Command::new(import.command()?),
-        _ => Command::new(words),
-    };
+    let mut command = Command::new(words);
+    if let Some(import) =
+        import.as_ref().filter(|_| command.flags().model().is_none() && command.config_path().is_none())
+    {
+        command = Command::new(import.command()?).with(&command.text_words());
+    }
     let Some(path) = command.config_path().map(Path::new) else { return Ok((command, import)) };
     let expanded = match path.extension().and_then(|extension| extension.to_str()) {
         Some("yaml" | "yml") => files::read(path, yaml::MOST_BYTES)

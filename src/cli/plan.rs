@@ -58,6 +58,7 @@ impl Plan {
         let (attempt, forecast) = (climb.attempt(), climb.forecast());
         let verdict = match forecast.has_room {
             _ if refusal.is_some() => "does_not_fit",
+            _ if forecast.refusal.is_some() => "unknown",
             _ if !attempt.changes.is_empty() => "needs_changes",
             Some(true) => "fits",
             Some(false) => "needs_changes",
@@ -115,7 +116,7 @@ impl Plan {
             "figures": self.forecast,
             "certain": certain,
             "estimated": estimated,
-            "reason": refusal.map(|refusal| &refusal.reason),
+            "reason": refusal.map(|refusal| &refusal.reason).or(self.forecast.refusal.as_ref()),
             "missing_gib": refusal.and_then(|refusal| refusal.missing_gib),
             "hints": refusal.map_or(&[][..], |refusal| &refusal.hints),
         });
@@ -134,7 +135,8 @@ impl Plan {
             "vLLM:           {}",
             self.version.as_deref().unwrap_or("release unknown, so its defaults are assumed")
         ));
-        lines.push(format!("verdict:        {} ({})", self.verdict, self.explanation()));
+        let doubt = self.forecast.refusal.as_ref().map(|why| format!("vLLM is likely to refuse it: {why}"));
+        lines.push(format!("verdict:        {} ({})", self.verdict, doubt.as_deref().unwrap_or(self.explanation())));
         if let Some(refusal) = &self.refusal {
             lines.extend(
                 refusal

@@ -152,6 +152,8 @@ pub enum Sign {
     Killed,
     KilledByKernel,
     PortTaken,
+    /// The disk, the network or a file failed, which no flag of ours can cause.
+    Surroundings,
     FlashInferWorkspace,
     AboutToListen,
     Preempted,

@@ -180,7 +180,14 @@ impl Reader {
             self.launch.read_own_line(own);
         }
         let has_header = line.level.is_some() || !line.process.is_empty();
-        if let Some(mut open) = self.open[stream as usize].take().filter(|open| !has_header && continues(open, &new)) {
+        // A narrow terminal can cut a line right behind its header.
+        let cut = self.open[stream as usize].as_ref().filter(|open| open.width == self.wrap_width && open.width > 0);
+        if let Some(open) = cut.filter(|_| !has_header) {
+            new.process.clone_from(&open.process);
+        }
+        if let Some(mut open) =
+            self.open[stream as usize].take().filter(|open| !has_header && continues(open, &new, self.wrap_width))
+        {
             // A bare line may be the rest of a routine record, or a library's dying words after it.
             let stands_alone =
                 !open.is_quotation && open.record.level == Some(Level::Routine) && self.interpret(&new, "");
@@ -269,7 +276,7 @@ fn is_quotation(body: &str) -> bool {
     starts.iter().any(|start| body.starts_with(start))
 }
 
-fn continues(open: &Open, new: &Open) -> bool {
+fn continues(open: &Open, new: &Open, wrap_width: usize) -> bool {
     let text = new.record.text.as_str();
     let starts_anew = [
         "Traceback ",
@@ -292,9 +299,11 @@ fn continues(open: &Open, new: &Open) -> bool {
     let ends_frame = function_name(&String::from_utf8_lossy(&open.record.squeezed))
         .is_some_and(|name| !name.is_empty())
         && text.contains([' ', '(']);
+    let ends_inside_name =
+        open.width == wrap_width && !open.record.is_indented && !open.record.text.contains([' ', ':']);
     has_room
         && !(starts_anew || new.is_quotation || new.record.is_indented || ends_frame)
-        && !(new.record.is_exception || is_bar(text) || is_bar(&open.record.text))
+        && !(new.record.is_exception && !ends_inside_name || is_bar(text) || is_bar(&open.record.text))
         && !open.record.text.ends_with("last):")
 }
 

@@ -153,15 +153,22 @@ impl Launch {
 
     fn begins_another_launch(&self, record: &Record, matches: &[Match]) -> bool {
         let has_ended = self.state.has_last_word || self.state.progress.shows(Sign::ShuttingDown);
+        // The last word is on standard error, and can overtake the error that explains it.
+        let is_explained =
+            self.state.has_last_word && self.state.finding.as_ref().is_some_and(|found| found.weight > Weight::Pointer);
+        let is_import_error = ["ModuleNotFoundError", "ImportError"].iter().any(|name| record.text.starts_with(name));
+        if is_explained && is_import_error && record.level.is_none() {
+            return true;
+        }
         // At WARNING level a launch has no banner, so its first words are a bar or its own failure.
-        let fails_anew = self.state.has_last_word && record.text.starts_with("EngineCore failed to start");
+        let fails_anew = is_explained && record.text.starts_with("EngineCore failed to start");
         matches.iter().map(Match::message).any(|message| match (message.role, message.phase) {
             (Role::Banner, _) => self.state.finding.is_some() || self.phase() > Phase::Device,
             (Role::Note, Some(Phase::Device)) => has_ended || self.phase() == Phase::Serving,
-            (Role::Note, Some(phase)) => self.state.has_last_word && phase != Phase::Serving,
+            (Role::Note, Some(phase)) => is_explained && phase != Phase::Serving,
             (Role::Pointer, _) => fails_anew,
             (Role::Failure(Failure::Oom | Failure::Named(_)), _) => {
-                self.state.has_last_word && record.is_exception && !record.text.contains("Worker failed")
+                is_explained && record.is_exception && !record.text.contains("Worker failed")
             }
             _ => false,
         })

@@ -200,6 +200,7 @@ const MESSAGES: &[Message] = &[
 
     // Failures that libraries word.
     failure(Failure::Unrelated, r"Address already in use").sign(Sign::PortTaken),
+    failure(Failure::Unrelated, r"No space left on device|Disk quota exceeded|^[\w.]*(Connect(ion)?|ReadTimeout|HTTP|Safetensor)\w*Error|valid model identifier|Repository Not Found").sign(Sign::Surroundings),
     failure(Failure::Unrelated, r"Buffer overflow when allocating memory for").sign(Sign::FlashInferWorkspace),
     failure(Failure::Unrelated, r"out of resource: shared memory|Workspace is locked|^vllm (serve)?: error:|Segmentation fault|terminate called after"),
     row(Role::OomWarning, r"NCCL WARN .*out of memory|Cuda failure .*'out of memory'").sign(Sign::NcclOom),

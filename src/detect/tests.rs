@@ -77,7 +77,7 @@ fn labelled_logs_come_out_as_labelled() {
 
 #[test]
 fn labels_survive_a_terminal_that_cuts_lines_at_its_width() {
-    for width in [120, 200] {
+    for width in [60, 80, 100, 120, 200] {
         let cut = |line: &str| {
             line.chars().collect::<Vec<_>>().chunks(width).map(String::from_iter).collect::<Vec<_>>().join("\n")
         };
@@ -220,6 +220,7 @@ fn each_wording_has_its_cause() {
             Cause::Other,
         ),
         ("load_model", "OSError: bigscience/BLOOM has no room for zoom", Cause::Other),
+        ("load_model", "OSError: acme/OutOfMemory-bot is not a valid model identifier", Cause::Other),
         ("init_device", "RuntimeError: NCCL error: unhandled cuda error", Cause::Other),
         ("f", "vendor.AllocError: accelerator ran OUT OF MEMORY", Cause::UnknownOom),
         ("f", "RuntimeError: not enough device memory for the arena", Cause::UnknownOom),
@@ -249,6 +250,18 @@ fn each_wording_has_its_cause() {
     }
     let nccl = "node:1:1 [0] alloc.h:1 NCCL WARN Cuda failure 2 'out of memory'\n".to_owned() + &frames("profile_run");
     assert_eq!(diagnose(nccl + "RuntimeError: NCCL error: unhandled cuda error").cause, Cause::Activations);
+}
+
+#[test]
+fn a_last_word_ends_a_launch_only_once_its_failure_is_explained() {
+    let last_word = "RuntimeError: Engine core initialization failed. See root cause above.\n";
+    let error =
+        format!("ERROR 01-02 03:04:05 [a.py:1] EngineCore failed to start.\nERROR 01-02 03:04:05 [a.py:1] {OOM}\n");
+    let start = "INFO 01-02 03:04:05 [a.py:1] vLLM API server version 0.11.2\nINFO 01-02 03:04:05 [a.py:1] Starting to load model m\n";
+    let overtaken = diagnose([start, last_word, &error].concat());
+    assert_eq!((overtaken.cause, overtaken.version.as_deref()), (Cause::Weights, Some("0.11.2")));
+    let broken_install = "ModuleNotFoundError: No module named 'vllm'";
+    assert_eq!(diagnose([start, &error, last_word, broken_install].concat()).cause, Cause::Other);
 }
 
 #[test]

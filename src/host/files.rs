@@ -29,6 +29,14 @@ pub fn name_of(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
 
+/// The working folder, if any of these arguments names something in it.
+pub fn base_of(words: &[String]) -> Option<String> {
+    let mut paths =
+        words.iter().flat_map(|word| [word.as_str(), word.rsplit('=').next().unwrap_or_default()]).map(Path::new);
+    paths.find(|path| path.is_relative() && path.exists())?;
+    Some(std::env::current_dir().ok()?.display().to_string())
+}
+
 /// Readers see the old content or the new. A new file is private; one that exists keeps its permissions.
 pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     let path = &fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());

@@ -116,7 +116,10 @@ pub fn users_ceiling(typed: &Flags, cause: Cause) -> Option<String> {
 fn what_would_fit(ground: Ground, log: &Diagnosis, missing_gib: Option<f64>) -> Vec<String> {
     let (facts, ladder, typed) = (ground.facts, ground.ladder, ground.setup([]));
     let lacks = |step| ladder.position(step).is_none();
-    let mut hints = Vec::from_iter(users_ceiling(ground.typed, log.cause));
+    // Before any launch, weights that the card can hold leave the cache as the obstacle.
+    let do_weights_load = Usage::of(&typed, facts).weights < facts.total_gib() - facts.others_gib();
+    let cause = if log.cause == Cause::None && do_weights_load { Cause::KvCapacity } else { log.cause };
+    let mut hints = Vec::from_iter(users_ceiling(ground.typed, cause));
     if !ladder.keep.is_empty() {
         hints.push(format!(
             "let the ladder change {}",
@@ -130,10 +133,9 @@ fn what_would_fit(ground: Ground, log: &Diagnosis, missing_gib: Option<f64>) -> 
             thousands(ladder.min_context)
         ));
     }
-    if typed.fixed_cache_gib.is_some() && log.cause == Cause::KvCapacity
-        || log.cause == Cause::GpuBusy
-        || facts.is_cpu()
-    {
+    let is_cache_too_small =
+        typed.fixed_cache_gib.is_some_and(|gib| log.cause != Cause::None || gib < at_floor.request);
+    if is_cache_too_small && cause == Cause::KvCapacity || cause == Cause::GpuBusy || facts.is_cpu() {
         return hints;
     }
     hints.extend(other_hardware(ground, &typed, &at_floor));
@@ -142,9 +144,10 @@ fn what_would_fit(ground: Ground, log: &Diagnosis, missing_gib: Option<f64>) -> 
     } else if let Some(free) = facts.host_free_gib.filter(|_| facts.offload_frees_memory()) {
         hints.push(format!("offload takes about twice its size in host RAM, of which {free:.0} GiB are free"));
     }
+    let quantized = Usage::of(&Setup { quantizes: true, ..typed.clone() }, facts);
     let optional = [
         (&tensor_parallel::STEP, facts.idle_gpus.is_none_or(|idle| idle > ground.typed.ranks())),
-        (&quantize::STEP, !is_quantized(ground)),
+        (&quantize::STEP, !is_quantized(ground) && quantized.weights < facts.total_gib()),
         (&text_only::STEP, facts.is_multimodal()),
     ];
     let optional: Vec<_> = optional

@@ -100,6 +100,17 @@ impl Climb {
         })
     }
 
+    /// More room has twice not been enough for a request, so the steps that make it smaller go one move deeper.
+    pub(super) fn smaller_requests(&self) -> Option<Kind> {
+        let shrinks = |index: &usize| {
+            let rung = &self.ladder.rungs[*index];
+            rung.treats(Cause::RuntimeOom) && rung.step.effect == Effect::Guessed
+        };
+        let deeper = |index: usize| (index, self.ground().depth(index, self.plan[index].as_ref()) + 1.0);
+        let pins: Vec<_> = (0..self.plan.len()).filter(shrinks).map(deeper).collect();
+        (!pins.is_empty()).then_some(Kind::Pinned(pins))
+    }
+
     /// With no figures and no phase: a few more steps, and those already taken go deeper.
     pub(super) fn next_steps_in_order(&self) -> Option<Kind> {
         let ground = self.ground();

@@ -12,7 +12,7 @@ use super::guess::Stage;
 use super::need::{Kind, Need};
 use super::step::{Move, Plan};
 use super::steps::{cap_context, other_model, raise_share, wait};
-use super::{Attempt, Change, Facts, Ladder, adopt, advice, foresight};
+use super::{Attempt, Change, Facts, Ladder, Rung, adopt, advice, foresight};
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
 use crate::text::thousands;
 use crate::vllm::{Command, Context};
@@ -229,6 +229,9 @@ impl Climb {
         if log.cause == Cause::UnknownOom && (kinds.is_empty() || repeats >= 3) {
             kinds.extend(self.next_steps_in_order());
         }
+        if log.cause == Cause::RuntimeOom && repeats >= 2 {
+            kinds.extend(self.smaller_requests());
+        }
         if log.cause != Cause::KvCapacity {
             self.note_cache(log);
         }
@@ -278,7 +281,11 @@ impl Climb {
                 self.take(plan, reasons, latest.as_ref());
                 self.launch()
             }
-            Err(_) if log.cause == Cause::Other => Decision::Stop(advice::untreatable(log)),
+            Err(_) if log.cause == Cause::Other => {
+                // The step under suspicion cannot be done without, so no launch will put that to the test.
+                self.notes.clear();
+                Decision::Stop(advice::untreatable(log))
+            }
             Err(missing_gib) => Decision::Stop(advice::out_of_steps(self.ground(), log, missing_gib, self.launches)),
         }
     }
@@ -292,7 +299,10 @@ impl Climb {
         }
         self.reasons.retain(|index, _| plan[*index].is_some());
         for (index, reason) in reasons {
-            if !reason.1.is_empty() {
+            // A step that a later failure has not pushed further keeps the reason for which it was taken.
+            let depth = |plan: &Plan| self.ground().depth(index, plan[index].as_ref());
+            let is_pushed = depth(&plan) > depth(&self.plan) + 1e-9 || !self.reasons.contains_key(&index);
+            if is_pushed && !reason.1.is_empty() {
                 self.reasons.insert(index, reason);
             } else if let Some(occasion) = occasion {
                 self.reasons.entry(index).or_insert(occasion.clone());
@@ -363,11 +373,14 @@ impl Climb {
         self.retries = 0;
         self.refits = u32::MAX;
         // These flags work, so a step taken while serving comes on top of them.
-        let ground = self.ground();
-        let is_kept = |index: &usize| self.plan[*index].is_some() && !self.ladder.rungs[*index].is(&raise_share::STEP);
-        let pins =
-            (0..self.plan.len()).filter(is_kept).filter(|index| !self.ladder.rungs[*index].is(&cap_context::STEP));
-        let pins: Vec<_> = pins.map(|index| (index, ground.depth(index, self.plan[index].as_ref()))).collect();
+        self.pin_steps(|rung| !rung.is(&raise_share::STEP) && !rung.is(&cap_context::STEP));
+    }
+
+    /// Keeps these of the steps in force from being given back.
+    pub(super) fn pin_steps(&mut self, is_pinned: impl Fn(&Rung) -> bool) {
+        let taken =
+            (0..self.plan.len()).filter(|index| self.plan[*index].is_some() && is_pinned(&self.ladder.rungs[*index]));
+        let pins: Vec<_> = taken.map(|index| (index, self.ground().depth(index, self.plan[index].as_ref()))).collect();
         self.needs
             .extend((!pins.is_empty()).then(|| Need::new(Cause::None, "", self.plan.clone(), Kind::Pinned(pins))));
     }

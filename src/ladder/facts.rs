@@ -31,6 +31,8 @@ pub struct Facts {
     pub allocator: BTreeMap<String, String>,
     /// Whether a variable fixes the CPU backend's cache size.
     pub has_cpu_cache_variable: bool,
+    /// The cache that the flags of a record had when it was made.
+    pub recorded_kv_tokens: Option<u64>,
     pub seen: Seen,
 }
 
@@ -208,7 +210,8 @@ impl Seen {
             self.default_batch.or(unless_set(flag::BATCH, Figure::BatchTokens).filter(|_| !flags.has(flag::SEQS)));
         self.default_share = self.default_share.or(log.figure(Figure::Share).filter(|_| !flags.has(flag::SHARE)));
         if !matches!(flags.context(), Context::Tokens(_)) {
-            let stated = log.figures.count(Figure::FittedFromLen).or(log.figures.count(Figure::MaxSeqLen));
+            // The extensible cache fits twice, the second time from the first answer.
+            let stated = log.figures.count(Figure::FittedFromLen).max(log.figures.count(Figure::MaxSeqLen));
             self.model_context = self.model_context.or(stated);
         }
     }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::usage::{self, CONTEXT_GIB, Point};
-use super::{Climb, Layout, beliefs};
+use super::{Climb, Layout, beliefs, foresight};
 use crate::text::round;
 use crate::vllm::flag;
 
@@ -24,6 +24,9 @@ pub struct Forecast {
     /// Whether the estimate leaves room for that request; `None` where a part of it is unknown.
     #[serde(skip)]
     pub has_room: Option<bool>,
+    /// Why vLLM is expected to refuse the command before memory matters.
+    #[serde(skip)]
+    pub refusal: Option<String>,
 }
 
 impl Forecast {
@@ -40,7 +43,9 @@ impl Climb {
         let Point { setup, usage } = &point;
         let weights = facts.weights_gib().map(|_| usage.weights.max(0.0));
         let guess = beliefs::typical(facts);
-        let estimated = weights.and(facts.card.as_ref()).map(|_| guess.cache(&point).max(0.0));
+        let refusal = foresight::refusal(ground);
+        let estimated =
+            weights.and(facts.card.as_ref()).filter(|_| refusal.is_none()).map(|_| guess.cache(&point).max(0.0));
         let cache = setup.fixed_cache_gib.map_or(estimated, |gib| (gib > 0.0).then_some(gib));
         let context = if setup.knows_context { Some(setup.context) } else { facts.model_context() };
         let request = context.and_then(|tokens| usage::request_gib(tokens as f64, setup, facts));
@@ -58,6 +63,7 @@ impl Climb {
             context,
             kv_needed_gib: request.map(|gib| round(gib, 2)),
             share: setup.share,
+            refusal,
             is_cache_fixed: setup.fixed_cache_gib.is_some(),
             has_room: estimated
                 .and(cache)

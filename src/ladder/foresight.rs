@@ -8,7 +8,7 @@ use super::need::{Kind, Need};
 use super::usage::{self, CONTEXT_GIB};
 use crate::detect::{Cause, Sign};
 use crate::text::thousands;
-use crate::vllm::Regime;
+use crate::vllm::{Regime, flag};
 
 /// Room beside the share costs cache, so without a failure to show the need it is kept only where that is likely.
 const RISK_BESIDE_A_NEIGHBOUR: f64 = 0.3;
@@ -35,12 +35,27 @@ pub fn busy_card(ground: Ground) -> Option<Need> {
     })
 }
 
+/// A setting of the user's that vLLM is expected to refuse, and that no step should paper over.
+pub fn refusal(ground: Ground) -> Option<String> {
+    let (setup, model) = (ground.setup([]), ground.facts.checkpoint.as_ref().map(|model| &model.architecture));
+    if !(0.0..=1.0).contains(&setup.share) {
+        return Some(format!("a share of {} is not between 0 and 1", setup.share));
+    }
+    let (heads, ranks) = (model?.heads, setup.tensor_parallel);
+    if !heads.is_multiple_of(ranks) {
+        return Some(format!("a tensor parallel size of {ranks} does not divide the model's {heads} heads"));
+    }
+    let limit = model?.context.filter(|limit| setup.context > *limit && ground.typed.has(flag::CONTEXT))?;
+    Some(format!("a context of {} is above the model's {}", thousands(setup.context), thousands(limit)))
+}
+
 /// Every stage that can be sized, given the needs that launches have `shown`.
 pub fn needs(ground: Ground, beliefs: &Beliefs, shown: &[Need]) -> Vec<Need> {
     let facts = ground.facts;
     let knows_card =
         facts.known_total_gib().is_some() || beliefs.has_evidence && facts.seen.implied_total_gib.is_some();
-    if !knows_card || facts.shows(Sign::Cpu) {
+    let awaits_refusal = shown.iter().all(|need| need.cause == Cause::GpuBusy) && refusal(ground).is_some();
+    if !knows_card || facts.shows(Sign::Cpu) || awaits_refusal {
         return vec![];
     }
     let is_measured = shown.iter().any(|need| matches!(need.kind, Kind::Cache { .. }));
@@ -69,7 +84,7 @@ fn inside_the_share(ground: Ground) -> Vec<Need> {
     };
     let cache = match beliefs::typical(facts).cache(&point) {
         left if left >= 0.05 => format!("{request}, and about {left:.1} GiB are left for it"),
-        _ => format!("{weights}, which leaves no room for the cache"),
+        _ => format!("{weights}, so a share of {} leaves no room for the cache", setup.share),
     };
     let is_cache_sizable = setup.fixed_cache_gib.is_none_or(|gib| gib > 0.0 && usage.request > 0.0);
     let profiling = "the profiling run needs room beside the weights";

@@ -192,12 +192,15 @@ impl<'a> Planner<'a> {
         };
         let mut levels: Levels = plan.iter().zip(&self.moves).map(level_of).collect();
         levels[index] = 0;
-        let borne = self.slacks(&levels, Outlook::Careful).into_iter().zip(&self.demands).rev();
-        let borne = borne.filter(|(_, demand)| demand.bearings[index] != Bearing::None);
-        let rank = |(slack, demand): &(f64, &Demand)| {
-            (*slack >= 0.0, demand.gauge.need.evidence.is_empty(), demand.gauge.need.kind.is_estimate())
+        let borne = self.slacks(&levels, Outlook::Careful).into_iter().zip(&self.demands).enumerate();
+        let borne = borne.filter(|(_, (_, demand))| demand.bearings[index] != Bearing::None);
+        // Of failures the newest, and of estimates the one that a start would meet first.
+        let rank = |(at, (slack, demand)): &(usize, (f64, &Demand))| {
+            let need = demand.gauge.need;
+            let order = if need.kind.is_estimate() { *at } else { self.demands.len() - at };
+            (*slack >= 0.0, need.evidence.is_empty(), need.kind.is_estimate(), order)
         };
-        borne.min_by_key(rank).map(|(_, demand)| demand.gauge.need)
+        borne.min_by_key(rank).map(|(_, (_, demand))| demand.gauge.need)
     }
 
     fn bears(&self, index: usize) -> bool {

@@ -2,52 +2,76 @@
 
 use super::Climb;
 use super::blame::Launched;
+use super::need::Kind;
 use super::planner::WORTHWHILE_GAIN;
 use super::step::Plan;
-use super::steps::raise_share;
-use crate::detect::{Cause, Diagnosis};
+use super::steps::{cap_context, raise_share};
+use crate::detect::{Cause, Diagnosis, Figure};
 use crate::text::thousands;
+use crate::vllm::Regime;
 
 const MOST_REFITS: u32 = 2;
+/// A warm start finds more cache than a cold one, but not this much more.
+const FREED_GIB: f64 = 1.5;
 
 impl Climb {
     /// Given the measured cache of a launch that is still starting: a climb whose next launch is worth ending it for.
     pub fn refit(&self, log: &Diagnosis) -> Option<Self> {
         let has_spare_launches = self.launches + 2 <= self.ladder.max_launches && self.refits < MOST_REFITS;
-        if self.is_replay || !has_spare_launches || self.plan.iter().all(Option::is_none) {
+        let is_outgrown = self.has_outgrown_record(log);
+        if self.is_replay && !is_outgrown || !has_spare_launches || self.plan.iter().all(Option::is_none) {
             return None;
         }
-        let mut better = self.clone();
-        better.learn(log);
-        better.note_cache(log);
-        better.history.push(Launched { plan: self.plan.clone(), log: log.clone() });
-        let (plan, reasons) = better.next_plan().ok()?;
-        let ground = better.ground();
-        let (now, next) = (ground.point(&self.plan), ground.point(&plan));
+        let mut informed = self.clone();
+        (informed.is_replay, informed.refits, informed.launches) = (false, self.refits + 1, self.launches + 1);
+        informed.needs.retain(|need| !(is_outgrown && matches!(need.kind, Kind::Pinned(_))));
+        informed.learn(log);
+        informed.note_cache(log);
+        informed.history.push(Launched { plan: self.plan.clone(), log: log.clone() });
+        // The best plan may spend the room on a small saving elsewhere, and the context alone may still gain enough.
+        let mut with_same_steps = informed.clone();
+        with_same_steps.pin_steps(|rung| !rung.is(&cap_context::STEP));
+        let (plan, reasons, gain) = [&informed, &with_same_steps].into_iter().find_map(|climb| {
+            let (plan, reasons) = climb.next_plan().ok()?;
+            let is_freer = is_outgrown && plan != self.plan;
+            let gain = informed
+                .gain(&plan, log)
+                .or(is_freer.then(|| "more memory is free than when these flags were found".into()))?;
+            Some((plan, reasons, gain))
+        })?;
+        let note = format!("{gain}, which is worth one more launch");
+        informed.notes.push(note.clone());
+        informed.take(plan, reasons, Some(&(Cause::KvCapacity, note)));
+        Some(informed)
+    }
+
+    /// Without NVML, a much larger cache is the only sign that a neighbour has left, where vLLM makes way for one.
+    pub fn has_outgrown_record(&self, log: &Diagnosis) -> bool {
+        let makes_way = log.regime(self.facts.release, self.typed().flags()) == Some(Regime::Extensible)
+            || self.ground().setup([]).charges_others;
+        let growth =
+            log.figure(Figure::KvTokens).zip(self.facts.recorded_kv_tokens).map(|(now, then)| now / then as f64);
+        let is_larger = growth.zip(log.figure(Figure::KvAvailableGib));
+        self.is_replay
+            && self.facts.card.is_none()
+            && makes_way
+            && is_larger.is_some_and(|(growth, gib)| growth >= WORTHWHILE_GAIN && gib - gib / growth >= FREED_GIB)
+    }
+
+    /// What `plan` gives back, if that is enough and it takes no dearer step.
+    fn gain(&self, plan: &Plan, log: &Diagnosis) -> Option<String> {
         let dearest = |plan: &Plan| plan.iter().rposition(Option::is_some);
-        let context = log.context().unwrap_or(now.setup.context);
-        let offload_saved = now.setup.offload_gib - next.setup.offload_gib;
-        let note = if next.setup.knows_context
-            && next.setup.context as f64 >= WORTHWHILE_GAIN * context as f64
-            && offload_saved >= 0.0
-        {
-            format!(
-                "the cache has room for a context of {} tokens, not just {}",
-                thousands(next.setup.context),
-                thousands(context)
-            )
-        } else if offload_saved >= (now.setup.offload_gib * (1.0 - 1.0 / WORTHWHILE_GAIN)).max(2.0) {
-            format!("the card has room for {offload_saved:.1} GiB more of the weights")
-        } else {
-            return None;
-        };
-        if dearest(&plan) > dearest(&self.plan).max(self.ladder.position(&raise_share::STEP)) {
+        if dearest(plan) > dearest(&self.plan).max(self.ladder.position(&raise_share::STEP)) {
             return None;
         }
-        better.notes.push(format!("{note}, which is worth one more launch"));
-        better.take(plan, reasons, Some(&(Cause::KvCapacity, note)));
-        better.refits += 1;
-        better.launches += 1;
-        Some(better)
+        let (now, next) = (self.ground().point(&self.plan).setup, self.ground().point(plan).setup);
+        let context = log.context().unwrap_or(now.context);
+        let offload_saved = now.offload_gib - next.offload_gib;
+        if next.knows_context && next.context as f64 >= WORTHWHILE_GAIN * context as f64 && offload_saved >= 0.0 {
+            let (longer, context) = (thousands(next.context), thousands(context));
+            return Some(format!("the cache has room for a context of {longer} tokens, not just {context}"));
+        }
+        (offload_saved >= (now.offload_gib * (1.0 - 1.0 / WORTHWHILE_GAIN)).max(2.0))
+            .then(|| format!("the card has room for {offload_saved:.1} GiB more of the weights"))
     }
 }

@@ -236,6 +236,16 @@ fn an_oom_that_nothing_places_takes_several_steps_in_order() {
 }
 
 #[test]
+fn a_request_that_more_room_does_not_help_is_made_smaller_before_the_context_goes() {
+    let log = failure(Cause::RuntimeOom, &[(Figure::TotalGib, 80.0), (Figure::FreeGib, 0.1), (Figure::TriedGib, 0.2)]);
+    let mut climb = Climb::new(ladder(""), Command::new(words("m")), Facts::default());
+    climb.first();
+    let Some(Decision::Launch(third)) = (0..3).map(|_| climb.after_failure(&log, false)).nth(2) else { panic!() };
+    let steps: Vec<_> = third.changes.iter().map(|change| change.step.as_str()).collect();
+    assert_eq!(steps, ["lower_share", "fewer_seqs", "smaller_batches"]);
+}
+
+#[test]
 fn one_huge_request_does_not_walk_the_server_to_the_floor() {
     let figures = [(Figure::TotalGib, 80.0), (Figure::FreeGib, 1.0), (Figure::TriedGib, 500.0)];
     let mut climb = Climb::new(ladder(""), Command::new(words("m --gpu-memory-utilization 0.9")), Facts::default());

@@ -5,8 +5,9 @@ use super::beliefs;
 use super::blame::{self, Launched};
 use super::climb::evidence_of;
 use super::guess::Stage;
-use super::steps::{cap_context, cpu_offload};
-use crate::detect::{Diagnosis, Figure, Sign};
+use super::steps::{cap_context, cpu_offload, other_model};
+use crate::detect::{Diagnosis, Figure, Phase, Sign};
+use crate::vllm::flag;
 
 const MOST_GUESSED_REJECTIONS: usize = 2;
 
@@ -51,6 +52,11 @@ impl Climb {
     }
 
     pub(super) fn undo_rejected(&mut self, log: &Diagnosis) -> bool {
+        // We only ever shorten the user's length, so if ours is too long then theirs is too.
+        let is_same_model = self.ladder.position(&other_model::STEP).is_none_or(|index| self.plan[index].is_none());
+        if log.rejected_flag == Some(flag::CONTEXT) && self.typed().flags().has(flag::CONTEXT) && is_same_model {
+            return false;
+        }
         if let Some(index) = blame::named(&self.ladder, &self.plan, log) {
             if self.fits_context_itself() && self.ladder.rungs[index].is(&cap_context::STEP) {
                 self.facts.seen.refuses_auto = true;
@@ -61,8 +67,10 @@ impl Climb {
             return true;
         }
         let error = evidence_of(log);
-        let names_users_flag = error.contains(": error: ") || log.shows(Sign::PortTaken);
-        if names_users_flag || self.suspected.len() >= MOST_GUESSED_REJECTIONS {
+        let is_not_ours = error.contains(": error: ")
+            || log.phase >= Phase::EngineUp
+            || [Sign::PortTaken, Sign::Surroundings].into_iter().any(|sign| log.shows(sign));
+        if is_not_ours || self.suspected.len() >= MOST_GUESSED_REJECTIONS {
             return false;
         }
         if let Some((innocent, _)) = self.suspected.last().filter(|(_, earlier)| *earlier == error) {

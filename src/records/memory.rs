@@ -3,7 +3,7 @@
 use super::record::{SCHEMA, Time};
 use super::{FlagSet, Hardware, Record, Store};
 use crate::detect::Cause;
-use crate::host::Host;
+use crate::host::{self, Host};
 use crate::ladder::Climb;
 
 /// What one process remembers of its deployment. Without a store it still keeps the bound on relaunches.
@@ -52,6 +52,11 @@ impl Memory {
         Recall::Replay(record, flag_set)
     }
 
+    /// The record's changes turn out to have been made for another process, which has left.
+    pub fn blame_neighbour(&mut self) {
+        self.record.iter_mut().for_each(|record| record.owed_to_neighbour = true);
+    }
+
     pub fn recent_ooms(&self) -> usize {
         self.ooms.iter().filter(|time| time.is_recent(Time::now())).count()
     }
@@ -82,6 +87,7 @@ impl Memory {
             served_at: Time::now(),
             vllm: version,
             program: host.install.words.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
+            working_dir: host::files::base_of(&climb.typed().inlined().text_words()),
             gpus: Hardware::of(host.used(flags)),
             owed_to_neighbour: climb.is_owed_to_neighbour(),
             model_context: climb.facts.model_context(),

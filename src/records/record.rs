@@ -27,6 +27,8 @@ pub struct Record {
     pub vllm: Option<String>,
     /// What stood before `serve`.
     pub program: Vec<String>,
+    /// Where it ran, if an argument is a path relative to that.
+    pub working_dir: Option<String>,
     pub gpus: Vec<Hardware>,
     /// Whether the changes were needed because another process held memory.
     pub owed_to_neighbour: bool,

@@ -67,6 +67,7 @@ impl Boot {
             Recall::Replay(record, flag_set) => {
                 let (changes, time) = (flag_set.changes.clone(), String::from(record.served_at));
                 self.climb.facts.seen.model_context = record.model_context;
+                self.climb.facts.recorded_kv_tokens = flag_set.served.kv_tokens;
                 self.start_from(
                     &changes,
                     true,

@@ -173,6 +173,31 @@ fn a_failure_that_is_not_about_memory_gets_one_launch_and_vllms_code() {
 }
 
 #[test]
+fn a_length_above_the_models_is_left_for_vllm_to_refuse() {
+    let rig = informed(&World::roomy());
+    assert_eq!(rig.run("serve MODEL --max-model-len 1000k"), 1);
+    assert_eq!((rig.launches(), rig.causes()), (vec!["--max-model-len 1000k".into()], vec!["flag_rejected".into()]));
+}
+
+#[test]
+fn no_step_is_blamed_for_a_full_disk() {
+    let full = Fault::RaisesWith("kv-cache-dtype".into(), "OSError: [Errno 28] No space left on device".into());
+    let rig = rig(&World::default().fault(full));
+    assert_eq!(rig.run("serve MODEL --ladder-min-context 64K"), 1);
+    assert!(rig.launches().len() == 2 && !rig.told().contains("undoing"), "{}", rig.told());
+}
+
+#[test]
+fn a_step_keeps_the_cause_for_which_it_was_taken() {
+    let world = model(14).with(|world| world.version = "0.27.1".into());
+    for rig in [rig(&world), informed(&world)] {
+        rig.write("ladder.yaml", "steps: [cap_context, quantize]");
+        let found = rig.json("find MODEL --max-model-len 40K --ladder-config ladder.yaml");
+        assert_eq!([&found["changes"][0]["cause"], &found["changes"][1]["cause"]], ["kv_capacity", "weights"]);
+    }
+}
+
+#[test]
 fn a_dead_end_says_what_was_tried_and_what_would_fit() {
     let rig = rig(&World::default());
     rig.write("ladder.yaml", "min_context: 100K\nsteps: [cap_context]");

@@ -64,6 +64,15 @@ fn an_export_needs_no_config_file_of_the_machine_it_came_from() {
 }
 
 #[test]
+fn a_unit_starts_where_its_relative_paths_do() {
+    let rig = rig(&World::roomy());
+    assert!(!rig.output("find MODEL --ladder-format systemd").contains("WorkingDirectory"));
+    let folder = rig.write("chat.jinja", "").parent().unwrap().canonicalize().unwrap();
+    let unit = rig.output("find MODEL --chat-template=chat.jinja --ladder-format systemd");
+    assert!(unit.contains(&format!("\nWorkingDirectory={}\n", folder.display())), "{unit}");
+}
+
+#[test]
 fn one_machines_export_starts_another_in_one_launch() {
     let first = rig(&World::default());
     let export = first.output("find MODEL --ladder-format json");
@@ -71,6 +80,9 @@ fn one_machines_export_starts_another_in_one_launch() {
     second.write("export.json", &export);
     second.output("find MODEL --ladder-from export.json");
     assert_eq!(second.launches(), first.launches()[1..]);
+
+    second.output("find --port PORT --ladder-fresh --ladder-from export.json");
+    assert_eq!(second.launches(), [format!("{} --gpu-memory-utilization 0.9", first.launches()[1])]);
 
     let smaller = informed(&World::default().with(|world| world.gpu = Gpu::named("L4")));
     smaller.write("export.json", &export);

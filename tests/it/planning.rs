@@ -27,6 +27,20 @@ fn it_gives_each_verdict_for_hardware_that_is_not_there() {
 }
 
 #[test]
+fn it_names_the_setting_that_is_in_the_way() {
+    let rig = with_config(&Model::billions(8).config());
+    for (flags, verdict, why) in [
+        ("-tp 3", "unknown", "does not divide the model's 32 heads"),
+        ("--gpu-memory-utilization 90", "unknown", "not between 0 and 1"),
+        ("--max-model-len 1000k", "unknown", "above the model's 131,072"),
+        ("--kv-cache-memory-bytes 100M", "does_not_fit", "you fixed the cache size"),
+    ] {
+        let text = rig.output(&format!("plan model --ladder-gpu-memory 24GiB {flags}"));
+        assert!(text.contains(verdict) && text.contains(why) && !text.contains("quantize"), "{text}");
+    }
+}
+
+#[test]
 fn it_launches_nothing_and_shows_the_first_launchs_flags() {
     let rig = informed(&World::default());
     let text = rig.output("plan MODEL");

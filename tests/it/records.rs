@@ -73,6 +73,18 @@ fn a_climb_that_a_neighbour_caused_does_not_outlast_it() {
 }
 
 #[test]
+fn without_nvml_a_much_larger_cache_shows_that_a_neighbour_has_left() {
+    let alone = World::default().with(|world| (world.version, world.port_delay_ms) = ("0.35.0".into(), 500));
+    let rig = rig(&alone.clone().with(|world| world.gpu.neighbour_gib = 4.0));
+    let context = || rig.json("find MODEL")["served"]["context"].as_u64().unwrap();
+    let crowded = context();
+    rig.change_world(&alone);
+    // On a slow machine the port may open first, and then it takes the next boot.
+    assert!(context().max(context()) > 2 * crowded, "{}", rig.told());
+    assert!(replays(&rig, "find MODEL") && rig.launches().len() == 1, "{}", rig.told());
+}
+
+#[test]
 fn a_replay_that_fails_climbs_on_and_is_replaced() {
     let rig = rig(&World::default());
     rig.output("find MODEL");

@@ -79,6 +79,7 @@ impl<'a> Export<'a> {
             lines.extend([describe_change(change), format!("  because: {}", text::shorten(&change.evidence, 330))]);
         }
         lines.extend(self.set.changes.is_empty().then(|| "No step was needed.".into()));
+        lines.extend(record.working_dir.iter().map(|folder| format!("Relative paths start from {folder}.")));
         lines.extend(
             self.set.spells_out_share.then(|| {
                 "--gpu-memory-utilization is this release's default, spelt out because upgrades move it.".into()

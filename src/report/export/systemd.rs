@@ -1,12 +1,16 @@
 //! A service unit.
 
 use super::{Export, Word};
+use crate::report::printable;
 
 pub fn render(export: &Export) -> String {
     let mut lines: Vec<String> =
         ["[Unit]", "Description=vLLM", "Wants=network-online.target", "After=network-online.target", "", "[Service]"]
             .map(Into::into)
             .into();
+    // This setting takes no quotes.
+    let folder = export.record.working_dir.iter().map(|folder| printable(folder).replace('%', "%%"));
+    lines.extend(folder.map(|folder| format!("WorkingDirectory={folder}")));
     for (name, value) in export.env() {
         if let Word::Text(value) = value {
             lines.push(format!("Environment={}", quote(&format!("{name}={value}"))));

@@ -101,7 +101,10 @@ impl Driver<'_> {
     async fn run(&mut self) -> u8 {
         let mut decision = self.boot.climb.first();
         loop {
-            self.boot.climb.take_notes().into_iter().for_each(|note| self.around.reporter.note(note));
+            for note in self.boot.climb.take_notes() {
+                self.around.reporter.note(&note);
+                self.told_evidence.insert(note);
+            }
             let step = match decision {
                 Decision::Launch(attempt) => self.launch(attempt).await,
                 Decision::Stop(verdict) => Break(self.pronounce(verdict, exit::FAILED)),

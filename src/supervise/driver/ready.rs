@@ -66,6 +66,10 @@ impl Driver<'_> {
             kv_tokens: log.figures.count(Figure::KvTokens),
             concurrency: log.figure(Figure::Concurrency),
         };
+        if climb.has_outgrown_record(log) {
+            memory.blame_neighbour();
+            reporter.note("more memory is free than when these flags were found, so the next boot starts from yours");
+        }
         climb.served(log);
         // On a first boot the revision is known only now.
         host.read_checkpoint(climb.typed().flags(), false, &mut Facts::default()).await;
