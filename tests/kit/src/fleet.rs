@@ -85,7 +85,8 @@ fn draw(random: &mut Rng) -> Deployment {
     world.model.media_gib = if minor >= 8 { dice.sometimes(0.15, 1.0, 7.0) } else { 0.0 };
     world.model.state_gib = if minor >= 10 { dice.sometimes(0.08, 0.02, 0.14) } else { 0.0 };
     world.is_quiet = dice.chance(0.05);
-    world.port_delay_ms = 250;
+    // The least that a real vLLM takes. With less, a busy machine would skip relaunches that a real one makes.
+    world.port_delay_ms = 1000;
     world.habits = Habits {
         context_gib: dice.between(0.25, 0.6),
         buffers_gib: dice.between(0.05, 0.4),
