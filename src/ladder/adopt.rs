@@ -18,16 +18,19 @@ pub fn adopt<'a>(
     let (mut adopted, mut left_out) = (Vec::new(), Vec::new());
     for change in changes {
         let index = ground.ladder.rungs.iter().position(|rung| rung.name == change.step);
-        let is_in_force = ground.typed.with(&change.args) == *ground.typed && change.env.is_empty();
+        let stored = Move { args: change.args.clone(), env: change.env.clone() };
+        let is_typed = !stored.args.is_empty() && ground.is_typed(&stored);
         let taken = |index: usize| {
             // A record's key covers the ladder and the command. Only a custom step is stored without its secrets.
             let is_whole = are_own && !ground.ladder.rungs[index].is(&custom::STEP);
-            let stored = is_whole.then(|| Move { args: change.args.clone(), env: change.env.clone() });
-            stored.or_else(|| allowed_move(Ground { facts: &presumed(ground, change), ..ground }, index, change))
+            // Where an export supplies the whole command, its changes are in that already, and still have their price.
+            (is_whole || is_typed)
+                .then(|| stored.clone())
+                .or_else(|| allowed_move(Ground { facts: &presumed(ground, change), ..ground }, index, change))
         };
         match index.and_then(|index| Some((index, taken(index)?))) {
             Some((index, taken)) => adopted.push((index, taken, change)),
-            None if is_in_force => {}
+            None if is_typed => {}
             None => left_out.push(format!("leaving out {}: your flags or ladder do not allow it here", change.step)),
         }
     }

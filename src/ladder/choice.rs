@@ -76,7 +76,7 @@ impl Climb {
                 && (is_same_room || next.setup.fixed_cache_gib.is_some())
                 && self.facts.seen.curve.is_some()
         });
-        let offloads = next.setup.offload_gib > ground.setup([]).offload_gib;
+        let offloads = next.setup.offload_gib > ground.setup([]).offload_gib && next.setup.fixed_cache_gib.is_none();
         let is_likely_short = (offloads || self.facts.shows(Sign::EmptyCache)) && self.facts.seen.curve.is_none();
         let is_wanted = (plan[index].is_some() || predicts_shortfall || is_likely_short) && !is_measured;
         let is_pinned = self.needs.iter().any(|need| matches!(need.kind, Kind::Pinned(_) | Kind::Blind));

@@ -108,16 +108,12 @@ impl Climb {
     pub fn start_from(&mut self, changes: &[Change], are_own: bool) {
         let (adopted, left_out) = adopt::adopt(self.ground(), changes, are_own);
         self.notes.extend(left_out);
-        let mut pins = Vec::new();
+        self.is_replay = !adopted.is_empty();
         for (index, taken, change) in adopted {
-            pins.push((index, self.ground().depth(index, Some(&taken))));
             self.plan[index] = Some(taken);
             self.reasons.insert(index, (change.cause, change.evidence.clone()));
         }
-        self.is_replay = !pins.is_empty();
-        if self.is_replay {
-            self.needs.push(Need::new(Cause::None, "", self.plan.clone(), Kind::Pinned(pins)));
-        }
+        self.pin_steps(|_| true);
     }
 
     /// The user's command, unless it is certain to fail.
@@ -293,7 +289,7 @@ impl Climb {
     /// `occasion` stands in for the reason of a step whose need has no words of its own.
     pub(super) fn take(&mut self, plan: Plan, reasons: Reasons, occasion: Option<&(Cause, String)>) {
         for (index, rung) in self.ladder.rungs.iter().enumerate() {
-            if self.plan[index].is_some() && plan[index].is_none() && !self.banned.contains(&index) {
+            if self.is_our_doing(index) && plan[index].is_none() && !self.banned.contains(&index) {
                 self.notes.push(format!("giving back {}: it is no longer needed", rung.name));
             }
         }
@@ -376,10 +372,14 @@ impl Climb {
         self.pin_steps(|rung| !rung.is(&raise_share::STEP) && !rung.is(&cap_context::STEP));
     }
 
+    fn is_our_doing(&self, index: usize) -> bool {
+        self.plan[index].as_ref().is_some_and(|taken| !self.ground().is_typed(taken))
+    }
+
     /// Keeps these of the steps in force from being given back.
     pub(super) fn pin_steps(&mut self, is_pinned: impl Fn(&Rung) -> bool) {
         let taken =
-            (0..self.plan.len()).filter(|index| self.plan[*index].is_some() && is_pinned(&self.ladder.rungs[*index]));
+            (0..self.plan.len()).filter(|index| self.is_our_doing(*index) && is_pinned(&self.ladder.rungs[*index]));
         let pins: Vec<_> = taken.map(|index| (index, self.ground().depth(index, self.plan[index].as_ref()))).collect();
         self.needs
             .extend((!pins.is_empty()).then(|| Need::new(Cause::None, "", self.plan.clone(), Kind::Pinned(pins))));

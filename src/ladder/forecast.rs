@@ -76,6 +76,6 @@ impl Climb {
     /// The share in force, where it is known and the cache follows from it.
     pub fn share(&self) -> Option<f64> {
         let flags = self.ground().flags(self.plan().iter().flatten());
-        flags.float(flag::SHARE).or(self.facts.default_share(&flags))
+        flags.float(flag::SHARE).or(self.facts.default_share(&flags)).filter(|_| !flags.has(flag::CACHE_BYTES))
     }
 }

@@ -84,7 +84,7 @@ fn inside_the_share(ground: Ground) -> Vec<Need> {
     };
     let cache = match beliefs::typical(facts).cache(&point) {
         left if left >= 0.05 => format!("{request}, and about {left:.1} GiB are left for it"),
-        _ => format!("{weights}, so a share of {} leaves no room for the cache", setup.share),
+        _ => format!("{weights}; with working memory, a share of {} leaves no cache", setup.share),
     };
     let is_cache_sizable = setup.fixed_cache_gib.is_none_or(|gib| gib > 0.0 && usage.request > 0.0);
     let profiling = "the profiling run needs room beside the weights";

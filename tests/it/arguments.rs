@@ -147,3 +147,12 @@ fn every_preset_prints_and_passes_its_own_check() {
         assert!(rig.output("config check copy.yaml").starts_with("copy.yaml is valid"));
     }
 }
+
+#[test]
+fn a_tilde_in_a_ladder_file_is_the_home_folder() {
+    let mut rig = rig(&World::roomy());
+    rig.unset("VLLM_LADDER_STATE_DIR");
+    rig.write("ladder.yaml", "state_dir: ~/kept");
+    rig.output("find MODEL --ladder-config ladder.yaml");
+    assert_eq!(rig.files("kept/records").len(), 1);
+}

@@ -64,6 +64,18 @@ fn an_export_needs_no_config_file_of_the_machine_it_came_from() {
 }
 
 #[test]
+fn an_export_needs_only_its_arguments_and_variables() {
+    let rig = rig(&World::roomy());
+    let export = serde_json::json!({
+        "schema": 1, "args": ["org/model", "--enforce-eager"], "env": { "PYTORCH_CUDA_ALLOC_CONF": ALLOCATOR },
+    });
+    rig.write("export.json", export.to_string());
+    rig.output("find MODEL --ladder-from export.json");
+    assert_eq!(rig.launches(), ["--enforce-eager"]);
+    assert_eq!(rig.journal("launch")[0]["env"]["PYTORCH_CUDA_ALLOC_CONF"], ALLOCATOR);
+}
+
+#[test]
 fn a_unit_starts_where_its_relative_paths_do() {
     let rig = rig(&World::roomy());
     assert!(!rig.output("find MODEL --ladder-format systemd").contains("WorkingDirectory"));
@@ -83,6 +95,8 @@ fn one_machines_export_starts_another_in_one_launch() {
 
     second.output("find --port PORT --ladder-fresh --ladder-from export.json");
     assert_eq!(second.launches(), [format!("{} --gpu-memory-utilization 0.9", first.launches()[1])]);
+    assert_eq!(second.steps(), first.steps());
+    assert!(!second.told().contains("(was "), "{}", second.told());
 
     let smaller = informed(&World::default().with(|world| world.gpu = Gpu::named("L4")));
     smaller.write("export.json", &export);

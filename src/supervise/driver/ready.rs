@@ -8,6 +8,7 @@ use tokio::time::timeout;
 use super::{Driver, Goal, Step};
 use crate::detect::{Diagnosis, Figure, Sign};
 use crate::exit;
+use crate::ladder::steps::cap_context;
 use crate::ladder::{Change, Facts, Layout};
 use crate::records::{self, FlagSet, Record, Served};
 use crate::report::Event;
@@ -94,7 +95,11 @@ impl Driver<'_> {
         if let Some(times) =
             served.concurrency.filter(|times| *times < TIGHT_CONCURRENCY && flags.count(flag::SEQS) != Some(1))
         {
-            reporter.warn(format!("the cache holds only {times:.2} full-length requests, so long ones will preempt each other; `--ladder-min-concurrency` trades context for room"));
+            let is_cut = self.attempt.changes.iter().any(|change| change.step == cap_context::STEP.name);
+            let cure = if is_cut { "; `--ladder-min-concurrency` trades context for room" } else { "" };
+            reporter.warn(format!(
+                "the cache holds only {times:.2} full-length requests, so long ones will preempt each other{cure}"
+            ));
         }
         if log.shows(Sign::FellBackToV0) && !climb.typed().flags().has(flag::CACHE_DTYPE) {
             reporter.warn("the fp8 cache made this vLLM fall back to its V0 engine");
