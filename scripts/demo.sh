@@ -24,7 +24,7 @@ set +a
 export HF_HOME=${prefix%/*}/huggingface HF_HUB_OFFLINE=1 PATH=$prefix/bin:$PATH
 unset PYTHONDONTWRITEBYTECODE
 
-echo "100 MiB of cache cannot hold this model's 8,192 tokens. Each launch takes about half a minute."
+echo "100 MiB of cache cannot hold this model's 8,192 tokens. Each launch takes about a minute."
 echo "vLLM's own output is left out here."
 "${CARGO_TARGET_DIR:-target}/debug/vllm-ladder" serve "$model" --host 127.0.0.1 --port "$port" \
   --kv-cache-memory-bytes 104857600 --ladder-state-dir "$work" --ladder-events "$work/events" \
