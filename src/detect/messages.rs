@@ -200,7 +200,7 @@ const MESSAGES: &[Message] = &[
 
     // Failures that libraries word.
     failure(Failure::Unrelated, r"Address already in use").sign(Sign::PortTaken),
-    failure(Failure::Unrelated, r"No space left on device|Disk quota exceeded|^[\w.]*(Connect(ion)?|ReadTimeout|HTTP|Safetensor)\w*Error|valid model identifier|Repository Not Found").sign(Sign::Surroundings),
+    failure(Failure::Unrelated, r"No space left on device|Disk quota exceeded|(Connect|Connection|HTTP|Safetensor)Error|valid model identifier|Repository Not Found").sign(Sign::Surroundings),
     failure(Failure::Unrelated, r"Buffer overflow when allocating memory for").sign(Sign::FlashInferWorkspace),
     failure(Failure::Unrelated, r"out of resource: shared memory|Workspace is locked|^vllm (serve)?: error:|Segmentation fault|terminate called after"),
     row(Role::OomWarning, r"NCCL WARN .*out of memory|Cuda failure .*'out of memory'").sign(Sign::NcclOom),
@@ -225,7 +225,8 @@ const MESSAGES: &[Message] = &[
 static SET: LazyLock<RegexSet> = LazyLock::new(|| {
     let patterns = MESSAGES.iter().map(|message| expand(message.pattern));
     let mut builder = RegexSetBuilder::new(patterns);
-    builder.unicode(false).ignore_whitespace(true).dfa_size_limit(1 << 20).build().expect("the table is valid")
+    // A cache that overflows makes matching 40 times slower; the overhead benchmark shows it.
+    builder.unicode(false).ignore_whitespace(true).dfa_size_limit(2 << 20).build().expect("the table is valid")
 });
 
 /// Most rows never match in a given log, so each is compiled on first use.
