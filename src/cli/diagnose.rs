@@ -107,7 +107,7 @@ impl Report {
             Facts { host_free_gib: settings.host_memory_gib, ..Facts::default() },
         );
         climb.first();
-        let share_then = climb.clone();
+        let share_then = climb.share();
         let decision = log.cause.is_device_memory().then(|| climb.after_failure(&log, false));
         let (next, missing_gib, hints) = match decision {
             Some(Decision::Launch(attempt)) => {
@@ -119,14 +119,7 @@ impl Report {
             }
             None => (vec![], None, advice::beyond_the_ladder(&log)),
         };
-        Self {
-            memory: Layout::measured(&log, &Facts::default(), share_then.share()),
-            log,
-            regime,
-            next,
-            missing_gib,
-            hints,
-        }
+        Self { memory: Layout::measured(&log, &Facts::default(), share_then), log, regime, next, missing_gib, hints }
     }
 
     fn json(&self) -> String {

@@ -19,7 +19,7 @@ pub fn adopt<'a>(
     for change in changes {
         let index = ground.ladder.rungs.iter().position(|rung| rung.name == change.step);
         let stored = Move { args: change.args.clone(), env: change.env.clone() };
-        let is_typed = !stored.args.is_empty() && ground.is_typed(&stored);
+        let is_typed = !stored.args.is_empty() && stored.is_in(ground.typed);
         let taken = |index: usize| {
             // A record's key covers the ladder and the command. Only a custom step is stored without its secrets.
             let is_whole = are_own && !ground.ladder.rungs[index].is(&custom::STEP);

@@ -199,7 +199,7 @@ fn other_hardware(ground: Ground, typed: &Setup, at_floor: &Usage) -> Vec<String
 /// The value that a move's flag has in the user's command, or by default where that is sure.
 pub(super) fn replaced_value(taken: &Move, ground: Ground, typed: &Setup) -> Option<String> {
     let flags = Flags::parse(&taken.args);
-    let (name, _) = flags.iter().next().filter(|_| flags.iter().count() == 1 && !ground.is_typed(taken))?;
+    let (name, _) = flags.iter().next().filter(|_| flags.iter().count() == 1 && !taken.is_in(ground.typed))?;
     let are_defaults_sure = ground.facts.has_large_defaults().1;
     let default = match name {
         flag::CONTEXT => typed.knows_context.then(|| typed.context.to_string()),

@@ -373,7 +373,7 @@ impl Climb {
     }
 
     fn is_our_doing(&self, index: usize) -> bool {
-        self.plan[index].as_ref().is_some_and(|taken| !self.ground().is_typed(taken))
+        self.plan[index].as_ref().is_some_and(|taken| !taken.is_in(self.typed.flags()))
     }
 
     /// Keeps these of the steps in force from being given back.

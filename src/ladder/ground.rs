@@ -24,11 +24,6 @@ impl Ground<'_> {
         Setup { is_defragmented: moves.into_iter().any(|taken| defragment::is_set_by(&taken.env)), ..setup }
     }
 
-    /// Whether the user's command has this setting anyway.
-    pub fn is_typed(&self, taken: &Move) -> bool {
-        taken.env.is_empty() && self.flags([taken]) == *self.typed
-    }
-
     pub fn point(&self, plan: &Plan) -> Point {
         Point::new(self.setup(plan.iter().flatten()), self.facts)
     }

@@ -26,6 +26,11 @@ impl Move {
         Self { args: vec![format!("--{name}")], env: BTreeMap::new() }
     }
 
+    /// Whether a command with these flags has this setting anyway.
+    pub fn is_in(&self, flags: &Flags) -> bool {
+        self.env.is_empty() && flags.with(&self.args) == *flags
+    }
+
     pub fn and(mut self, other: Self) -> Self {
         self.args.extend(other.args);
         self.env.extend(other.env);

@@ -20,8 +20,7 @@ pub static STEP: Step = Step {
 
 fn moves(scope: &Scope) -> Vec<Move> {
     let taken = Move { args: scope.limits.list("args").unwrap_or_default(), env: scope.limits.variables("env") };
-    let is_in_force = taken.env.is_empty() && scope.flags.with(&taken.args) == *scope.flags;
-    if is_in_force { vec![] } else { vec![taken] }
+    if taken.is_in(scope.flags) { vec![] } else { vec![taken] }
 }
 
 fn check(limits: &Values) -> Result<(), String> {

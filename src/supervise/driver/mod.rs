@@ -117,9 +117,7 @@ impl Driver<'_> {
     }
 
     async fn launch(&mut self, attempt: Attempt) -> Step {
-        if self.around.signals.unless_stopped(async {}).await.is_none() {
-            return Break(stopped(self.around, false));
-        }
+        self.unless_stopped(async {}).await?;
         if let Some(obstacle) =
             Endpoint::of(attempt.command.flags()).and_then(|endpoint| ports::obstacle(&endpoint.address))
         {
