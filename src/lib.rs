@@ -16,6 +16,7 @@ mod supervise;
 mod testing;
 mod text;
 mod vllm;
+mod worker;
 mod yaml;
 
 #[doc(hidden)]

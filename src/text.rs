@@ -6,7 +6,8 @@ pub const GIB: f64 = (1_u64 << 30) as f64;
 
 /// The candidate that `typed` most likely meant, if any is close.
 pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let typed = typed.to_lowercase();
+    // Comparing takes quadratic time, and no name of ours is near this long.
+    let typed = shorten(typed, 80).to_lowercase();
     let one_slip = |name: &str| if strsim::damerau_levenshtein(&typed, name) <= 1 { 1.0 } else { 0.0 };
     let scored = candidates.into_iter().map(|name| (strsim::jaro_winkler(&typed, name) + one_slip(name), name));
     scored.filter(|(score, _)| *score > 0.75).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)

@@ -95,7 +95,7 @@ impl Report {
     fn of(mut log: Diagnosis, settings: &Settings) -> Self {
         let command = Command::new(echo::memory_flags(log.echoed_args.as_deref().unwrap_or_default()));
         let redactor = Redactor::new(
-            &Command::new(echo::secret_flags(log.echoed_args.as_deref().unwrap_or_default())),
+            [&Command::new(echo::secret_flags(log.echoed_args.as_deref().unwrap_or_default()))],
             crate::host::variables(),
         );
         log.evidence.iter_mut().for_each(|evidence| evidence.text = redactor.redact(&evidence.text));

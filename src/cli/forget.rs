@@ -6,18 +6,22 @@ use clap::ArgMatches;
 
 use super::show;
 use crate::exit::{self, Error, Result};
+use crate::records::{Climbs, Store};
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
-    let store = show::store("forget", matches)?;
+    let folder = show::state_dir("forget", matches)?;
+    let store = Store::new(&folder);
     let (listing, model) = (store.list(""), matches.get_one::<String>("model"));
     let set_aside = listing.set_aside.iter().filter(|_| model.is_none()).map(|(path, _)| path);
     let paths: Vec<_> = show::of_model(&listing.records, model).map(|(path, _)| path).chain(set_aside).collect();
-    for path in &paths {
+    let climbs = Climbs::new(&folder).paths(model.map(String::as_str));
+    for path in paths.iter().copied().chain(&climbs) {
         if let Some(error) = std::fs::remove_file(path).err().filter(|error| error.kind() != ErrorKind::NotFound) {
             return Err(Error::new(exit::FAILED, format!("cannot remove {}: {error}", path.display())));
         }
     }
     super::tell(&match paths.len() {
+        0 if !climbs.is_empty() => "forgot an unfinished climb".into(),
         0 => show::nothing_for(model, &store),
         1 => "forgot 1 flag set".into(),
         count => format!("forgot {count} flag sets"),

@@ -97,13 +97,23 @@ pub fn command(words: Vec<OsString>, settings: &Settings) -> Result<(Command, Op
         command = Command::new(import.command()?).with(&command.text_words());
     }
     let Some(path) = command.config_path().map(Path::new) else { return Ok((command, import)) };
-    let expanded = match path.extension().and_then(|extension| extension.to_str()) {
-        Some("yaml" | "yml") => files::read(path, yaml::MOST_BYTES)
-            .map_err(|error| error.to_string())
-            .and_then(|bytes| config_file::expand(&bytes)),
-        _ => Err("vLLM takes only a name that ends `.yaml` or `.yml`".into()),
-    };
-    let file_words = expanded
-        .map_err(|problem| Error::usage(format!("cannot read vLLM's config file {}: {problem}", path.display())))?;
-    Ok((command.with_file(file_words), import))
+    match config_words(path) {
+        Ok(file_words) => Ok((command.with_file(file_words), import)),
+        Err(problem) => {
+            let path = path.display();
+            super::tell(&format!("warning: cannot read vLLM's config file {path}, so it is left to vLLM: {problem}"));
+            Ok((command, import))
+        }
+    }
+}
+
+fn config_words(path: &Path) -> std::result::Result<Vec<String>, String> {
+    if !path.extension().is_some_and(|ending| ending == "yaml" || ending == "yml") {
+        return Err("vLLM takes only a name that ends `.yaml` or `.yml`".into());
+    }
+    // Reading a FIFO would leave nothing in it for vLLM.
+    if path.exists() && !path.is_file() {
+        return Err("it is not a regular file".into());
+    }
+    config_file::expand(&files::read(path, yaml::MOST_BYTES).map_err(|error| error.to_string())?)
 }

@@ -27,6 +27,7 @@ struct Plan {
     version: Option<String>,
     are_weights_from_files: bool,
     has_checkpoint: bool,
+    knows_command: bool,
 }
 
 pub fn run(matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
@@ -71,7 +72,8 @@ impl Plan {
             first_launch: FlagSet::of(&attempt.command, &attempt.changes),
             forecast,
             gpus: host.used(attempt.command.flags()).to_vec(),
-            version: host.install.version,
+            version: host.install.sure_version().map(str::to_owned),
+            knows_command: host.knows_command,
             are_weights_from_files: checkpoint
                 .and_then(|model| model.weights)
                 .is_some_and(|weights| weights.is_from_files),
@@ -181,6 +183,9 @@ impl Plan {
                 "by estimate, which is no reason to cut anything; the first launch will tell"
             }
             ("needs_changes", _) => "the first launch gets these",
+            _ if !self.knows_command => {
+                "a wrapper or an unread config file may change the GPU and the model; vLLM will measure"
+            }
             _ if !self.has_checkpoint => {
                 "the model's config.json is not in that folder or the Hugging Face cache, and we download nothing"
             }

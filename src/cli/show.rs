@@ -12,7 +12,7 @@ use crate::records::{self, Record, Store};
 use crate::report::export::{Export, Format};
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
-    let store = store("show", matches)?;
+    let store = Store::new(&state_dir("show", matches)?);
     let listing = store.list("");
     listing.warnings().for_each(|warning| super::tell(&format!("warning: {warning}")));
     let format = matches.get_one::<Format>(FORMAT).copied().unwrap_or(Format::Shell);
@@ -46,10 +46,8 @@ pub fn run(matches: &ArgMatches) -> Result<u8> {
     }
 }
 
-pub fn store(command: &str, matches: &ArgMatches) -> Result<Store> {
-    let folder = records::state_dir(inputs::settings(command, matches)?.state_dir.as_ref());
-    folder
-        .map(|folder| Store::new(&folder))
+pub fn state_dir(command: &str, matches: &ArgMatches) -> Result<PathBuf> {
+    records::state_dir(inputs::settings(command, matches)?.state_dir.as_ref())
         .ok_or_else(|| Error::usage("there is no home folder").hint("give `--ladder-state-dir`"))
 }
 
@@ -57,9 +55,7 @@ pub fn of_model<'a>(
     records: &'a [(PathBuf, Record)],
     model: Option<&'a String>,
 ) -> impl Iterator<Item = &'a (PathBuf, Record)> {
-    records.iter().filter(move |(_, record)| {
-        model.is_none_or(|model| model.trim_end_matches('/') == record.model.trim_end_matches('/'))
-    })
+    records.iter().filter(move |(_, record)| model.is_none_or(|model| records::is_same_model(model, &record.model)))
 }
 
 pub fn nothing_for(model: Option<&String>, store: &Store) -> String {

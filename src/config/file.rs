@@ -39,7 +39,7 @@ pub fn parse(name: &str, bytes: &[u8]) -> Result<Values, String> {
     if text.contains('\0') || is_malformed {
         return Err(format!("{name}: this is not UTF-8 text, nor UTF-16 with a byte-order mark; save it as UTF-8"));
     }
-    yaml::check_nesting(&text).map_err(|problem| format!("{name}: {problem}"))?;
+    yaml::check_limits(&text).map_err(|problem| format!("{name}: {problem}"))?;
     match Reading(Shape::Map(&FIELDS)).deserialize(serde_yaml::Deserializer::from_str(&text)) {
         Ok(Value::Object(values)) => Ok(Values(values)),
         Ok(_) => Ok(Values::default()),

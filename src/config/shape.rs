@@ -187,7 +187,9 @@ fn flag_name(text: &str) -> Result<String, String> {
     if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
         return Err(format!("`{}` is not the name of one vLLM flag, such as `max-model-len`", text::shorten(text, 60)));
     }
-    match text::nearest(&name, flag::names()).filter(|near| strsim::damerau_levenshtein(near, &name) <= 4) {
+    match text::nearest(&name, flag::names().filter(|known| known.len().abs_diff(name.len()) <= 4))
+        .filter(|near| strsim::damerau_levenshtein(near, &name) <= 4)
+    {
         Some(near) => Err(format!("unknown vLLM flag `{name}`; did you mean `{near}`?")),
         None => Ok(name),
     }

@@ -66,7 +66,7 @@ impl Cause {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
     #[default]
@@ -118,7 +118,7 @@ impl Phase {
 }
 
 /// The part of a forward pass in which memory ran out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Site {
     Model,
     Sampler,
@@ -126,8 +126,10 @@ pub enum Site {
 }
 
 /// Something that a log shows about a launch, besides its phase and figures.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Sign {
+    /// It has phase markers, which vLLM leaves out above the INFO level.
+    LogsProgress,
     Cpu,
     CudaOom,
     /// An OOM in words that no row of the table has.

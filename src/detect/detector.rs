@@ -65,11 +65,12 @@ impl Detector {
         self.lines[stream as usize].feed(bytes, &mut |line, number| self.reader.read(stream, line, number));
     }
 
-    /// Reads any last line that has no end.
+    /// The log has ended. Reads any last line that has no end.
     pub fn finish(&mut self) {
         for stream in [Stream::Stdout, Stream::Stderr] {
             self.lines[stream as usize].finish(&mut |line, number| self.reader.read(stream, line, number));
         }
+        self.reader.launch.finish(self.reader.records);
     }
 
     pub fn diagnosis(&self) -> Diagnosis {
@@ -278,19 +279,11 @@ fn is_quotation(body: &str) -> bool {
 
 fn continues(open: &Open, new: &Open, wrap_width: usize) -> bool {
     let text = new.record.text.as_str();
-    let starts_anew = [
-        "Traceback ",
-        "File \"",
-        "The above exception",
-        "During handling",
-        "Exception ignored",
-        "usage: ",
-        "vllm: ",
-        "vllm serve: ",
-        "[",
-    ]
-    .iter()
-    .any(|start| text.starts_with(start));
+    let starts_anew =
+        ["Traceback ", "File \"", "The above exception", "During handling", "Exception ignored", "usage: ", "["]
+            .iter()
+            .any(|start| text.starts_with(start))
+            || text.split_once(": error: ").is_some_and(|(program, _)| program.len() < 60);
     if open.is_quotation {
         return !starts_anew && !open.record.text.starts_with(OWN_PREFIX);
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Cause, Figure, Figures, Phase, Sign, Site};
 use crate::vllm::{Flags, Regime, Release};
@@ -10,13 +10,13 @@ use crate::vllm::{Flags, Regime, Release};
 /// Less than this stays reserved in any healthy process.
 const FRAGMENTATION_FLOOR_GIB: f64 = 0.35;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Evidence {
     pub line: u64,
     pub text: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Diagnosis {
     pub cause: Cause,
     pub phase: Phase,
@@ -27,9 +27,10 @@ pub struct Diagnosis {
     pub signs: BTreeSet<Sign>,
     pub site: Option<Site>,
     /// The flag that a known rejection is about.
-    pub rejected_flag: Option<&'static str>,
+    pub rejected_flag: Option<String>,
     pub version: Option<String>,
-    /// vLLM's echo of its arguments, as a Python dict.
+    /// vLLM's echo of its arguments, which may hold secrets and so is never stored.
+    #[serde(skip)]
     pub echoed_args: Option<String>,
 }
 
@@ -90,6 +91,14 @@ impl Diagnosis {
         [Figure::KvAvailableGib, Figure::KvTokens, Figure::EstimatedMaxLen]
             .iter()
             .any(|size| self.figure(*size).is_some())
+    }
+
+    /// What another process held when this launch failed, where that is more than the error of our arithmetic.
+    pub fn neighbour_gib(&self) -> Option<f64> {
+        // Without the process's own figure, its context and NCCL's buffers pass for a neighbour.
+        let own = self.figure(Figure::ProcessGib).filter(|own| Some(*own) <= self.figure(Figure::TotalGib));
+        let is_exact = self.cause == Cause::GpuBusy || own.is_some();
+        self.others_gib().filter(|gib| *gib >= if is_exact { 1.0 } else { 3.0 })
     }
 
     /// The memory that other processes hold, where the error shows it.

@@ -4,8 +4,10 @@ use super::{Phase, Sign, Site};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Frame {
-    /// The top of a process: an exception that reached it was not handled.
+    /// The top of vLLM's engine or of a worker, which does not go on after an exception gets there.
     Entry,
+    /// The top of a thread, whose process does go on.
+    Thread,
     /// Encloses a whole phase.
     Encloses(Phase),
     /// Runs while profiling and again while warming up.
@@ -19,7 +21,7 @@ enum Frame {
     PinsHostMemory,
 }
 
-use Frame::{CapacityCheck, DummySampler, Encloses, Entry, In, PinsHostMemory, Shows, Step, WorkerLoop};
+use Frame::{CapacityCheck, DummySampler, Encloses, Entry, In, PinsHostMemory, Shows, Step, Thread, WorkerLoop};
 
 /// Function names without leading underscores. Where phases nest, the outer one comes first and decides.
 const FRAMES: &[(&str, Frame)] = &[
@@ -79,21 +81,24 @@ const FRAMES: &[(&str, Frame)] = &[
     ("run_mp_engine", Entry),
     ("run_engine_loop", Entry),
     ("execute_method", Entry),
-    ("bootstrap", Entry),
-    ("<module>", Entry),
+    ("bootstrap_inner", Thread),
 ];
 
 /// The known functions in one traceback, or in a chain of them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Frames {
-    seen: u64,
+    seen: u128,
     any: bool,
+    starts_a_process: bool,
 }
 
 impl Frames {
     /// Matches by prefix, because in a wrapped log the source line can run on after the name.
     pub fn add(&mut self, function: &str) {
         let function = function.trim_start_matches('_');
+        // An import that fails has `<module>` too, but below the frame that caught it.
+        let is_main = ["<module>", "run_module_as_main", "bootstrap"].iter().any(|name| function.starts_with(name));
+        self.starts_a_process |= is_main && !self.any;
         self.any = true;
         // This one encloses every phase from profiling on, and so tells nothing.
         if function.starts_with("initialize_kv_caches") {
@@ -116,8 +121,17 @@ impl Frames {
         self.any
     }
 
-    pub fn reach_the_top(self) -> bool {
-        self.has(Entry)
+    pub fn reach_the_engine(self) -> bool {
+        self.has(Entry) && !self.has(Thread)
+    }
+
+    /// Whether the exception ended some process, which may be a mere helper.
+    pub fn end_a_process(self) -> bool {
+        self.starts_a_process && !self.has(Thread)
+    }
+
+    pub fn end_a_thread(self) -> bool {
+        self.has(Thread)
     }
 
     pub fn signs(self) -> impl Iterator<Item = Sign> {
@@ -146,4 +160,4 @@ impl Frames {
     }
 }
 
-const _: () = assert!(FRAMES.len() <= u64::BITS as usize);
+const _: () = assert!(FRAMES.len() <= u128::BITS as usize);

@@ -7,6 +7,8 @@ use super::{Cause, Diagnosis, Evidence, Figure, Figures, Phase, Sign, Site, User
 use crate::text;
 
 const MOST_EVIDENCE_CHARS: usize = 2000;
+/// The two pipes have no mutual order, so this many lines of one may be read after a later line of the other.
+const MOST_OVERTAKEN_RECORDS: u64 = 16;
 
 /// One message, without its header.
 pub struct Record {
@@ -80,6 +82,8 @@ struct State {
     /// Phase, figures and signs; the cause is left to `finding`.
     progress: Diagnosis,
     finding: Option<Finding>,
+    /// The last error after which the launch seemed to go on.
+    outlived: Option<Finding>,
     oom_warning: Option<Finding>,
     has_pointer: bool,
     has_last_word: bool,
@@ -108,6 +112,14 @@ impl Launch {
     pub fn proved_healthy(&mut self) {
         let progress = Diagnosis { phase: Phase::Serving, ..std::mem::take(&mut self.state.progress) };
         self.state = State { progress, ..State::default() };
+    }
+
+    /// A live launch that ends right after an error did not outlive it.
+    pub fn finish(&mut self, records: u64) {
+        let is_last = |finding: &mut Finding| records - finding.record <= MOST_OVERTAKEN_RECORDS;
+        if !self.may_restart && self.state.finding.is_none() {
+            self.state.finding = self.state.outlived.take_if(is_last);
+        }
     }
 
     pub fn read_own_line(&mut self, line: &str) {
@@ -191,7 +203,7 @@ impl Launch {
             diagnosis.figures.overlay(&finding.figures);
             diagnosis.is_only_a_pointer = finding.weight <= Weight::Pointer;
             diagnosis.site = finding.site;
-            diagnosis.rejected_flag = finding.rejected_flag;
+            diagnosis.rejected_flag = finding.rejected_flag.map(str::to_owned);
             diagnosis.signs.extend(finding.frames.signs());
         }
         diagnosis
@@ -221,6 +233,7 @@ impl State {
                 // A progress bar comes on the other stream, and so may be read after an error that followed it.
                 let is_in_order = record.level.is_some() || phase == Phase::Serving;
                 self.advance(phase, message.role == Role::Alive, is_in_order);
+                self.progress.signs.extend(record.level.map(|_| Sign::LogsProgress));
             }
             if message.role == Role::Banner || message.phase == Some(Phase::Device) {
                 self.read_banner(&record.text);
@@ -231,6 +244,8 @@ impl State {
     fn read_banner(&mut self, text: &str) {
         if let Some((_, args)) = text.split_once("non-default args:") {
             self.progress.echoed_args = Some(text::shorten(args.trim(), 8000));
+        } else if let Some(at) = text.find("Namespace(") {
+            self.progress.echoed_args = Some(text::shorten(&text[at..], 8000));
         } else if let Some((_, rest)) = text.split_once("engine (v").or_else(|| text.split_once("version ")) {
             let version = rest.split([' ', ')']).next().unwrap_or_default();
             self.progress.version = Some(text::shorten(version, 60));
@@ -252,7 +267,7 @@ impl State {
         };
         self.progress.phase = next;
         if (next != current || is_alive) && is_in_order && !self.has_pointer {
-            self.finding.take_if(|finding| !finding.is_fatal);
+            self.outlived = self.finding.take_if(|finding| !finding.is_fatal).or(self.outlived.take());
             self.oom_warning = None;
         }
     }
@@ -316,7 +331,8 @@ impl State {
                 let is_late = self.progress.shows(Sign::AfterWarmup) && cause == Cause::KvCapacity;
                 let phase = if is_late { Phase::FinalSizing } else { said.unwrap_or(found.phase) };
                 // While serving, only the health probe may declare a failure from text like this.
-                Finding { phase, is_fatal: found.is_fatal || self.progress.phase != Phase::Serving, ..found }
+                let ends_the_start = self.progress.phase != Phase::Serving && !frames.end_a_thread();
+                Finding { phase, is_fatal: found.is_fatal || ends_the_start, ..found }
             }
             Failure::Rejected(flag) => Finding {
                 rejected_flag: Some(flag).filter(|flag| !flag.is_empty()),
@@ -328,13 +344,14 @@ impl State {
             Failure::Unrelated => {
                 let found = find(Weight::Error, Cause::Other);
                 // Requests fail all the time without harm to the server.
-                match (found.is_fatal, self.progress.phase) {
+                match (found.is_fatal || frames.end_a_process(), self.progress.phase) {
                     (true, _) => found,
                     (false, Phase::Serving) => return None,
                     (false, _) => Finding { weight: Weight::StrayError, ..found },
                 }
             }
             Failure::HostOom => find(Weight::Oom, Cause::HostMemory),
+            Failure::Signalled => find(Weight::Killed, Cause::HostMemory),
             Failure::Oom | Failure::RewordedOom => {
                 self.place_oom(find(Weight::Oom, Cause::UnknownOom), record, failure, said)
             }
@@ -385,7 +402,7 @@ impl State {
             weight,
             cause,
             phase: frames.phase().unwrap_or(self.progress.phase),
-            is_fatal: frames.reach_the_top() || self.has_pointer && (frames.exist() || record.is_exception),
+            is_fatal: frames.reach_the_engine() || self.has_pointer && (frames.exist() || record.is_exception),
             evidence: Evidence { line: record.line, text: text::shorten(&record.text, MOST_EVIDENCE_CHARS) },
             figures,
             frames,
@@ -403,6 +420,7 @@ impl State {
     fn weigh(&mut self, mut new: Finding) {
         if let Some(old) = &mut self.finding {
             let introduces_reason = old.evidence.text.contains("validation error") && new.weight >= old.weight;
+            // What vLLM died of outranks what it lived through.
             let is_fresher = !old.is_fatal && new.weight == old.weight;
             if new.weight <= old.weight && new.record != old.record && !introduces_reason && !is_fresher {
                 old.is_fatal |= new.is_fatal && old.weight > Weight::StrayError;

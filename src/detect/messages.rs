@@ -39,6 +39,8 @@ pub enum Failure {
     /// The same, in words that we have not seen before.
     RewordedOom,
     HostOom,
+    /// A shell reports a signal that means a lack of RAM, without saying that it hit vLLM rather than a helper.
+    Signalled,
     /// Looks like one of the rows below it, and is not.
     Unrelated,
 }
@@ -105,7 +107,7 @@ const ALLOCATOR: &str = "PYTORCH_CUDA_ALLOC_CONF";
 #[rustfmt::skip]
 const MESSAGES: &[Message] = &[
     // Progress.
-    row(Role::Banner, r"vLLM (API)? server version \d|█ version \d|non-default args:|^usage: vllm").at(Phase::Arguments),
+    row(Role::Banner, r"vLLM (API)? server version \d|█ version \d|non-default args:|^args: Namespace\(|^usage: vllm").at(Phase::Arguments),
     note(r"Using max model len {max_seq_len}"),
     note(r"Chunked prefill is enabled with max_num_batched_tokens={batch_tokens}"),
     sign(Sign::Generative, r"Resolved architecture: \w+(ForCausalLM|ForConditionalGeneration|LMHeadModel)"),
@@ -175,7 +177,9 @@ const MESSAGES: &[Message] = &[
     detail(r"with {seqs} dummy requests"),
 
     // Host memory.
-    named(Cause::HostMemory, r"Insufficient space in /dev/shm|Error while creating shared memory segment|No space left on device.*/(psm_|dev/shm)|Bus error").sign(Sign::SharedMemory),
+    named(Cause::HostMemory, r"Insufficient space in /dev/shm|Error while creating shared memory segment|No space left on device.*/(psm_|dev/shm)").sign(Sign::SharedMemory),
+    failure(Failure::Signalled, r"Bus error").sign(Sign::SharedMemory),
+    failure(Failure::Signalled, r"^Killed$|\d Killed (vllm|python)").sign(Sign::Killed),
     named(Cause::HostMemory, r"Too large swap space").sign(Sign::SwapSpace),
     named(Cause::HostMemory, r"Killed process {} \((?i:vllm|python|ray|pt_main)|oom-kill:.*task=(?i:vllm|python|ray|pt_main)|killed by the OOM killer|result 'oom-kill'|OOMKilled").sign(Sign::KilledByKernel),
     named(Cause::HostMemory, r"killed due to (the node running low on memory|memory pressure)"),
@@ -202,7 +206,7 @@ const MESSAGES: &[Message] = &[
     failure(Failure::Unrelated, r"Address already in use").sign(Sign::PortTaken),
     failure(Failure::Unrelated, r"No space left on device|Disk quota exceeded|(Connect|Connection|HTTP|Safetensor)Error|valid model identifier|Repository Not Found").sign(Sign::Surroundings),
     failure(Failure::Unrelated, r"Buffer overflow when allocating memory for").sign(Sign::FlashInferWorkspace),
-    failure(Failure::Unrelated, r"out of resource: shared memory|Workspace is locked|^vllm (serve)?: error:|Segmentation fault|terminate called after"),
+    failure(Failure::Unrelated, r"out of resource: shared memory|Workspace is locked|(^vllm|\.py|\.main) (serve)?: error:|Segmentation fault|terminate called after|Illegal instruction|Fatal Python error|double free or corruption"),
     row(Role::OomWarning, r"NCCL WARN .*out of memory|Cuda failure .*'out of memory'").sign(Sign::NcclOom),
     row(Role::OomWarning, r"memory allocation failed with OOM|memory mapping failed with OOM|OOM detected, falling back"),
     failure(Failure::Oom, r"NCCL error.*unhandled cuda error").only_after(Sign::NcclOom),
@@ -218,7 +222,7 @@ const MESSAGES: &[Message] = &[
     row(Role::LastWord, r"Failed core proc\(s\): \{[^}]*: -9").sign(Sign::Killed),
     row(Role::LastWord, r"Failed core proc\(s\): \{[^}]*: -7").sign(Sign::SharedMemory),
     row(Role::LastWord, r"Engine core initialization failed|Engine process failed to start|Main process exited, code=\w+, status=[1-9]"),
-    row(Role::Pointer, r"died (unexpectedly)?.*exit ?code:? -9|^Killed$|\d Killed (vllm|python)|status=9/KILL").sign(Sign::Killed),
+    row(Role::Pointer, r"died (unexpectedly)?.*exit ?code:? -9|status=9/KILL").sign(Sign::Killed),
     row(Role::Pointer, r"EngineCore (failed to start|encountered a|hit an exception)|WorkerProc (failed|hit an exception|initialization failed)|died unexpectedly|engine core exited unexpectedly|EngineDeadError|Error executing method|Worker failed with error"),
 ];
 

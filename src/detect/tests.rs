@@ -298,6 +298,41 @@ fn a_handled_oom_is_not_fatal_and_an_unhandled_one_is() {
 }
 
 #[test]
+fn an_error_that_ends_a_thread_or_a_helper_or_is_logged_is_not_fatal() {
+    let traceback = |header: &str, functions: &str, error: &str| {
+        let frames = functions.split(' ').map(|name| format!("{header}  File \"a.py\", line 1, in {name}\n"));
+        format!("{header}Traceback (most recent call last):\n{}{header}{error}\n", frames.collect::<String>())
+    };
+    let logged = "ERROR 01-02 03:04:05 [a.py:1] ";
+    for log in [
+        traceback("", "_bootstrap_inner run _report_usage_worker", "PermissionError: [Errno 13] Permission denied"),
+        traceback("", "_bootstrap_inner run execute_method", OOM),
+        traceback(logged, "load_plugins <module>", "ImportError: no such kernel"),
+        traceback("", "<module> main", "json.decoder.JSONDecodeError: Expecting value"),
+        "Killed\n".into(),
+        "Bus error (core dumped)\n".into(),
+    ] {
+        let mut detector = Detector::live(&[]);
+        detector.feed(Stream::Stderr, log.as_bytes());
+        assert!(matches!(detector.trouble(), Trouble::Possible(_)), "{log}");
+    }
+}
+
+#[test]
+fn a_native_crash_keeps_its_last_words_behind_a_flood() {
+    let flood = "DEBUG 01-02 03:04:05 [a.py:1] Mapped one more tensor to shard 0\n".repeat(2000);
+    for (last_words, cause) in [
+        ("terminate called after throwing an instance of 'std::bad_alloc'", Cause::HostMemory),
+        ("[node:1 :0:1] Caught signal 11 (Segmentation fault: address not mapped)", Cause::Other),
+        ("double free or corruption (out)", Cause::Other),
+        ("Illegal instruction (core dumped)", Cause::Other),
+    ] {
+        let found = diagnose(format!("{flood}{last_words}\n"));
+        assert_eq!((found.cause, found.evidence.unwrap().text.as_str()), (cause, last_words));
+    }
+}
+
+#[test]
 fn interleaved_ranks_keep_their_own_frames() {
     let line = |rank: u8, text: &str| {
         format!("(RayWorkerWrapper pid=7{rank}, ip=198.51.100.2) ERROR 01-02 03:04:05 [w.py:1] {text}\n")

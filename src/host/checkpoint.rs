@@ -70,7 +70,7 @@ fn revision(folder: &Path, config: &Value) -> String {
 }
 
 /// With `--download-dir` the weights go there, while the config stays in the usual cache.
-fn folders(model: &str, flags: &Flags) -> Vec<PathBuf> {
+pub(super) fn folders(model: &str, flags: &Flags) -> Vec<PathBuf> {
     if Path::new(model).is_dir() {
         return vec![model.into()];
     }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 pub fn read(path: &Path, most_bytes: u64) -> io::Result<Vec<u8>> {
@@ -37,7 +37,7 @@ pub fn base_of(words: &[String]) -> Option<String> {
     Some(std::env::current_dir().ok()?.display().to_string())
 }
 
-/// Readers see the old content or the new. A new file is private; one that exists keeps its permissions.
+/// Readers see the old content or the new. A new file is private; one that exists keeps its owner and mode.
 pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     let path = &fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     let existing = fs::metadata(path).ok();
@@ -49,8 +49,19 @@ pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(content)?;
     if let Some(existing) = existing {
+        fchown(file.as_file(), Some(existing.uid()), Some(existing.gid()))?;
         file.as_file().set_permissions(existing.permissions())?;
     }
     file.as_file().sync_data()?;
     file.persist(path).map(drop).map_err(|error| error.error)
+}
+
+/// Replaces a file, or writes into it where its folder or its owner is another user's, or it is a mount point.
+pub fn update(path: &Path, content: &[u8]) -> io::Result<()> {
+    replace(path, content).or_else(|error| {
+        let mut file = File::options().write(true).open(path.is_file().then_some(path).ok_or(error)?)?;
+        // Cut afterwards, so that no reader finds it empty.
+        file.write_all(content)?;
+        file.set_len(content.len() as u64)
+    })
 }

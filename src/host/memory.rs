@@ -45,7 +45,10 @@ fn room_in(group: &Path) -> Option<f64> {
     let limit = number(["memory.max", "memory.limit_in_bytes"])?;
     let used = number(["memory.current", "memory.usage_in_bytes"]).unwrap_or(0.0);
     // The page cache counts as used, and gives way.
-    let cached: u64 = ["inactive_file", "active_file"].iter().filter_map(|key| entry(group, "memory.stat", key)).sum();
+    // In version 1 only the `total_` keys include child groups, as the usage does.
+    let stat =
+        |key: &&str| entry(group, "memory.stat", &format!("total_{key}")).or_else(|| entry(group, "memory.stat", key));
+    let cached: u64 = ["inactive_file", "active_file"].iter().filter_map(stat).sum();
     Some((limit - (used - cached as f64).max(0.0)).max(0.0) / GIB)
 }
 
@@ -76,6 +79,8 @@ mod tests {
             write("memory.stat", format!("anon 1\ninactive_file {}\n", 4_u64 << 30));
             write(events, "oom_kill_disable 0\noom_kill 3\n".into());
             assert_eq!((room_in(group.path()), oom_kills_in(group.path())), (Some(10.0), Some(3)));
+            write("memory.stat", format!("inactive_file 0\ntotal_inactive_file {}\n", 7_u64 << 30));
+            assert_eq!(room_in(group.path()), Some(13.0));
         }
     }
 }

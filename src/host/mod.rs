@@ -2,12 +2,15 @@
 
 pub mod checkpoint;
 pub mod files;
+pub mod fingerprint;
 pub mod gpus;
 pub mod install;
 pub mod memory;
 pub mod ports;
 pub mod processes;
+pub mod server;
 mod survey;
+mod traffic;
 mod visible;
 
 pub use survey::{Host, NOISE_GIB};

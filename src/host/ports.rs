@@ -8,10 +8,10 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use procfs::net::{TcpNetEntry, TcpState, UnixState};
-use procfs::process::{FDTarget, Process, all_processes};
+use procfs::process::{Process, all_processes};
 use tokio::net::TcpSocket;
 
-use super::processes;
+use super::processes::{self, sockets_of};
 use crate::vllm::Address;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -128,13 +128,13 @@ fn tcp_sockets(local: SocketAddr) -> Option<Vec<TcpNetEntry>> {
     Some(sockets)
 }
 
-/// `None` if we may not look. A zombie has no sockets.
-fn sockets_of(process: &Process) -> Option<HashSet<u64>> {
-    let inode = |fd: procfs::process::FDInfo| if let FDTarget::Socket(inode) = fd.target { Some(inode) } else { None };
-    match process.fd() {
-        Ok(fds) => Some(fds.flatten().filter_map(inode).collect()),
-        Err(_) => (!process.is_alive()).then(HashSet::new),
-    }
+/// The TCP addresses on which a process listens.
+pub fn addresses_of(pid: i32) -> Vec<Address> {
+    let own = Process::new(pid).ok().and_then(|process| sockets_of(&process)).unwrap_or_default();
+    let all = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
+    all.filter(|socket| socket.state == TcpState::Listen && own.contains(&socket.inode))
+        .map(|socket| Address::Tcp { host: socket.local_address.ip().to_string(), port: socket.local_address.port() })
+        .collect()
 }
 
 fn holder(inodes: &HashSet<u64>) -> Option<i32> {

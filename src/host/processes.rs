@@ -1,8 +1,11 @@
 //! The process table, through `/proc`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use procfs::process::{Process, all_processes};
+use procfs::net::UnixState;
+use procfs::process::{FDTarget, Process, all_processes};
+
+use super::traffic;
 
 /// In a PID namespace that kept its parent's `/proc`, the numbers there name other processes than ours.
 pub fn are_visible() -> bool {
@@ -41,21 +44,45 @@ pub fn has_ancestor_named(name: &str) -> bool {
     std::iter::successors(own, parent).take(64).any(|stat| stat.comm == name)
 }
 
+pub fn is_alive(pid: i32) -> bool {
+    Process::new(pid).is_ok_and(|process| process.is_alive())
+}
+
+/// The inodes of its sockets, apart from its standard streams. `None` if we may not look; a zombie has none.
+pub fn sockets_of(process: &Process) -> Option<HashSet<u64>> {
+    let Ok(fds) = process.fd() else { return (!process.is_alive()).then(HashSet::new) };
+    let targets = fds.flatten().filter(|fd| fd.fd > 2).map(|fd| fd.target);
+    Some(targets.filter_map(|target| if let FDTarget::Socket(inode) = target { Some(inode) } else { None }).collect())
+}
+
 /// Work done so far by a set of processes and the children that they have reaped.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Work {
     pub cpu_seconds: f64,
+    /// Through files, pipes and TCP.
     pub io_bytes: u64,
+    /// Of the processes that have a connected Unix socket. Linux counts no bytes on those, so this is the only sign
+    /// that data may be arriving.
+    pub socket_wakeups: u64,
 }
 
 pub fn work(pids: &[i32]) -> Work {
-    let mut work = Work::default();
+    let unix = procfs::net::unix().unwrap_or_default();
+    let connected: HashSet<u64> =
+        unix.iter().filter(|socket| socket.state == UnixState::CONNECTED).map(|socket| socket.inode).collect();
+    let (mut work, mut sockets) = (Work::default(), HashSet::new());
     for process in pids.iter().filter_map(|pid| Process::new(*pid).ok()) {
         let ticks =
             process.stat().map_or(0.0, |stat| (stat.utime + stat.stime) as f64 + (stat.cutime + stat.cstime) as f64);
         work.cpu_seconds += ticks / procfs::ticks_per_second() as f64;
         // Weights are mapped rather than read, which shows in `read_bytes` alone.
         work.io_bytes += process.io().map_or(0, |io| io.rchar + io.wchar + io.read_bytes);
+        let own = sockets_of(&process).unwrap_or_default();
+        if !own.is_disjoint(&connected) {
+            work.socket_wakeups += process.status().ok().and_then(|status| status.voluntary_ctxt_switches).unwrap_or(0);
+        }
+        sockets.extend(own);
     }
+    work.io_bytes += traffic::received_bytes(&sockets);
     work
 }

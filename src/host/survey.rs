@@ -7,14 +7,15 @@ use tokio::time::{Instant, sleep, timeout};
 use super::gpus::{Driver, Gpu};
 use super::install::Install;
 use super::visible::{self, Selection};
-use super::{checkpoint, memory, variable};
+use super::{checkpoint, fingerprint, memory, variable};
 use crate::config::Settings;
 use crate::ladder::steps::defragment;
 use crate::ladder::{Card, Facts, NEIGHBOUR_GIB};
-use crate::vllm::{Flags, Release};
+use crate::vllm::{Command, Flags, Release};
 
 /// A checkpoint on a network file system must not hold up the launch for longer.
 const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(10);
+const IDENTITY_PATIENCE: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(50);
 /// Smaller movements of free memory are noise.
 pub const NOISE_GIB: f64 = 0.25;
@@ -23,7 +24,11 @@ pub struct Host {
     pub install: Install,
     /// The visible GPUs, in vLLM's order; empty if unknown.
     visible: Vec<Gpu>,
+    /// Whether vLLM gets the command, folder and variables that we see. Otherwise only its log counts.
+    pub knows_command: bool,
     pub revision: Option<String>,
+    /// The fingerprint of the model's files.
+    pub files: Option<String>,
     driver: Driver,
     assumed_host_gib: Option<f64>,
     assumed_gpu_gib: Option<f64>,
@@ -33,8 +38,11 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn new(install: Install, settings: &Settings) -> Self {
+    pub fn new(install: Install, command: &Command, settings: &Settings) -> Self {
+        let is_assumed = settings.gpu_memory_gib.is_some();
         Self {
+            knows_command: (!install.is_wrapped || is_assumed) && !command.has_unread_config(),
+            files: None,
             install,
             visible: vec![],
             revision: None,
@@ -50,7 +58,7 @@ impl Host {
     pub async fn survey(&mut self, flags: &Flags, reads_headers: bool) -> Facts {
         let allocator = defragment::VARIABLES.into_iter().chain([defragment::ROCM_VARIABLE]);
         let mut facts = Facts {
-            release: self.install.version.as_deref().and_then(Release::parse),
+            release: self.install.sure_version().and_then(Release::parse),
             allocator: allocator.filter_map(|name| Some((name.to_owned(), variable(name)?))).collect(),
             has_cpu_cache_variable: variable("VLLM_CPU_KVCACHE_SPACE").is_some(),
             ..Facts::default()
@@ -77,7 +85,7 @@ impl Host {
         };
         let idle =
             if self.visible.is_empty() { listed() } else { Some(self.visible.iter().take_while(is_idle).count()) };
-        facts.idle_gpus = idle.map(|count| count as u64);
+        facts.idle_gpus = idle.filter(|_| self.knows_command).map(|count| count as u64);
         facts.host_free_gib = self.assumed_host_gib.or_else(memory::free_gib);
     }
 
@@ -88,14 +96,29 @@ impl Host {
         {
             Ok(Ok(found)) => {
                 found.warnings.into_iter().for_each(|warning| self.warn(warning));
-                (facts.checkpoint, self.revision) = (found.checkpoint, found.revision);
+                (facts.checkpoint, self.revision) = (found.checkpoint.filter(|_| self.knows_command), found.revision);
             }
             _ => self.warn("the checkpoint could not be read in time, so nothing is sized from it".into()),
         }
     }
 
-    /// The GPUs that the command occupies. None if some of them are on other machines.
+    /// Reads what tells this checkpoint from another: its revision, and the fingerprint of its files.
+    pub async fn identify_files(&mut self, command: &Command) {
+        let (command, install) = (command.clone(), self.install.clone());
+        let reading =
+            move || (checkpoint::find(command.flags(), false).revision, fingerprint::of_files(&command, &install));
+        if let Ok(Ok((revision, files))) = timeout(IDENTITY_PATIENCE, tokio::task::spawn_blocking(reading)).await {
+            (self.revision, self.files) = (revision, Some(files));
+        }
+    }
+
+    /// The GPUs that the command occupies, where we are sure of them.
     pub fn used(&self, flags: &Flags) -> &[Gpu] {
+        if self.knows_command { self.presumed(flags) } else { &[] }
+    }
+
+    /// The GPUs that the command would occupy without a wrapper. None if some of them are on other machines.
+    pub fn presumed(&self, flags: &Flags) -> &[Gpu] {
         self.visible.get(..flags.ranks() as usize).filter(|_| flags.size("nnodes") == 1).unwrap_or_default()
     }
 

@@ -20,7 +20,7 @@ pub fn named(ladder: &Ladder, plan: &Plan, log: &Diagnosis) -> Option<usize> {
     let is_about_flags = error.contains(": error: ");
     (0..plan.len()).rev().find(|index| {
         let Some(taken) = &plan[*index] else { return false };
-        match log.rejected_flag {
+        match log.rejected_flag.as_deref() {
             Some(flag) => {
                 ladder.rungs[*index].step.flags.contains(&flag)
                     || taken.env.contains_key(flag)

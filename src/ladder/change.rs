@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::detect::Cause;
+use crate::detect::{Cause, Diagnosis};
 use crate::shell;
 use crate::vllm::{Command, secrets};
 
@@ -27,6 +27,13 @@ pub struct Attempt {
     pub changes: Vec<Change>,
 }
 
+/// A launch that has ended, as a saved climb stores it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PastLaunch {
+    pub changes: Vec<Change>,
+    pub log: Diagnosis,
+}
+
 impl Attempt {
     /// The variables that we add.
     pub fn env(&self) -> BTreeMap<String, String> {
@@ -45,9 +52,11 @@ impl Change {
     /// A custom step can carry a key like any other part of the command.
     pub fn without_secrets(&self) -> Self {
         let hide = |(name, value): (&String, &String)| {
-            (name.clone(), if secrets::is_secret_name(name) { secrets::reference(name) } else { value.clone() })
+            (name.clone(), if secrets::is_secret(name, value) { secrets::reference(name) } else { value.clone() })
         };
         let args = secrets::with_references(&Command::new(&self.args)).0;
-        Self { args, env: self.env.iter().map(hide).collect(), ..self.clone() }
+        // The value that a secret replaces is one too.
+        let was = self.was.clone().filter(|_| args == self.args);
+        Self { args, was, env: self.env.iter().map(hide).collect(), ..self.clone() }
     }
 }

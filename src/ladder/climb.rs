@@ -12,7 +12,7 @@ use super::guess::Stage;
 use super::need::{Kind, Need};
 use super::step::{Move, Plan};
 use super::steps::{cap_context, other_model, raise_share, wait};
-use super::{Attempt, Change, Facts, Ladder, Rung, adopt, advice, foresight};
+use super::{Attempt, Change, Facts, Ladder, PastLaunch, Rung, adopt, advice, foresight};
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
 use crate::text::thousands;
 use crate::vllm::{Command, Context};
@@ -114,6 +114,39 @@ impl Climb {
             self.reasons.insert(index, (change.cause, change.evidence.clone()));
         }
         self.pin_steps(|_| true);
+    }
+
+    /// Goes on from the launches of a climb that was interrupted.
+    pub fn resume(&mut self, launches: &[PastLaunch]) {
+        for launch in launches {
+            self.plan.fill(None);
+            for (index, taken, change) in adopt::adopt(self.ground(), &launch.changes, true).0 {
+                self.plan[index] = Some(taken);
+                self.reasons.insert(index, (change.cause, change.evidence.clone()));
+            }
+            if launch.log.cause == Cause::None {
+                self.learn(&launch.log);
+                self.note_cache(&launch.log);
+                self.history.push(Launched { plan: self.plan.clone(), log: launch.log.clone() });
+            } else {
+                self.after_failure(&launch.log, false);
+            }
+            self.launches = 0;
+        }
+        self.notes.clear();
+    }
+
+    pub fn past_launches(&self) -> Vec<PastLaunch> {
+        let past = |launch: &Launched| {
+            let changes = Self { plan: launch.plan.clone(), ..self.clone() }.attempt().changes;
+            PastLaunch { changes: changes.iter().map(Change::without_secrets).collect(), log: launch.log.clone() }
+        };
+        self.history.iter().map(past).collect()
+    }
+
+    /// The most that another process held during any launch of this climb.
+    pub fn neighbour_gib(&self) -> f64 {
+        self.history.iter().filter_map(|launch| launch.log.neighbour_gib()).fold(0.0, f64::max)
     }
 
     /// The user's command, unless it is certain to fail.
@@ -389,7 +422,7 @@ impl Climb {
     pub fn is_owed_to_neighbour(&self) -> bool {
         let has_changes = self.plan.iter().any(Option::is_some);
         has_changes
-            && (self.facts.others_gib() >= NEIGHBOUR_GIB
+            && (self.facts.others_gib().max(self.neighbour_gib()) >= NEIGHBOUR_GIB
                 || self.reasons.values().any(|(cause, _)| *cause == Cause::GpuBusy))
     }
 }

@@ -33,6 +33,8 @@ pub struct Facts {
     pub has_cpu_cache_variable: bool,
     /// The cache that the flags of a record had when it was made.
     pub recorded_kv_tokens: Option<u64>,
+    /// The release that it was made on.
+    pub recorded_version: Option<String>,
     pub seen: Seen,
 }
 

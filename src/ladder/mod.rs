@@ -27,7 +27,7 @@ pub mod steps;
 mod undo;
 mod usage;
 
-pub use change::{Attempt, Change};
+pub use change::{Attempt, Change, PastLaunch};
 pub use climb::{Climb, Decision, Ending, NEIGHBOUR_GIB, Verdict};
 pub use facts::{Card, Facts};
 pub use layout::Layout;

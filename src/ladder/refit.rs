@@ -8,7 +8,7 @@ use super::step::Plan;
 use super::steps::{cap_context, raise_share};
 use crate::detect::{Cause, Diagnosis, Figure};
 use crate::text::thousands;
-use crate::vllm::Regime;
+use crate::vllm::Release;
 
 const MOST_REFITS: u32 = 2;
 /// A warm start finds more cache than a cold one, but not this much more.
@@ -18,7 +18,7 @@ impl Climb {
     /// Given the measured cache of a launch that is still starting: a climb whose next launch is worth ending it for.
     pub fn refit(&self, log: &Diagnosis) -> Option<Self> {
         let has_spare_launches = self.launches + 2 <= self.ladder.max_launches && self.refits < MOST_REFITS;
-        let is_outgrown = self.has_outgrown_record(log);
+        let is_outgrown = self.lapse(log).is_some();
         if self.is_replay && !is_outgrown || !has_spare_launches || self.plan.iter().all(Option::is_none) {
             return None;
         }
@@ -45,17 +45,21 @@ impl Climb {
         Some(informed)
     }
 
-    /// Without NVML, a much larger cache is the only sign that a neighbour has left, where vLLM makes way for one.
-    pub fn has_outgrown_record(&self, log: &Diagnosis) -> bool {
-        let makes_way = log.regime(self.facts.release, self.typed().flags()) == Some(Regime::Extensible)
-            || self.ground().setup([]).charges_others;
+    /// Why the record that this launch replays no longer applies, where only its log can show that.
+    pub fn lapse(&self, log: &Diagnosis) -> Option<&'static str> {
+        let versions = log.version.as_ref().zip(self.facts.recorded_version.as_ref());
+        let is_upgraded = versions.is_some_and(|(now, then)| Release::parse(now) != Release::parse(then));
         let growth =
             log.figure(Figure::KvTokens).zip(self.facts.recorded_kv_tokens).map(|(now, then)| now / then as f64);
-        let is_larger = growth.zip(log.figure(Figure::KvAvailableGib));
-        self.is_replay
-            && self.facts.card.is_none()
-            && makes_way
-            && is_larger.is_some_and(|(growth, gib)| growth >= WORTHWHILE_GAIN && gib - gib / growth >= FREED_GIB)
+        let is_larger = growth
+            .zip(log.figure(Figure::KvAvailableGib))
+            .is_some_and(|(growth, gib)| growth >= WORTHWHILE_GAIN && gib - gib / growth >= FREED_GIB);
+        match () {
+            () if !self.is_replay => None,
+            () if is_upgraded => Some("these flags were found on another release of vLLM"),
+            () if is_larger => Some("more memory is free than when these flags were found"),
+            () => None,
+        }
     }
 
     /// What `plan` gives back, if that is enough and it takes no dearer step.

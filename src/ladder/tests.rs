@@ -106,7 +106,7 @@ fn any_diagnosis() -> impl Strategy<Value = Diagnosis> {
             phase,
             site,
             signs: signs.into_iter().collect(),
-            rejected_flag: (cause == Cause::FlagRejected).then_some(rejected),
+            rejected_flag: (cause == Cause::FlagRejected).then(|| rejected.into()),
             ..failure(cause, &figures)
         })
 }
@@ -169,7 +169,7 @@ proptest! {
 
             let log = logs.next().unwrap();
             failed.extend((!log.shows(Sign::ProfilingRace)).then_some(launch));
-            let is_named = |change: &&super::Change| log.rejected_flag.is_some_and(|name| Flags::parse(&change.args).has(name));
+            let is_named = |change: &&super::Change| log.rejected_flag.as_ref().is_some_and(|name| Flags::parse(&change.args).has(name));
             refused.extend(attempt.changes.iter().filter(is_named).map(|change| change.step.clone()));
             decision = climb.after_failure(log, false);
             let is_ours = log.cause.is_device_memory() || !attempt.changes.is_empty();

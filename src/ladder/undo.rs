@@ -54,7 +54,10 @@ impl Climb {
     pub(super) fn undo_rejected(&mut self, log: &Diagnosis) -> bool {
         // We only ever shorten the user's length, so if ours is too long then theirs is too.
         let is_same_model = self.ladder.position(&other_model::STEP).is_none_or(|index| self.plan[index].is_none());
-        if log.rejected_flag == Some(flag::CONTEXT) && self.typed().flags().has(flag::CONTEXT) && is_same_model {
+        if log.rejected_flag.as_deref() == Some(flag::CONTEXT)
+            && self.typed().flags().has(flag::CONTEXT)
+            && is_same_model
+        {
             return false;
         }
         if let Some(index) = blame::named(&self.ladder, &self.plan, log) {

@@ -62,6 +62,12 @@ impl Import {
         self.words().iter().map(resolve).collect()
     }
 
+    /// Whether its server had a key that the command here lacks.
+    pub fn lacks_key(&self, ours: &Flags) -> bool {
+        let has_key = ours.has(flag::API_KEY) || host::variable(secrets::API_KEY_VARIABLE).is_some();
+        !has_key && self.secrets.iter().any(|name| name == secrets::API_KEY_VARIABLE)
+    }
+
     /// Whether it is about this model. Folders differ between machines, so their last part decides.
     pub fn is_for(&self, model: &str) -> bool {
         let theirs = Flags::parse(self.words());

@@ -1,12 +1,10 @@
 //! The key of a record: a hash of everything that the climb's result depends on.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
-use ring::digest::{SHA256, digest};
 use serde_json::json;
 
-use crate::host::{self, Host};
+use crate::host::{self, Host, fingerprint};
 use crate::ladder::Ladder;
 use crate::vllm::{Command, Flags, Given, number, secrets};
 
@@ -44,14 +42,10 @@ const IDLE_VARIABLE_WORDS: &[&str] = &[
 ];
 
 pub fn key(command: &Command, host: &Host, ladder: &Ladder) -> String {
-    let gpus: Vec<_> = host.used(command.flags()).iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
+    let gpus: Vec<_> = host.presumed(command.flags()).iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
     let release = host.install.version.clone().unwrap_or_else(|| format!("{:?}", host.install.words));
     let parts = json!([flags(command), variables(gpus.is_empty()), host.revision, release, gpus, ladder.fingerprint()]);
-    let hash = digest(&SHA256, parts.to_string().as_bytes());
-    hash.as_ref()[..12].iter().fold(String::new(), |mut hex, byte| {
-        let _ = write!(hex, "{byte:02x}");
-        hex
-    })
+    fingerprint::hash(parts.to_string().as_bytes())
 }
 
 fn flags(command: &Command) -> BTreeMap<String, Given> {

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::Basis;
 use crate::detect::Cause;
 use crate::host::gpus::Gpu;
 use crate::ladder::steps::cap_context;
@@ -25,8 +26,13 @@ pub struct Record {
     pub model: String,
     pub served_at: Time,
     pub vllm: Option<String>,
-    /// What stood before `serve`.
+    /// What stood before `serve`, without its secrets.
     pub program: Vec<String>,
+    /// The folder of vLLM's tools, and whether we had to add it to `PATH`.
+    #[serde(default)]
+    pub bin: Option<String>,
+    #[serde(default)]
+    pub is_bin_added: bool,
     /// Where it ran, if an argument is a path relative to that.
     pub working_dir: Option<String>,
     pub gpus: Vec<Hardware>,
@@ -38,6 +44,8 @@ pub struct Record {
     /// What took its place after running out of memory while serving.
     pub after_oom: Option<FlagSet>,
     pub ooms_while_serving: Vec<Time>,
+    #[serde(default)]
+    pub basis: Basis,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -46,7 +54,7 @@ pub struct FlagSet {
     pub args: Vec<String>,
     /// The variables that we add.
     pub env: BTreeMap<String, String>,
-    /// The variables that stand in `args` and `env`, as `${NAME}`, for secrets.
+    /// The variables that must be set: those that stand in `args` and `env` as `${NAME}`, and vLLM's own for its key.
     pub secrets: Vec<String>,
     /// `args` with vLLM's `--config` file written out, if there is one.
     pub args_without_config: Option<Vec<String>>,
@@ -80,6 +88,10 @@ impl Hardware {
         gpus.iter().map(describe).collect()
     }
 
+    pub fn least_free_gib(gpus: &[Self]) -> Option<f64> {
+        gpus.iter().map(|gpu| gpu.free_gib).reduce(f64::min)
+    }
+
     pub fn describe(gpus: &[Self]) -> String {
         let Some(first) = gpus.first() else { return "hardware that NVML did not show".into() };
         format!("{} x {} ({:.0} GiB)", gpus.len(), first.name, first.total_gib)
@@ -93,6 +105,11 @@ pub struct Time(pub SystemTime);
 impl Time {
     pub fn now() -> Self {
         Self(SystemTime::now())
+    }
+
+    /// A time after this one comes from a clock that ran ahead, and not from another instance's.
+    pub fn soon() -> Self {
+        Self(SystemTime::now() + Duration::from_secs(60))
     }
 
     /// A time far in the future comes from a clock that was wrong, and does not count either.
@@ -116,6 +133,16 @@ impl From<Time> for String {
 }
 
 impl Record {
+    /// With what a record of the first release says in other fields.
+    pub fn basis(&self) -> Basis {
+        let was_busy = self.flag_set.changes.iter().any(|change| change.cause == Cause::GpuBusy);
+        Basis {
+            free_gib: self.basis.free_gib.or(Hardware::least_free_gib(&self.gpus)),
+            is_owed_to_neighbour: self.basis.is_owed_to_neighbour || self.owed_to_neighbour || was_busy,
+            ..self.basis.clone()
+        }
+    }
+
     pub fn is_after_oom(&self, now: Time) -> bool {
         self.after_oom.is_some() && self.ooms_while_serving.iter().any(|time| time.is_recent(now))
     }
@@ -131,9 +158,12 @@ impl FlagSet {
         let changes: Vec<Change> = changes.iter().map(Change::without_secrets).collect();
         let env: BTreeMap<_, _> = changes.iter().flat_map(|change| change.env.clone()).collect();
         let (args, mut variables) = secrets::with_references(command);
-        let inlined = command.config_path().map(|_| secrets::with_references(&command.inlined()));
+        let inlined = command.config_path().filter(|_| !command.has_unread_config());
+        let inlined = inlined.map(|_| secrets::with_references(&command.inlined()));
         variables.extend(inlined.iter().flat_map(|(_, more)| more.clone()));
-        variables.extend(env.keys().filter(|name| secrets::is_secret_name(name)).cloned());
+        variables.extend(
+            env.iter().filter(|(name, value)| **value == secrets::reference(name)).map(|(name, _)| name.clone()),
+        );
         variables.sort();
         variables.dedup();
         Self {
@@ -173,7 +203,18 @@ impl FlagSet {
         self.args_without_config.as_ref().unwrap_or(&self.args)
     }
 
-    pub fn has_cause(&self, cause: Cause) -> bool {
-        self.changes.iter().any(|change| change.cause == cause)
+    /// Notes that the server had a key which is in none of these words.
+    pub fn require_key(&mut self) {
+        if !self.secrets.iter().any(|name| name == secrets::API_KEY_VARIABLE) {
+            self.secrets.push(secrets::API_KEY_VARIABLE.into());
+        }
+    }
+
+    /// The variables that an export must set: ours, and the secrets that vLLM reads from its environment.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        let is_in_words =
+            |reference: &String| self.args.contains(reference) || self.self_contained_args().contains(reference);
+        let references = self.secrets.iter().map(|name| (name.clone(), secrets::reference(name)));
+        references.filter(|(_, reference)| !is_in_words(reference)).chain(self.env.clone()).collect()
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::record::{Record, SCHEMA};
+use super::record::{Record, SCHEMA, Time};
 use crate::host::files;
 
 const MOST_BYTES: u64 = 4 << 20;
@@ -17,7 +17,7 @@ pub struct Store {
 
 #[derive(Default)]
 pub struct Listing {
-    /// Newest first.
+    /// Newest first, and last those from a clock that ran ahead.
     pub records: Vec<(PathBuf, Record)>,
     /// Files that we cannot use and never overwrite, each with the reason.
     pub set_aside: Vec<(PathBuf, String)>,
@@ -46,7 +46,9 @@ impl Store {
                 Err(why) => listing.set_aside.push((path, why)),
             }
         }
-        listing.records.sort_by_key(|(_, record)| std::cmp::Reverse(record.served_at));
+        listing
+            .records
+            .sort_by_key(|(_, record)| (record.served_at > Time::soon(), std::cmp::Reverse(record.served_at)));
         listing
     }
 

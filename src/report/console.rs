@@ -9,8 +9,8 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
 use super::sentences::{self, printable};
-use super::worker::Worker;
 use super::{Event, Sinks};
+use crate::worker::Worker;
 
 #[derive(Clone)]
 pub struct Console(Worker<Vec<u8>>);

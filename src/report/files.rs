@@ -1,10 +1,13 @@
 //! The views that are files: JSON lines, Prometheus metrics and the container's termination log.
+//!
+//! Each has its own thread, so that one that blocks holds up no other.
 
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
@@ -14,12 +17,79 @@ use crate::config::Settings;
 use crate::host::files;
 use crate::records::Time;
 use crate::text;
+use crate::worker::Worker;
 
+/// The metrics are written this often even if nothing changes, so that an old timestamp means a dead launcher.
+const METRICS_PERIOD: Duration = Duration::from_secs(30);
+const WRITE_PATIENCE: Duration = Duration::from_secs(1);
+
+/// An event, and a channel that closes once the metrics reflect it.
+type ForEvents = (SystemTime, Event, Receiver<()>);
+type ForMetrics = (Event, Sender<()>);
+
+#[derive(Default)]
 pub struct Files {
-    events: Option<PathBuf>,
-    metrics: Option<(PathBuf, Metrics)>,
-    termination_log: Option<PathBuf>,
-    complained_of: Vec<PathBuf>,
+    events: Option<(PathBuf, Worker<ForEvents>)>,
+    metrics: Option<(PathBuf, Worker<ForMetrics>)>,
+    termination_log: Option<(PathBuf, Worker<String>)>,
+}
+
+impl Files {
+    pub fn new(settings: &Settings, model: String) -> Self {
+        let verdicts = |path: PathBuf| Worker::spawn(move |verdict: String| write_termination_log(&path, &verdict));
+        Self {
+            events: settings.events.clone().map(|path| (path.clone(), event_writer(path))),
+            metrics: settings.metrics.clone().map(|path| (path.clone(), metrics_writer(path, model))),
+            termination_log: settings.termination_log.clone().map(|path| (path.clone(), verdicts(path))),
+        }
+    }
+
+    pub fn write(&self, event: Event) {
+        if let (Some((_, writer)), Event::GaveUp { .. } | Event::Stopped) = (&self.termination_log, &event) {
+            writer.send(sentences::of(&event).join("\n"));
+        }
+        let (in_metrics, awaited) = channel();
+        if let Some((_, writer)) = &self.metrics {
+            writer.send((event.clone(), in_metrics));
+        }
+        if let Some((_, writer)) = &self.events {
+            writer.send((SystemTime::now(), event, awaited));
+        }
+    }
+
+    pub async fn flush(&self) {
+        tokio::join!(flush(self.events.as_ref()), flush(self.metrics.as_ref()), flush(self.termination_log.as_ref()));
+    }
+}
+
+async fn flush<T: Send + 'static>(file: Option<&(PathBuf, Worker<T>)>) {
+    if let Some((path, writer)) = file
+        && !writer.flush_unless_stuck(WRITE_PATIENCE).await
+    {
+        complain(path, &"it takes no output");
+    }
+}
+
+fn complain(path: &Path, problem: &dyn std::fmt::Display) {
+    console::show(&Event::Warning { message: format!("cannot write {}: {problem}", path.display()) });
+}
+
+fn complain_once(has_complained: &mut bool, path: &Path, outcome: io::Result<()>) {
+    if let Err(error) = outcome
+        && !std::mem::replace(has_complained, true)
+    {
+        complain(path, &error);
+    }
+}
+
+fn metrics_writer(path: PathBuf, model: String) -> Worker<ForMetrics> {
+    let (mut metrics, mut has_complained) = (Metrics::new(model), false);
+    Worker::spawn_periodic(METRICS_PERIOD, move |item: Option<ForMetrics>| {
+        if item.as_ref().is_none_or(|(event, _)| metrics.update(event)) {
+            let outcome = files::update(&path, metrics.render(SystemTime::now()).as_bytes());
+            complain_once(&mut has_complained, &path, outcome);
+        }
+    })
 }
 
 #[derive(Serialize)]
@@ -30,44 +100,31 @@ struct Line<'a> {
     event: &'a Event,
 }
 
-impl Files {
-    pub fn new(settings: &Settings, model: String) -> Self {
-        Self {
-            events: settings.events.clone(),
-            metrics: settings.metrics.clone().map(|path| (path, Metrics::new(model))),
-            termination_log: settings.termination_log.clone(),
-            complained_of: vec![],
-        }
-    }
-
-    pub fn write(&mut self, time: SystemTime, event: &Event) {
-        if let (Some(path), Event::GaveUp { .. } | Event::Stopped) = (&self.termination_log, event) {
-            write_termination_log(path, &sentences::of(event).join("\n"));
-        }
-        let metrics = self.metrics.as_mut().and_then(|(path, metrics)| {
-            metrics.update(event).then(|| (path.clone(), files::replace(path, metrics.render().as_bytes())))
-        });
-        let events = self.events.clone().map(|path| {
-            let outcome = append(&path, &Line { schema: 1, time: Time(time), event });
-            (path, outcome)
-        });
-        for (path, outcome) in metrics.into_iter().chain(events) {
-            if let Some(error) = outcome.err().filter(|_| !self.complained_of.contains(&path)) {
-                console::show(&Event::Warning { message: format!("cannot write {}: {error}", path.display()) });
-                self.complained_of.push(path);
-            }
-        }
-    }
+fn event_writer(path: PathBuf) -> Worker<ForEvents> {
+    let (mut fifo, mut has_complained, mut awaits_metrics) = (None, false, true);
+    Worker::spawn(move |(time, event, in_metrics): ForEvents| {
+        // Whoever reacts to an event finds the metrics current, unless their file has been slow.
+        awaits_metrics =
+            awaits_metrics && in_metrics.recv_timeout(WRITE_PATIENCE / 4) != Err(RecvTimeoutError::Timeout);
+        let outcome = append(&path, &mut fifo, &Line { schema: 1, time: Time(time), event: &event });
+        complain_once(&mut has_complained, &path, outcome);
+    })
 }
 
-/// Opened anew each time, so that the file can be rotated. One write keeps lines whole between instances.
-fn append(path: &Path, line: &Line) -> io::Result<()> {
-    let text = serde_json::to_string(line)? + "\n";
-    OpenOptions::new().create(true).append(true).mode(0o600).open(path)?.write_all(text.as_bytes())
+/// A file is opened anew each time, so that it can be rotated. A FIFO stays open, or its reader would see its end.
+fn append(path: &Path, fifo: &mut Option<File>, line: &Line) -> io::Result<()> {
+    let mut file = match fifo.take() {
+        Some(file) => file,
+        None => OpenOptions::new().create(true).append(true).mode(0o600).open(path)?,
+    };
+    // One write keeps lines whole between instances.
+    file.write_all((serde_json::to_string(line)? + "\n").as_bytes())?;
+    *fifo = file.metadata()?.file_type().is_fifo().then_some(file);
+    Ok(())
 }
 
 /// Kubernetes creates the file, and keeps 4096 bytes of it.
 pub fn write_termination_log(path: &Path, verdict: &str) {
-    let file = OpenOptions::new().write(true).truncate(true).open(path);
+    let file = OpenOptions::new().write(true).truncate(true).custom_flags(libc::O_NONBLOCK).open(path);
     let _ = file.and_then(|mut file| writeln!(file, "vllm-ladder: {}", text::shorten(verdict, 3000)));
 }

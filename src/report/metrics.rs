@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::Event;
 use crate::detect::Cause;
@@ -43,7 +44,8 @@ impl Metrics {
         true
     }
 
-    pub fn render(&self) -> String {
+    pub fn render(&self, now: SystemTime) -> String {
+        let seconds = now.duration_since(UNIX_EPOCH).ok().map(|since| since.as_secs() as f64);
         let plain = |value: Option<f64>| value.map(|value| (vec![], value)).into_iter().collect::<Vec<_>>();
         let served = if self.is_up { self.served } else { Served::default() };
         let change = |change: &Change| {
@@ -80,6 +82,7 @@ impl Metrics {
                 plain(served.kv_tokens.map(|tokens| tokens as f64)),
             ),
             ("concurrency", "gauge", "Full-length requests that the cache holds", plain(served.concurrency)),
+            ("written_timestamp_seconds", "gauge", "When this file was written", plain(seconds)),
         ];
         let mut text = String::new();
         for (name, kind, help, samples) in families {

@@ -9,9 +9,6 @@ mod metrics;
 mod sentences;
 mod sink;
 mod systemd;
-mod worker;
-
-use std::time::Duration;
 
 pub use event::{Event, Tried};
 pub use files::write_termination_log;
@@ -23,20 +20,23 @@ use crate::config::Settings;
 /// Hands each event to every view. No view can block or fail the caller.
 pub struct Reporter {
     console: console::Console,
-    files: Option<worker::Worker<(std::time::SystemTime, Event)>>,
+    files: files::Files,
     pub systemd: systemd::Systemd,
 }
 
 impl Reporter {
     /// For commands that launch nothing.
     pub fn console(sinks: &Sinks) -> Self {
-        Self { console: console::Console::install(sinks), files: None, systemd: systemd::Systemd::default() }
+        Self {
+            console: console::Console::install(sinks),
+            files: files::Files::default(),
+            systemd: systemd::Systemd::default(),
+        }
     }
 
     pub fn full(sinks: &Sinks, settings: &Settings, model: String, is_service: bool) -> Self {
-        let mut files = files::Files::new(settings, model);
         Self {
-            files: Some(worker::Worker::spawn(move |(time, event)| files.write(time, &event))),
+            files: files::Files::new(settings, model),
             systemd: if is_service { systemd::Systemd::from_environment() } else { systemd::Systemd::default() },
             ..Self::console(sinks)
         }
@@ -45,9 +45,7 @@ impl Reporter {
     pub fn tell(&self, event: Event) {
         console::show(&event);
         self.systemd.tell(&event);
-        if let Some(files) = &self.files {
-            files.send((std::time::SystemTime::now(), event));
-        }
+        self.files.write(event);
     }
 
     pub fn note(&self, message: impl Into<String>) {
@@ -58,11 +56,9 @@ impl Reporter {
         self.tell(Event::Warning { message: message.into() });
     }
 
-    /// Waits until every view is up to date. The files get only so long, since nobody may be reading a FIFO.
+    /// Waits until every view is up to date, apart from a file that takes no output.
     pub async fn flush(&self) {
-        if let Some(files) = &self.files {
-            let _ = tokio::time::timeout(Duration::from_secs(3), files.flush()).await;
-        }
+        self.files.flush().await;
         self.console.flush().await;
     }
 }

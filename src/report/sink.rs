@@ -19,8 +19,15 @@ const BACKLOG_BYTES: u64 = 64 * 1024;
 
 #[derive(Default)]
 struct Cursor {
-    is_mid_line: Mutex<bool>,
-    line_ended: Condvar,
+    line: Mutex<Line>,
+    written: Condvar,
+}
+
+#[derive(Default)]
+struct Line {
+    is_unfinished: bool,
+    /// Our own lines, which go out as soon as vLLM's has ended.
+    waiting: Vec<u8>,
 }
 
 #[derive(Clone)]
@@ -46,6 +53,11 @@ impl Sinks {
         Self { out: if all_to_stderr { err.clone() } else { Sink { fd: stdout(), cursor, ..err.clone() } }, err }
     }
 
+    /// Whether both streams go to one file, so that only one pipe keeps vLLM's lines in their order.
+    pub fn are_merged(&self) -> bool {
+        Arc::ptr_eq(&self.out.cursor, &self.err.cursor)
+    }
+
     /// Grows for as long as a reader takes our output.
     pub fn written(&self) -> u64 {
         self.err.written.load(Ordering::Relaxed)
@@ -55,15 +67,21 @@ impl Sinks {
 impl Sink {
     /// Passes on what waits in `pipe` and returns it; `None` at the pipe's end. Blocks for as long as our reader does.
     pub fn relay(&self, pipe: &PipeReader, most_bytes: usize) -> Option<Vec<u8>> {
-        let mut is_mid_line = self.cursor.is_mid_line.lock().unwrap_or_else(PoisonError::into_inner);
-        let linked = self.link(pipe, most_bytes);
+        let mut line = self.cursor.line.lock().unwrap_or_else(PoisonError::into_inner);
+        let linked = if line.waiting.is_empty() { self.link(pipe, most_bytes) } else { 0 };
         let mut chunk = Vec::with_capacity(if linked > 0 { linked } else { most_bytes });
         retry_on_intr(|| read(pipe, spare_capacity(&mut chunk))).ok().filter(|count| *count > 0)?;
-        self.write_all(chunk.get(linked..).unwrap_or_default());
-        let was_mid_line = std::mem::replace(&mut *is_mid_line, !chunk.ends_with(b"\n"));
-        if was_mid_line && !*is_mid_line {
-            self.cursor.line_ended.notify_all();
+        let mut rest = chunk.get(linked..).unwrap_or_default();
+        if !line.waiting.is_empty()
+            && let Some(end) = memchr::memchr(b'\n', rest)
+        {
+            self.write_all(&rest[..=end]);
+            self.write_all(&std::mem::take(&mut line.waiting));
+            self.cursor.written.notify_all();
+            rest = &rest[end + 1..];
         }
+        self.write_all(rest);
+        line.is_unfinished = !chunk.ends_with(b"\n");
         Some(chunk)
     }
 
@@ -77,13 +95,17 @@ impl Sink {
 
     /// Writes whole lines, never in the middle of a progress bar.
     pub fn own_lines(&self, lines: &[u8]) {
-        let guard = self.cursor.is_mid_line.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = self.cursor.line_ended.wait_timeout_while(guard, LINE_PATIENCE, |is_mid_line| *is_mid_line);
-        let (mut is_mid_line, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        if std::mem::take(&mut *is_mid_line) {
-            self.write_all(b"\n");
+        let mut line = self.cursor.line.lock().unwrap_or_else(PoisonError::into_inner);
+        if !line.is_unfinished {
+            return self.write_all(lines);
         }
-        self.write_all(lines);
+        line.waiting.extend(lines);
+        let waited = self.cursor.written.wait_timeout_while(line, LINE_PATIENCE, |line| !line.waiting.is_empty());
+        let (mut line, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        if !line.waiting.is_empty() {
+            self.write_all(b"\n");
+            self.write_all(&std::mem::take(&mut *line).waiting);
+        }
     }
 
     /// A closed reader or a full disk costs these bytes and nothing more.

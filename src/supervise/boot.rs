@@ -7,8 +7,10 @@ use crate::detect::Cause;
 use crate::host::Host;
 use crate::host::install::Install;
 use crate::ladder::{Change, Climb};
-use crate::records::{self, Hardware, Import, Memory, Recall, Store};
+use crate::records::{self, Basis, Hardware, Import, Present, Recall, Remembered, SavedClimb, StateFolder};
 use crate::report::{Event, Reporter};
+use crate::text;
+use crate::vllm::secrets::API_KEY_VARIABLE;
 use crate::vllm::{Command, Flags, flag};
 
 /// A process that is exiting frees its memory in steps well under this far apart.
@@ -17,7 +19,9 @@ pub const RELEASE_QUIET: Duration = Duration::from_secs(1);
 pub struct Boot {
     pub host: Host,
     pub climb: Climb,
-    pub memory: Memory,
+    pub remembered: Remembered,
+    /// Whether the first launch is this machine's own record.
+    pub is_from_record: bool,
 }
 
 impl Boot {
@@ -32,7 +36,8 @@ impl Boot {
     ) -> Self {
         let flags = &command.flags().clone();
         warn_of_ignored_settings(&command, reporter);
-        let mut host = Host::new(install, settings);
+        let mut host = Host::new(install, &command, settings);
+        host.identify_files(&command).await;
         let facts = host.survey(flags, !will_launch).await;
         let mut climb = Climb::new(settings.ladder.clone(), command, facts);
         if climb.is_held_back_by_neighbour() {
@@ -45,26 +50,85 @@ impl Boot {
                 host.update(flags, &mut climb.facts);
             }
         }
-        let store = records::state_dir(settings.state_dir.as_ref()).map(|folder| Store::new(&folder));
-        let (memory, warnings) = Memory::open(store, &records::key(climb.typed(), &host, &settings.ladder));
-        let mut boot = Self { host, climb, memory };
-        boot.host.new_warnings().into_iter().chain(warnings).for_each(|warning| reporter.warn(warning));
-        // This machine's own record outranks another's export.
-        let is_replaying = !settings.fresh && !flags.is_one_node_of_several() && boot.replay_record(flags, reporter);
-        if let Some(import) = import.filter(|_| !is_replaying) {
+        let folder = StateFolder::new(records::state_dir(settings.state_dir.as_ref()));
+        let remembered = Remembered::open(folder, &records::key(climb.typed(), &host, &settings.ladder)).await;
+        let mut boot = Self { host, climb, remembered, is_from_record: false };
+        boot.tell_warnings(reporter);
+        if import.is_some_and(|import| import.lacks_key(flags)) {
+            reporter.warn(format!("the export's server had a key, and this one runs open: set {API_KEY_VARIABLE}"));
+        }
+        // What this machine has shown outranks another's export.
+        let may_recall = !settings.fresh && !flags.is_one_node_of_several();
+        let has_recalled = may_recall && (boot.resume_climb(reporter) || boot.replay_record(reporter));
+        if let Some(import) = import.filter(|_| !has_recalled) {
             boot.replay_import(import, flags, settings, reporter);
         }
         boot
     }
 
-    fn replay_record(&mut self, flags: &Flags, reporter: &Reporter) -> bool {
-        match self.memory.recall(self.host.free_gib(flags)) {
+    pub fn tell_warnings(&mut self, reporter: &Reporter) {
+        let warnings = self.host.new_warnings().into_iter().chain(self.remembered.folder.new_warnings());
+        warnings.for_each(|warning| reporter.warn(warning));
+    }
+
+    fn present(&self) -> Present {
+        let flags = self.climb.typed().flags();
+        Present {
+            free_gib: self.host.free_gib(flags),
+            total_gib: self.host.used(flags).first().map_or(0.0, |gpu| gpu.total_gib),
+            files: self.host.files.clone(),
+        }
+    }
+
+    /// What the climb so far rests on.
+    pub fn basis(&self) -> Basis {
+        let Present { free_gib, total_gib, files } = self.present();
+        let beside_neighbour = total_gib - self.climb.neighbour_gib();
+        Basis {
+            free_gib: free_gib.map(|free| text::round(free.min(beside_neighbour), 2)),
+            is_owed_to_neighbour: self.climb.is_owed_to_neighbour(),
+            files,
+            lapsed: None,
+        }
+    }
+
+    /// Stores the launches so far, so that a boot that follows an interruption goes on from them.
+    pub fn save_climb(&mut self, settings: &Settings) {
+        let launches = self.climb.past_launches();
+        if launches.is_empty() {
+            return self.remembered.drop_climb();
+        }
+        let key = records::key(self.climb.typed(), &self.host, &settings.ladder);
+        let climb = SavedClimb { model: self.climb.typed().model_name(), basis: self.basis(), launches };
+        self.remembered.save_climb(key, climb);
+    }
+
+    fn resume_climb(&mut self, reporter: &Reporter) -> bool {
+        match self.remembered.recall_climb(&self.present()) {
             Recall::Nothing => false,
-            Recall::Stale(why) => {
+            Recall::Lapsed(why) => {
+                reporter.note(format!("not going on from the flags of an interrupted climb: {why}"));
+                false
+            }
+            Recall::Valid(launches) => {
+                let count = text::launches(launches.len() as u32);
+                reporter.note(format!("resuming a climb that was interrupted after {count}"));
+                self.climb.resume(launches);
+                true
+            }
+        }
+    }
+
+    fn replay_record(&mut self, reporter: &Reporter) -> bool {
+        match self.remembered.recall_record(&self.present()) {
+            Recall::Nothing => false,
+            Recall::Lapsed(why) => {
                 reporter.note(format!("not replaying the remembered flags: {why}"));
                 false
             }
-            Recall::Replay(record, flag_set) => {
+            Recall::Valid((record, flag_set)) => {
+                self.is_from_record = true;
+                self.climb.facts.recorded_version.clone_from(&record.vllm);
                 let (changes, time) = (flag_set.changes.clone(), String::from(record.served_at));
                 self.climb.facts.seen.model_context = record.model_context;
                 self.climb.facts.recorded_kv_tokens = flag_set.served.kv_tokens;
@@ -90,10 +154,14 @@ impl Boot {
                 "the export comes from {theirs}, and this is {ours}; the ladder climbs on if it does not fit"
             ));
         }
-        if let Some((theirs, ours)) =
-            import.vllm.as_ref().zip(self.host.install.version.as_ref()).filter(|(theirs, ours)| theirs != ours)
-        {
+        let version = self.host.install.sure_version();
+        if let Some((theirs, ours)) = import.vllm.as_deref().zip(version).filter(|(theirs, ours)| theirs != ours) {
             reporter.warn(format!("the export comes from vLLM {theirs}, and this is {ours}"));
+        }
+        let is_alike = theirs == ours && import.vllm.as_deref() == version && !import.gpus.is_empty();
+        let there = Basis { free_gib: Hardware::least_free_gib(&import.gpus), ..Basis::default() };
+        if !is_alike || there.lapse(&self.present()).is_some() {
+            self.remembered.set_lapsed(Some("they came from an export of a machine that may be unlike this one"));
         }
         self.start_from(&import.changes(flags, &settings.ladder), false, "the export".into(), reporter);
     }

@@ -5,20 +5,23 @@ use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::{Instant, sleep};
 
 use super::http::Client;
+use super::liveness::Node;
 use super::relay::Relay;
 use super::signals::Signals;
 use super::tree::Tree;
 use crate::config::Settings;
 use crate::detect::{Cause, Diagnosis, Evidence, Sign};
 use crate::exit;
-use crate::host::install::Install;
-use crate::host::{self, memory};
+use crate::host::server::{self, Server};
+use crate::host::{self, Host, memory, processes};
 use crate::ladder::Attempt;
 use crate::report::{Reporter, Sinks};
-use crate::vllm::{Endpoint, flag};
+use crate::vllm::secrets::{self, API_KEY_VARIABLE};
+use crate::vllm::{Endpoint, Flags, flag, number};
 
 /// A starting vLLM has no requests to finish, and may swallow the signal.
 const STARTING_STOP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -62,29 +65,77 @@ pub struct Launch {
     pub started: Instant,
     pub tree: Tree,
     pub relay: Arc<Relay>,
-    /// `None` for a node without a port.
+    pub node: Node,
+    /// For the address in the user's flags until the server answers, and then for the one at which it did.
     pub client: Option<Client>,
-    drain_timeout: Duration,
+    /// Whether vLLM gets the command and variables that we know of.
+    pub is_as_typed: bool,
+    /// vLLM's own process behind a wrapper, once it has been seen.
+    pub server: Option<Server>,
+    is_wrapped: bool,
+    flags: Flags,
+    /// The key in the variables that we or a wrapper's words give it.
+    key_variable: Option<String>,
     oom_kills: Option<u64>,
 }
 
 impl Launch {
-    pub async fn spawn(number: u32, install: &Install, attempt: &Attempt, around: &Surroundings) -> io::Result<Self> {
+    pub async fn spawn(number: u32, host: &Host, attempt: &Attempt, around: &Surroundings) -> io::Result<Self> {
         let flags = attempt.command.flags();
         let endpoint = Endpoint::of(flags);
         let oom_kills = memory::oom_kills();
-        let (tree, pipes) = Tree::spawn(install, attempt, endpoint.as_ref()).await?;
-        let api_key = flags.text(flag::API_KEY).map(str::to_owned).or_else(|| host::variable("VLLM_API_KEY"));
-        let drain_seconds = flags.float("shutdown-timeout").unwrap_or(0.0).clamp(0.0, 1e8);
+        let (tree, pipes) = Tree::spawn(&host.install, attempt, endpoint.as_ref(), around.sinks.are_merged()).await?;
+        let variables = host::variables().chain(attempt.env()).chain(secrets::in_wrapper(&host.install.text_words()));
         Ok(Self {
             number,
             started: Instant::now(),
             tree,
             relay: Relay::start(pipes, &around.sinks, &around.settings.patterns)?,
-            client: endpoint.map(|endpoint| Client { endpoint, api_key }),
-            drain_timeout: Duration::from_secs_f64(drain_seconds),
+            node: match flags.count("node-rank") {
+                _ if !flags.is_headless() => Node::Server,
+                Some(1..) => Node::Follower,
+                _ => Node::Headless,
+            },
+            client: endpoint.map(|endpoint| Client { endpoint, api_key: None }),
+            is_as_typed: host.knows_command,
+            server: None,
+            is_wrapped: host.install.is_wrapped,
+            flags: flags.clone(),
+            key_variable: variables.filter(|(name, _)| name == API_KEY_VARIABLE).map(|(_, key)| key).last(),
             oom_kills,
         })
+    }
+
+    pub fn find_server(&mut self) {
+        if self.is_wrapped && self.server.is_none() {
+            self.server = Server::below(self.tree.keeper);
+        }
+    }
+
+    /// A flag's value in the server's own words, where a wrapper has changed them, else in the user's.
+    fn flag(&self, name: &str) -> Option<&str> {
+        self.server.as_ref().and_then(|server| server.command.flags().text(name)).or(self.flags.text(name))
+    }
+
+    pub fn api_key(&self) -> Option<String> {
+        let variable = self.server.as_ref().and_then(|server| server.variables.get(API_KEY_VARIABLE));
+        let key = self.flag(flag::API_KEY).or(variable.or(self.key_variable.as_ref()).map(String::as_str));
+        key.filter(|key| !key.is_empty()).map(str::to_owned)
+    }
+
+    /// Signals vLLM's own first process, since a wrapper may die of a signal without passing it on. Returns that
+    /// process where it is not the one that we started.
+    pub fn signal(&self, signal: i32) -> Option<i32> {
+        let behind_wrapper = || {
+            let keeper = self.tree.keeper;
+            let pid = Server::below(keeper).map(|server| server.pid).or_else(|| server::likeliest_below(keeper))?;
+            kill_process(Pid::from_raw(pid)?, Signal::from_named_raw(signal)?).ok().map(|()| pid)
+        };
+        let signalled = self.is_wrapped.then(behind_wrapper).flatten();
+        if signalled.is_none() {
+            self.tree.signal(signal);
+        }
+        signalled
     }
 
     pub fn diagnosis(&self) -> Diagnosis {
@@ -93,13 +144,25 @@ impl Launch {
 
     /// Asks once, and waits until vLLM has gone, its time is up, or we are asked again.
     pub async fn ask_to_stop(&mut self, signal: i32, is_serving: bool, around: &mut Surroundings) {
+        self.find_server();
         let stop_timeout = around.settings.stop_timeout;
-        let grace =
-            if is_serving { stop_timeout + self.drain_timeout } else { stop_timeout.min(STARTING_STOP_TIMEOUT) };
+        let drain_seconds = self.flag("shutdown-timeout").and_then(number::float).unwrap_or(0.0).clamp(0.0, 1e8);
+        let grace = if is_serving {
+            stop_timeout + Duration::from_secs_f64(drain_seconds)
+        } else {
+            stop_timeout.min(STARTING_STOP_TIMEOUT)
+        };
         around.reporter.systemd.extend(grace + KILL_PATIENCE);
-        self.tree.signal(signal);
+        let server = self.signal(signal);
+        let gone = async {
+            self.tree.exited().await;
+            // A signal for the whole unit ends a wrapper at once, while the server is still draining.
+            while server.is_some_and(processes::is_alive) {
+                sleep(Duration::from_millis(20)).await;
+            }
+        };
         tokio::select! {
-            () = self.tree.exited() => {}
+            () = gone => {}
             () = around.signals.asked(2) => around.reporter.note("asked again: killing vLLM"),
             () = sleep(grace) => around.reporter.note(format!("vLLM has not stopped in {}: killing it", crate::text::duration(grace))),
         }

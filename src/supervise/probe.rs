@@ -1,12 +1,14 @@
 //! Asks the server whether it is up, and checks that the one who answers is our child.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
 use super::http::Client;
 use crate::host::ports::{self, Owner};
-use crate::vllm::Protocol;
+use crate::host::server::{self, Server};
+use crate::vllm::{Endpoint, Protocol};
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -29,26 +31,69 @@ pub async fn health(client: &Client) -> Health {
     timeout(ANSWER_PATIENCE, ask).await.ok().and_then(Result::ok).unwrap_or(Health::NoAnswer)
 }
 
-/// Returns when our child answers, or with the name of another process that listens on its address.
-pub async fn until_ready(client: &Client, keeper: i32) -> Result<(), String> {
-    let start = Instant::now();
-    let mut tls_failures = 0;
-    loop {
-        // vLLM binds its port at once, but refuses connections until start-up is complete.
-        if timeout(ANSWER_PATIENCE, client.connect()).await.is_ok_and(|connection| connection.is_ok()) {
-            match ports::owner(&client.endpoint.address, keeper) {
-                Owner::Other(holder) => return Err(holder),
-                Owner::Nobody => {}
-                Owner::Ours | Owner::Unknown => match health(client).await {
-                    Health::Good => return Ok(()),
+/// Looks for the address at which a starting launch answers.
+pub struct Probe {
+    /// For the address in the user's flags.
+    pub typed: Option<Client>,
+    /// Otherwise a wrapper or a config file may give vLLM another, and the typed one may be anybody's.
+    pub is_typed_sure: bool,
+    pub keeper: i32,
+}
+
+impl Probe {
+    /// Returns when our child answers, or with the name of another process that listens on its address.
+    pub async fn until_ready(&self, is_reachable: &AtomicBool) -> Result<Client, String> {
+        let start = Instant::now();
+        let (mut tls_failures, mut server) = (0, None);
+        loop {
+            let mut candidates = Vec::from_iter(self.typed.clone());
+            if !self.is_typed_sure || self.typed.is_none() {
+                server = server.or_else(|| Server::below(self.keeper));
+                candidates.splice(..0, self.real_clients(server.as_ref()));
+            }
+            for client in candidates {
+                if !self.is_ours(&client).await? {
+                    continue;
+                }
+                is_reachable.store(true, Ordering::Relaxed);
+                match health(&client).await {
+                    Health::Good => return Ok(client),
                     // It may offer only ciphers that we lack; that it listens must then be enough.
-                    Health::NoAnswer if client.endpoint.protocol == Protocol::Https && tls_failures == 20 => {
-                        return Ok(());
+                    Health::NoAnswer if client.endpoint.protocol == Protocol::Https && tls_failures >= 20 => {
+                        return Ok(client);
                     }
                     _ => tls_failures += 1,
-                },
+                }
             }
+            sleep((Duration::from_millis(10) + start.elapsed() / 20).min(Duration::from_millis(250))).await;
         }
-        sleep((Duration::from_millis(10) + start.elapsed() / 20).min(Duration::from_millis(250))).await;
+    }
+
+    /// For the address in the server's own words, and for those on which it listens.
+    fn real_clients(&self, server: Option<&Server>) -> Vec<Client> {
+        let Some(pid) = server.map(|server| server.pid).or_else(|| server::likeliest_below(self.keeper)) else {
+            return vec![];
+        };
+        let endpoint = server.and_then(|server| Endpoint::of(server.command.flags()));
+        let like = endpoint.as_ref().or(self.typed.as_ref().map(|client| &client.endpoint));
+        let protocol = like.map_or(Protocol::Http, |endpoint| endpoint.protocol);
+        let listening = ports::addresses_of(pid).into_iter().map(|address| Endpoint { address, protocol });
+        endpoint.into_iter().chain(listening).map(|endpoint| Client { endpoint, api_key: None }).collect()
+    }
+
+    /// vLLM binds its port at once, but refuses connections until start-up is complete.
+    async fn is_ours(&self, client: &Client) -> Result<bool, String> {
+        let owner = || ports::owner(&client.endpoint.address, self.keeper);
+        // An address that is only a guess gets no connection until it is known to be our launch's.
+        if !self.is_typed_sure && !matches!(owner(), Owner::Ours | Owner::Unknown) {
+            return Ok(false);
+        }
+        if !timeout(ANSWER_PATIENCE, client.connect()).await.is_ok_and(|connection| connection.is_ok()) {
+            return Ok(false);
+        }
+        match owner() {
+            Owner::Other(holder) if self.is_typed_sure => Err(holder),
+            owner => Ok(matches!(owner, Owner::Ours | Owner::Unknown)),
+        }
     }
 }

@@ -34,7 +34,9 @@ pub async fn watch(launch: &mut Launch, around: &mut Surroundings) -> End {
             biased;
             request = signals.next() => match request {
                 Request::Stop(signal) => return End::Stop(signal),
-                Request::Forward(signal) => launch.tree.signal(signal),
+                Request::Forward(signal) => {
+                    launch.signal(signal);
+                }
             },
             () = launch.tree.exited() => return End::Died,
             () = &mut ill_health => return End::Died,

@@ -46,7 +46,14 @@ impl Signals {
     }
 
     pub async fn next(&mut self) -> Request {
-        let Some(number) = self.received.recv().await else { return std::future::pending().await };
+        let number = loop {
+            match self.received.recv().await {
+                // A closed terminal sends it twice, and systemd may send it right after SIGTERM.
+                Some(libc::SIGHUP) if self.stops > 0 => {}
+                Some(number) => break number,
+                None => std::future::pending().await,
+            }
+        };
         // vLLM has no handler for SIGHUP or SIGQUIT, and would die without draining.
         let (name, forwarded) = match number {
             libc::SIGINT => ("SIGINT", libc::SIGINT),

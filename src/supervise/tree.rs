@@ -29,13 +29,15 @@ pub struct Tree {
 }
 
 impl Tree {
-    /// Also returns vLLM's standard output and error.
+    /// Also returns vLLM's standard output and error, which with `merges_streams` both go to the first.
     pub async fn spawn(
         install: &Install,
         attempt: &Attempt,
         endpoint: Option<&Endpoint>,
+        merges_streams: bool,
     ) -> io::Result<(Self, [PipeReader; 2])> {
         let ((out, out_end), (err, err_end)) = (io::pipe()?, io::pipe()?);
+        let err_end = if merges_streams { out_end.try_clone()? } else { err_end };
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let socket = match endpoint.map(|endpoint| &endpoint.address) {
             Some(Address::Unix(path)) => path.into(),
@@ -46,6 +48,7 @@ impl Tree {
         command.arg0(keeper::NAME).arg(socket).args(&install.words).arg("serve").args(attempt.command.words());
         // Its own group keeps the keeper alive when ours is killed.
         command.process_group(0).stdin(OwnedFd::from(theirs)).stdout(out_end).stderr(err_end);
+        command.envs(install.child_path().map(|path| ("PATH", path)));
         set_environment(&mut command, attempt);
         // `Signals` reaps every child of ours.
         #[allow(clippy::zombie_processes)]

@@ -1,5 +1,6 @@
 //! The words after `vllm serve`, kept byte for byte except where a step changes a flag.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 
 use super::{Flags, Use, flag, grammar};
@@ -8,23 +9,24 @@ use super::{Flags, Use, flag, grammar};
 pub struct Command {
     words: Vec<OsString>,
     uses: Vec<Use>,
-    /// What the `--config` file expands to.
-    file_words: Vec<String>,
+    /// What the `--config` file expands to, once it is read.
+    file_words: Option<Vec<String>>,
     flags: Flags,
 }
 
 impl Command {
     pub fn new(words: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
-        Self::build(words.into_iter().map(Into::into).collect(), Vec::new())
+        Self::build(words.into_iter().map(Into::into).collect(), None)
     }
 
     pub fn with_file(self, file_words: Vec<String>) -> Self {
-        Self::build(self.words, file_words)
+        Self::build(self.words, Some(file_words))
     }
 
-    fn build(words: Vec<OsString>, file_words: Vec<String>) -> Self {
+    fn build(words: Vec<OsString>, file_words: Option<Vec<String>>) -> Self {
         let uses = grammar::parse(&lossy(&words));
-        let flags = Flags::from_uses(&[grammar::parse(&file_words), uses.clone()].concat());
+        let flags =
+            Flags::from_uses(&[grammar::parse(file_words.as_deref().unwrap_or_default()), uses.clone()].concat());
         Self { words, uses, file_words, flags }
     }
 
@@ -46,7 +48,7 @@ impl Command {
 
     /// The model, without a password that its URL may hold.
     pub fn model_name(&self) -> String {
-        let redactor = super::secrets::Redactor::new(self, []);
+        let redactor = super::secrets::Redactor::new([self], []);
         self.flags.model().map_or_else(
             || "(vLLM's default model)".into(),
             |model| if model.contains("://") { redactor.redact(model) } else { model.into() },
@@ -67,14 +69,31 @@ impl Command {
         self.config_use().is_none() && self.flags.text(flag::CONFIG).is_some()
     }
 
+    /// Whether vLLM will get settings that we could not read.
+    pub fn has_unread_config(&self) -> bool {
+        self.config_use().is_some() && self.file_words.is_none()
+    }
+
     /// The same command with the config file's settings written out, for places that lack the file.
     pub fn inlined(&self) -> Self {
-        let Some(config) = self.config_use() else { return self.clone() };
+        let Some((config, file_words)) = self.config_use().zip(self.file_words.as_ref()) else { return self.clone() };
         let mut words = self.words.clone();
         words.drain(config.words.clone());
-        let own = Self::new(words);
-        let from_file = grammar::parse(&self.file_words).into_iter().filter(|used| !own.flags.has(&used.flag));
-        own.with(&from_file.flat_map(|used| self.file_words[used.words].to_vec()).collect::<Vec<_>>())
+        let (own, file) = (Self::new(&words), Flags::parse(file_words));
+        let (mut model, mut from_file, mut written) = (None, Vec::new(), BTreeSet::new());
+        for used in grammar::parse(file_words).into_iter().filter(|used| !own.flags.has(&used.flag)) {
+            if used.flag == flag::MODEL {
+                model = file.model().map(OsString::from);
+            } else if written.insert(used.flag.clone()) {
+                // A switch keeps its spelling, since an older release may know no other.
+                let is_in_force = used.keys.is_empty() && file.get(&used.flag) == Some(&used.given);
+                let spelt = if is_in_force { file_words[used.words].to_vec() } else { file.words(&used.flag) };
+                from_file.extend(spelt.into_iter().map(OsString::from));
+            }
+        }
+        let end = words.iter().position(|word| word == "--").unwrap_or(words.len());
+        words.splice(end..end, from_file);
+        Self::new(model.into_iter().chain(words))
     }
 
     /// Applies the flags in `args`, so that each appears once.

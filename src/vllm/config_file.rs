@@ -1,16 +1,16 @@
 //! Expands vLLM's `--config` file into words, as vLLM does.
 
-use std::cell::Cell;
 use std::fmt;
 
-use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
 use super::flag::{self, Arity};
 use super::number;
 use crate::yaml;
 
-const MOST_EXPANDED_BYTES: usize = 2 << 20;
+/// vLLM has under 400 flags.
+const MOST_WORDS: usize = 2048;
 
 pub fn expand(bytes: &[u8]) -> Result<Vec<String>, String> {
     if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.contains(&0) {
@@ -18,11 +18,17 @@ pub fn expand(bytes: &[u8]) -> Result<Vec<String>, String> {
     }
     let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8, which vLLM requires; save it as UTF-8")?;
     let text = text.trim_start_matches('\u{feff}');
-    yaml::check_nesting(text)?;
-    let budget = Cell::new(MOST_EXPANDED_BYTES);
-    let document = Bounded(&budget).deserialize(serde_yaml::Deserializer::from_str(text));
+    yaml::check_limits(text)?;
+    let document = AsPython.deserialize(serde_yaml::Deserializer::from_str(text));
     match document.map_err(|error| format!("{error}{}", yaml::slip_in(text)))? {
-        Value::Object(settings) => Ok(settings.iter().flat_map(|(key, value)| words(key, value)).collect()),
+        Value::Object(settings) => {
+            let words: Vec<_> = settings.iter().flat_map(|(key, value)| words(key, value)).collect();
+            if words.len() > MOST_WORDS {
+                Err(format!("it has more than {MOST_WORDS} names and values"))
+            } else {
+                Ok(words)
+            }
+        }
         Value::Null => Err("it holds no settings, which vLLM refuses; add one or drop `--config`".into()),
         _ => Err(format!(
             "it must be a map of flag names to values, such as `max-model-len: 8192`{}",
@@ -62,18 +68,15 @@ fn python_text(value: &Value) -> String {
     }
 }
 
-/// Reads any YAML within a budget, so that aliases cannot multiply it. The last of a repeated key wins.
+/// Reads YAML as PyYAML does: `<<` merges, the last of a repeated key wins, and a number may have any length.
 #[derive(Clone, Copy)]
-struct Bounded<'a>(&'a Cell<usize>);
+struct AsPython;
 
-impl<'de> DeserializeSeed<'de> for Bounded<'_> {
+impl<'de> DeserializeSeed<'de> for AsPython {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
-        let value = deserializer.deserialize_any(self)?;
-        let left = self.0.get().checked_sub(32 + value.as_str().map_or(0, str::len));
-        self.0.set(left.ok_or_else(|| Error::custom("its aliases expand to more than 2 MiB"))?);
-        Ok(value)
+        deserializer.deserialize_any(self)
     }
 }
 
@@ -85,7 +88,7 @@ macro_rules! visit_scalars {
     };
 }
 
-impl<'de> Visitor<'de> for Bounded<'_> {
+impl<'de> Visitor<'de> for AsPython {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -93,6 +96,14 @@ impl<'de> Visitor<'de> for Bounded<'_> {
     }
 
     visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+
+    fn visit_u128<E>(self, value: u128) -> Result<Value, E> {
+        Ok(value.to_string().into())
+    }
+
+    fn visit_i128<E>(self, value: i128) -> Result<Value, E> {
+        Ok(value.to_string().into())
+    }
 
     fn visit_unit<E>(self) -> Result<Value, E> {
         Ok(Value::Null)

@@ -29,7 +29,7 @@ pub struct Endpoint {
 impl Endpoint {
     /// `None` for a node that serves no requests, or a port that only vLLM will know.
     pub fn of(flags: &Flags) -> Option<Self> {
-        if flags.is_on("headless") || flags.count("api-server-count") == Some(0) {
+        if flags.is_headless() {
             return None;
         }
         let protocol = match (flags.has("ssl-certfile"), flags.count("ssl-cert-reqs")) {

@@ -135,13 +135,27 @@ impl Flags {
 
     /// How many GPUs the command occupies.
     pub fn ranks(&self) -> u64 {
-        let replicas = self.count("data-parallel-size-local").unwrap_or(self.size(flag::DATA_PARALLEL));
-        self.size(flag::TENSOR_PARALLEL) * self.size(flag::PIPELINE_PARALLEL) * replicas.clamp(1, 65_536)
+        self.size(flag::TENSOR_PARALLEL) * self.size(flag::PIPELINE_PARALLEL) * self.local_replicas().clamp(1, 65_536)
+    }
+
+    fn local_replicas(&self) -> u64 {
+        let is_one_rank = self.has("data-parallel-rank") || self.is_on("data-parallel-external-lb");
+        self.count("data-parallel-size-local").unwrap_or(if is_one_rank { 1 } else { self.size(flag::DATA_PARALLEL) })
     }
 
     /// Whether other nodes run with matching flags, so that this one cannot change its own.
     pub fn is_one_node_of_several(&self) -> bool {
-        self.size("nnodes") > 1 || self.is_on("headless")
+        let has_remote_replicas = self.local_replicas() < self.size(flag::DATA_PARALLEL)
+            || ["data-parallel-rank", "data-parallel-start-rank"].iter().any(|flag| self.has(flag))
+            || ["data-parallel-hybrid-lb", "data-parallel-external-lb"].iter().any(|flag| self.is_on(flag));
+        // Ray starts the other replicas with the head's flags.
+        let joins_by_itself = self.text("data-parallel-backend") != Some("ray");
+        self.size("nnodes") > 1 || self.is_on("headless") || has_remote_replicas && joins_by_itself
+    }
+
+    /// Whether this node has no API server.
+    pub fn is_headless(&self) -> bool {
+        self.is_on("headless") || self.count("api-server-count") == Some(0)
     }
 
     pub fn uses_ray(&self) -> bool {

@@ -8,6 +8,7 @@ pub mod flag;
 mod flags;
 mod grammar;
 pub mod number;
+pub mod program;
 mod release;
 pub mod secrets;
 

@@ -97,9 +97,24 @@ fn secrets_become_references_and_are_masked_in_logs() {
     let expected = "m --api_key ${VLLM_API_KEY} --hf-tok ${HF_TOKEN} --model-loader-extra-config ${MODEL_LOADER_EXTRA_CONFIG} --max-num-batched-tokens 9";
     assert_eq!(with_references(&secret).0.join(" "), expected);
     let redactor =
-        Redactor::new(&secret, [("AWS_SECRET_ACCESS_KEY".into(), "four-4".into()), ("HOME".into(), "/home".into())]);
+        Redactor::new([&secret], [("AWS_SECRET_ACCESS_KEY".into(), "four-4".into()), ("HOME".into(), "/home".into())]);
     let log = "sk-one hf-two three-3 four-4 /home {'api_key': ['unseen']} vllm --api-key other x";
     assert_eq!(redactor.redact(log), "*** *** *** *** /home {'api_key': ***} vllm --api-key *** x");
+}
+
+#[test]
+fn data_parallelism_across_machines_is_one_node_of_several() {
+    for (line, is_one_of_several, gpus) in [
+        ("m -dp 4", false, 4),
+        ("m -dp 4 -dpl 4", false, 4),
+        ("m -dp 4 -dpl 2 -tp 2", true, 4),
+        ("m -dp 4 --data-parallel-rank 1", true, 1),
+        ("m -dp 4 -dpl 4 --data-parallel-hybrid-lb", true, 4),
+        ("m -dp 4 -dpl 2 --data-parallel-backend ray", false, 2),
+    ] {
+        let flags = command(line).flags().clone();
+        assert_eq!((flags.is_one_node_of_several(), flags.ranks()), (is_one_of_several, gpus), "{line}");
+    }
 }
 
 #[test]

@@ -97,7 +97,6 @@ fn mistakes_are_refused_before_any_launch() {
         ("--ladder-config typo.yaml", "`cap_context`"),
         ("--ladder-vllm docker", "inside the container"),
         ("--ladder-from missing.json", "missing.json"),
-        ("--config missing.yaml", "missing.yaml"),
     ] {
         assert_eq!(rig.run(&format!("serve MODEL {options}")), 2, "{options}");
         let said = rig.read("stderr");
@@ -155,4 +154,44 @@ fn a_tilde_in_a_ladder_file_is_the_home_folder() {
     rig.write("ladder.yaml", "state_dir: ~/kept");
     rig.output("find MODEL --ladder-config ladder.yaml");
     assert_eq!(rig.files("kept/records").len(), 1);
+}
+
+#[test]
+fn a_config_file_that_we_cannot_read_is_left_to_vllm() {
+    let rig = crate::informed(&World::default().with(|world| world.gpu.neighbour_gib = 20.0));
+    let many_keys = (0..2000).map(|number| format!("k{number}: 1\n")).collect::<Vec<_>>().concat();
+    for text in [r#"{"chat-template": "\ud83d\ude00"}"#, &many_keys] {
+        rig.write("vllm.yaml", text);
+        let plan = rig.json("plan MODEL --config vllm.yaml");
+        assert_eq!(
+            (&plan["verdict"], strings(&plan["args"])),
+            (&"unknown".into(), rig.words("MODEL --config vllm.yaml"))
+        );
+        rig.assert_told("warning: cannot read vLLM's config file vllm.yaml");
+    }
+    rig.write("vllm.yaml", "served-model-name: 123456789012345678901234567890");
+    rig.output("plan MODEL --config vllm.yaml");
+    assert!(!rig.told().contains("warning"), "{}", rig.told());
+}
+
+#[test]
+fn vllms_own_folder_is_on_its_path_in_launches_and_exports() {
+    let mut rig = rig(&World::roomy());
+    let bin = rig.path("venv/bin").display().to_string();
+    rig.set("PATH", "/usr/bin:/bin");
+    let command = rig.output(&format!("find MODEL --ladder-vllm {bin}/vllm"));
+    assert_eq!(rig.journal("launch")[0]["env"]["PATH"], format!("{bin}:/usr/bin:/bin"));
+    assert!(rig.output("show --format systemd").contains(&format!("\nEnvironment=PATH={bin}:/usr/local/sbin:")));
+    rig.write("start.sh", command);
+    let _running = rig.spawn(rig.program("sh").arg("start.sh"));
+    assert_eq!(rig.await_journal("launch", 1)["env"]["PATH"], format!("{bin}:/usr/bin:/bin"));
+}
+
+#[test]
+fn the_parsers_error_is_the_evidence_whatever_it_calls_itself() {
+    for name in ["vllm serve", "main.py", "python3 -m vllm.entrypoints.cli.main"] {
+        let error = format!("{name}: error: unrecognized arguments: --enable-prefix-cashing");
+        let rig = rig(&World::roomy().fault(testkit::Fault::Crashes(format!("usage: {name} [-h]\n{error}"), 2)));
+        assert_eq!((rig.run("serve MODEL"), &rig.events("failed")[0]["evidence"]), (2, &error.into()));
+    }
 }

@@ -221,7 +221,9 @@ fn host_memory_is_ours_to_treat_only_where_our_offload_took_it() {
 #[test]
 fn one_node_of_several_only_advises_but_a_ray_head_climbs() {
     let rig = rig(&World::default().with(|world| world.gpu = Gpu::named("4090")));
-    for flags in ["--nnodes 2", "--headless"] {
+    for flags in
+        ["--nnodes 2", "--headless", "--data-parallel-size 2 --data-parallel-size-local 1", "--data-parallel-rank 0"]
+    {
         assert_eq!(rig.run(&format!("serve MODEL {flags}")), 69);
         assert_eq!(rig.launches().len(), 1);
         rig.assert_told("restart every node with `--max-model-len");
@@ -235,4 +237,10 @@ fn a_minimum_concurrency_leaves_room_in_the_cache() {
     let rig = rescued(&World::default(), "--ladder-min-concurrency 3");
     assert!((3.0..3.3).contains(&rig.events("ready")[0]["concurrency"].as_f64().unwrap()), "{}", rig.told());
     assert!(rig.events("warning").is_empty());
+}
+
+#[test]
+fn a_minimum_concurrency_that_is_missed_is_reported() {
+    let rig = rescued(&World::default(), "--ladder-min-concurrency 400");
+    rig.assert_told("`--ladder-min-concurrency` asks for 400 full-length requests, and the cache holds");
 }

@@ -79,3 +79,15 @@ fn advice_names_the_users_own_ceiling_and_what_is_only_an_estimate() {
     );
     assert!(diagnosed("activations--v0-profile-sampler").0.contains("by estimate: "));
 }
+
+#[test]
+fn advice_starts_from_the_flags_that_an_old_release_echoes() {
+    let rig = Rig::bare(LADDER);
+    let log = "INFO 05-02 09:14:01 [api_server.py:1] vLLM API server version 0.8.5
+INFO 05-02 09:14:01 [api_server.py:2] args: Namespace(model_tag='m', host=None, max_model_len=4096, gpu_memory_utilization=0.6, kv_cache_dtype='fp8', enforce_eager=False)
+ValueError: To serve at least one request with the models's max seq len (4096), (0.25 GiB KV cache is needed, which is larger than the available KV cache memory (0.20 GiB).";
+    rig.write("vllm.log", log);
+    let text = rig.output("diagnose vllm.log");
+    assert!(text.contains("you set `--gpu-memory-utilization 0.6`"), "{text}");
+    assert!(["fp8_cache", "raise_share", "cap_context"].iter().all(|step| !text.contains(step)), "{text}");
+}

@@ -155,3 +155,14 @@ fn consumer(rig: &Rig, line: &str) -> String {
     assert!(status.success(), "{}", rig.read("stderr"));
     rig.read("stdout")
 }
+
+#[test]
+fn no_name_of_a_folder_breaks_a_unit() {
+    let rig = rig(&World::roomy());
+    for (name, expected) in [("odd\\", "odd\\/\n"), ("two\nlines", "two\\nlines\" ")] {
+        let folder = rig.write(&format!("{name}/chat.jinja"), "").with_file_name("");
+        let mut command = rig.command("find MODEL --chat-template chat.jinja --ladder-format systemd");
+        assert_eq!(rig.spawn(command.current_dir(folder)).wait(), 0);
+        assert!(rig.read("stdout").contains(expected), "{}", rig.read("stdout"));
+    }
+}

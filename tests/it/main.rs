@@ -5,6 +5,7 @@ mod arguments;
 mod climbing;
 mod diagnosing;
 mod exports;
+mod extras;
 mod gpus;
 mod manual;
 mod monitoring;
@@ -13,8 +14,11 @@ mod planning;
 mod readiness;
 mod real_vllm;
 mod records;
+mod resuming;
+mod secrets;
 mod serving;
 mod stopping;
+mod wrappers;
 
 use testkit::{Rig, World};
 

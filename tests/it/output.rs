@@ -1,7 +1,6 @@
-//! vLLM's output, our own lines, and the secrets that must stay out of them.
+//! vLLM's output, and our own lines.
 
 use std::io::Read;
-use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
 use testkit::stand_in::flood_block;
@@ -87,23 +86,12 @@ fn our_lines_have_colour_only_where_it_is_wanted() {
 }
 
 #[test]
-fn secrets_stay_out_of_all_that_we_write_and_our_files_are_private() {
-    for flags in ["--api-key hunter2-key", "--api_key=hunter2-key", "--config vllm.yaml"] {
-        let mut rig = rig(&World::default().fault(Fault::RaisesWith("enable-lora".into(), "Bad hunter2-hf".into())));
-        rig.set("HF_TOKEN", "hunter2-hf");
-        rig.write("vllm.yaml", "api-key: hunter2-key\n");
-        let mut written = rig.output(&format!("find MODEL {flags} --ladder-metrics metrics"));
-        assert!(rig.read("stderr").contains("hunter2-key"), "this vLLM echoes its key");
-        written += &[rig.told(), rig.read("events"), rig.read("metrics")].concat();
-        for format in ["shell", "systemd", "vllm-config", "compose", "kubernetes", "json"] {
-            written += &rig.output(&format!("show --format {format}"));
-        }
-        assert_eq!(rig.run(&format!("find MODEL {flags} --enable-lora")), 1);
-        written += &rig.told();
-        for path in [rig.files("state/logs"), rig.files("state/records"), vec![rig.path("events")]].concat() {
-            written += &std::fs::read_to_string(&path).unwrap();
-            assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0, "{}", path.display());
-        }
-        assert_eq!(written.lines().find(|line| line.contains("hunter2")), None);
-    }
+fn streams_that_share_a_file_keep_their_order_and_their_lines() {
+    let rig = rig(&World::roomy().fault(Fault::Alternates(20_000)));
+    let log = std::fs::File::create(rig.path("merged")).unwrap();
+    let mut running = rig.spawn(rig.command("serve MODEL").stdout(log.try_clone().unwrap()).stderr(log));
+    running.await_event("ready", 1);
+    assert_eq!(running.stop(), 0);
+    let expected = (0..20_000).map(|number| format!("line {number:06} {} end", "x".repeat(100)));
+    assert!(rig.read("merged").lines().filter(|line| line.contains("xx")).eq(expected));
 }

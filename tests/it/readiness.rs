@@ -86,7 +86,11 @@ fn a_launch_that_does_nothing_or_only_spins_is_ended() {
 
 #[test]
 fn silent_work_outlasts_the_stall_timeout_and_shows_a_heartbeat() {
-    for (pastime, options) in [(Pastime::Download, "--ladder-spin-timeout 1s"), (Pastime::Spin, "")] {
+    for (pastime, options) in [
+        (Pastime::Download, "--ladder-spin-timeout 1s"),
+        (Pastime::Receive, "--ladder-spin-timeout 1s"),
+        (Pastime::Spin, ""),
+    ] {
         let rig = rig(&World::roomy().fault(Fault::Gate(pastime)));
         let mut running = rig.start(&format!("serve MODEL --ladder-stall-timeout 1s {options}"));
         assert_eq!(running.await_event("heartbeat", 4)["phase"], "weights");
@@ -94,4 +98,24 @@ fn silent_work_outlasts_the_stall_timeout_and_shows_a_heartbeat() {
         running.await_event("ready", 1);
         assert_eq!(running.stop(), 0);
     }
+}
+
+#[test]
+fn a_headless_launch_that_hangs_is_not_serving() {
+    let rig = rig(&World::roomy().fault(Fault::Gate(Pastime::Sleep)));
+    assert_eq!(rig.run("serve MODEL --headless --ladder-stall-timeout 500ms"), 70);
+    assert!(rig.events("ready").is_empty());
+}
+
+#[test]
+fn an_oom_that_ends_only_a_thread_does_not_end_the_launch() {
+    let traceback = "Exception in thread Thread-1:\nTraceback (most recent call last):
+  File \"threading.py\", line 1, in _bootstrap_inner\n  File \"a.py\", line 1, in prefetch
+torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.";
+    let rig = rig(&World::roomy().fault(Fault::Says(traceback.into())).fault(Fault::Gate(Pastime::Download)));
+    let mut running = rig.start("serve MODEL --ladder-stall-timeout 1s");
+    running.await_event("heartbeat", 2);
+    rig.write("gate", "");
+    running.await_event("ready", 1);
+    assert_eq!((running.stop(), rig.launches()), (0, vec![String::new()]));
 }

@@ -195,3 +195,34 @@ fn sixteen_instances_share_a_folder_while_writers_are_killed() {
     assert_eq!(rigs[0].json("show --all")["records"].as_array().unwrap().len(), 8);
     assert_eq!(rigs[0].told(), "");
 }
+
+#[test]
+fn a_neighbour_that_came_and_went_costs_a_launch_and_nothing_else() {
+    let world = World::default().with(|world| world.version = "0.35.0".into());
+    let rig = informed(&world.fault(Fault::PassingNeighbour(12.0)));
+    rig.output("find MODEL --max-model-len 8192");
+    assert_eq!((rig.causes(), rig.launches()), (vec!["weights".into()], vec!["--max-model-len 8192".into(); 2]));
+}
+
+#[test]
+fn a_cut_lapses_when_the_models_file_is_replaced() {
+    let rig = rig(&World::default());
+    let line = "find model.gguf --host 127.0.0.1 --port PORT";
+    rig.write("model.gguf", "a large one");
+    assert!(!replays(&rig, line) && replays(&rig, line));
+    rig.write("model.gguf", "small");
+    assert!(!replays(&rig, line));
+    rig.assert_told("the model's files or the wrapper have changed");
+}
+
+#[test]
+fn an_export_outlasts_its_boot_only_on_the_same_hardware() {
+    let export = informed(&World::default()).output(&format!("{TYPED} --ladder-format json"));
+    for (world, is_kept) in [(World::default(), true), (World::roomy(), false)] {
+        let rig = informed(&world);
+        rig.write("export.json", &export);
+        rig.output(&format!("{TYPED} --ladder-from export.json"));
+        rig.output(TYPED);
+        assert_eq!(value_of(&rig.launches()[0], "--max-model-len") < 50_000.0, is_kept, "{}", rig.told());
+    }
+}

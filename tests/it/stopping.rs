@@ -129,3 +129,13 @@ fn as_pid_1_it_reaps_orphans_and_honours_signals() {
     assert_eq!(running.wait(), 0);
     assert_eq!(signals(&rig), [SIGTERM]);
 }
+
+#[test]
+fn a_second_hangup_is_the_same_request() {
+    let rig = rig(&World::roomy().with(|world| world.version = "0.35.0".into()));
+    let running = rig.serve("serve MODEL --shutdown-timeout 1");
+    running.signal(SIGHUP);
+    rig.await_journal("signal", 1);
+    running.signal(SIGHUP);
+    assert_eq!((running.wait(), rig.journal("drained").len()), (0, 1));
+}

@@ -4,6 +4,7 @@ mod containers;
 mod systemd;
 mod vllm_config;
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use serde_json::{Value, json};
@@ -33,6 +34,7 @@ pub enum Format {
 pub struct Export<'a> {
     record: &'a Record,
     set: &'a FlagSet,
+    variables: BTreeMap<String, String>,
 }
 
 enum Word<'a> {
@@ -43,12 +45,16 @@ enum Word<'a> {
 
 impl<'a> Export<'a> {
     pub fn of(record: &'a Record) -> Self {
-        Self { record, set: record.in_force(Time::now()) }
+        let set = record.in_force(Time::now());
+        Self { record, set, variables: set.variables() }
     }
 
     pub fn render(&self, format: Format) -> String {
         match format {
-            Format::Shell => shell_command(self.set) + "\n",
+            Format::Shell => {
+                let path = self.added_bin().map(|bin| format!("PATH={}:\"$PATH\" ", shell::quote(bin)));
+                path.unwrap_or_default() + &shell_command(self.set) + "\n"
+            }
             Format::Systemd => systemd::render(self),
             Format::VllmConfig => vllm_config::render(self),
             Format::Compose => containers::compose(self),
@@ -98,9 +104,13 @@ impl<'a> Export<'a> {
         set.self_contained_args().iter().map(|text| word(set, text))
     }
 
-    fn env(&self) -> impl Iterator<Item = (&'a str, Word<'a>)> {
-        let set = self.set;
-        set.env.iter().map(|(name, value)| (name.as_str(), word(set, value)))
+    fn env(&self) -> impl Iterator<Item = (&str, Word<'_>)> {
+        self.variables.iter().map(|(name, value)| (name.as_str(), word(self.set, value)))
+    }
+
+    /// The folder of vLLM's tools, where the user's own `PATH` lacked it.
+    fn added_bin(&self) -> Option<&str> {
+        self.record.bin.as_deref().filter(|_| self.record.is_bin_added)
     }
 }
 
@@ -110,11 +120,12 @@ fn word<'a>(set: &'a FlagSet, text: &'a str) -> Word<'a> {
 
 /// An unset secret stops the command, rather than starting a server without its key.
 pub fn shell_command(set: &FlagSet) -> String {
+    let variables = set.variables();
     let quote = |text| match word(set, text) {
         Word::Text(text) => shell::quote(text),
         Word::Secret(name) => format!("\"${{{name}:?}}\""),
     };
-    let variables = set.env.iter().map(|(name, value)| format!("{name}={}", quote(value)));
+    let variables = variables.iter().map(|(name, value)| format!("{name}={}", quote(value)));
     variables.chain(["vllm serve".into()]).chain(set.args.iter().map(|text| quote(text))).collect::<Vec<_>>().join(" ")
 }
 

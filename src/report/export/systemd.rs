@@ -1,33 +1,54 @@
 //! A service unit.
 
+use std::path::Path;
+
 use super::{Export, Word};
 use crate::report::printable;
+use crate::vllm::secrets;
+
+/// What systemd gives a service that sets none.
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub fn render(export: &Export) -> String {
     let mut lines: Vec<String> =
         ["[Unit]", "Description=vLLM", "Wants=network-online.target", "After=network-online.target", "", "[Service]"]
             .map(Into::into)
             .into();
-    // This setting takes no quotes.
-    let folder = export.record.working_dir.iter().map(|folder| printable(folder).replace('%', "%%"));
-    lines.extend(folder.map(|folder| format!("WorkingDirectory={folder}")));
+    let mut words = Vec::new();
+    match export.record.working_dir.as_deref() {
+        // This setting takes no quotes or escapes, loses spaces at its end, and is continued by a backslash there.
+        Some(folder) if printable(folder) == folder => {
+            let end = if folder.ends_with(['\\', ' ']) { "/" } else { "" };
+            lines.push(format!("WorkingDirectory={}{end}", folder.replace('%', "%%")));
+        }
+        Some(folder) => words.extend(["/usr/bin/env", "-C", folder].map(argument)),
+        None => {}
+    }
+    lines.extend(bin(export).map(|bin| format!("Environment={}", quote(&format!("PATH={bin}:{DEFAULT_PATH}")))));
     for (name, value) in export.env() {
         if let Word::Text(value) = value {
             lines.push(format!("Environment={}", quote(&format!("{name}={value}"))));
         }
     }
-    if !export.set.secrets.is_empty() {
-        lines.push(format!("# This file must set {}.", export.set.secrets.join(" and ")));
+    // The first release stored a wrapper's secrets as they were.
+    let (program, mut needed) = secrets::wrapper_with_references(&export.record.program);
+    let with_references = |word: &String| {
+        let references = needed.iter().map(|name| secrets::reference(name));
+        references.fold(argument(word), |word, reference| word.replace(&format!("${reference}"), &reference))
+    };
+    words.extend(program.iter().map(with_references));
+    needed.extend(export.set.secrets.iter().cloned());
+    needed.sort();
+    needed.dedup();
+    if !needed.is_empty() {
+        lines.push(format!("# This file must set {}.", needed.join(" and ")));
         lines.push("EnvironmentFile=/etc/vllm/secrets.env".into());
     }
-    let words =
-        export.record.program.iter().map(|text| Word::Text(text)).chain([Word::Text("serve")]).chain(export.args());
-    let words = words.map(|word| match word {
-        // Only a command line expands `$`.
-        Word::Text(text) => quote(&text.replace('$', "$$")),
-        Word::Secret(name) => format!("${{{name}}}"),
-    });
-    lines.push(format!("ExecStart={}", words.collect::<Vec<_>>().join(" ")));
+    words.extend([Word::Text("serve")].into_iter().chain(export.args()).map(|word| match word {
+        Word::Text(text) => argument(text),
+        Word::Secret(name) => secrets::reference(name),
+    }));
+    lines.push(format!("ExecStart={}", words.join(" ")));
     lines.extend(
         [
             "# vLLM exits 0 when its engine dies.",
@@ -41,6 +62,18 @@ pub fn render(export: &Export) -> String {
         .map(Into::into),
     );
     lines.join("\n")
+}
+
+/// The folder of vLLM's tools, unless every service has it.
+fn bin<'a>(export: &'a Export) -> Option<&'a str> {
+    let beside_program = || Path::new(export.record.program.first()?).parent()?.to_str();
+    let bin = export.record.bin.as_deref().or_else(beside_program)?;
+    (!DEFAULT_PATH.split(':').any(|folder| folder == bin)).then_some(bin)
+}
+
+/// Only a command line expands `$`.
+fn argument(text: &str) -> String {
+    quote(&text.replace('$', "$$"))
 }
 
 fn quote(text: &str) -> String {

@@ -14,7 +14,7 @@ use crate::supervise::boot::{Boot, RELEASE_QUIET};
 use crate::supervise::http::Client;
 use crate::supervise::launch::Launch;
 use crate::supervise::probe;
-use crate::{exit, records, text};
+use crate::{exit, text};
 
 /// The driver frees a dead process's memory within about two seconds.
 const RETURN_QUIET: Duration = Duration::from_secs(5);
@@ -22,8 +22,13 @@ const RETURN_LIMIT: Duration = Duration::from_secs(30);
 
 impl Driver<'_> {
     pub(super) async fn on_failure(&mut self, mut launch: Launch, known: Option<Diagnosis>) -> Step {
-        self.end(&mut launch).await?;
-        let log = self.tell_failure(&launch, &known.unwrap_or_else(|| launch.post_mortem()));
+        launch.end(self.around).await;
+        let log = known.unwrap_or_else(|| launch.post_mortem());
+        // A signal for the whole unit ends vLLM too, which is no failure of its flags.
+        if !log.cause.is_device_memory() {
+            self.unless_stopped(async {}).await?;
+        }
+        let log = self.tell_failure(&launch, &log).await;
         self.decide(&log, &launch).await
     }
 
@@ -31,18 +36,28 @@ impl Driver<'_> {
         let was_released = self.await_memory(Some(log)).await?;
         match self.boot.climb.after_failure(log, was_released) {
             Decision::Stop(verdict) => Break(self.pronounce(verdict, launch.exit_code())),
-            launch @ Decision::Launch(_) => Continue(launch),
+            launch @ Decision::Launch(_) => {
+                self.save_climb().await;
+                Continue(launch)
+            }
         }
     }
 
-    /// Tells of the failure and saves its log. Returns the diagnosis without secrets, fit to be stored.
-    pub(super) fn tell_failure(&mut self, launch: &Launch, log: &Diagnosis) -> Diagnosis {
-        let (redactor, mut log) = (self.redactor(), log.clone());
+    /// Tells of the failure and stores it. Returns the diagnosis without secrets.
+    pub(super) async fn tell_failure(&mut self, launch: &Launch, log: &Diagnosis) -> Diagnosis {
+        let (redactor, mut log) = (self.redactor(launch), log.clone());
         log.evidence.iter_mut().for_each(|evidence| evidence.text = redactor.redact(&evidence.text));
+        if log.cause.is_device_memory() {
+            // We may be ended before the next decision, which waits for the card.
+            let mut informed = self.boot.climb.clone();
+            informed.after_failure(&log, false);
+            let before = std::mem::replace(&mut self.boot.climb, informed);
+            self.save_climb().await;
+            self.boot.climb = before;
+        }
         let transcript = redactor.redact(&launch.relay.observed().transcript.text());
-        let saved = records::state_dir(self.around.settings.state_dir.as_ref())
-            .map(|folder| records::logs::save(&folder, launch.number, &transcript));
-        let path = saved.as_ref().and_then(|saved| Some(saved.as_ref().ok()?.display().to_string()));
+        let saved = self.boot.remembered.folder.save_log(launch.number, transcript).await;
+        let path = saved.map(|path| path.display().to_string());
         let Diagnosis { cause, phase, figures, evidence, .. } = log.clone();
         let evidence = evidence.map(|evidence| evidence.text);
         self.told_evidence.extend(evidence.clone());
@@ -54,9 +69,7 @@ impl Driver<'_> {
             figures,
             log: path.clone(),
         });
-        if let Some(Err(error)) = saved.filter(|_| self.tried.is_empty()) {
-            self.around.reporter.warn(format!("cannot save the log of this launch: {error}"));
-        }
+        self.boot.tell_warnings(&self.around.reporter);
         let changes = self.attempt.changes.iter().map(Change::without_secrets).collect();
         self.tried.push(Tried { launch: launch.number, changes, cause, log: path });
         log
@@ -96,11 +109,12 @@ impl Driver<'_> {
             reporter.note(holders);
         }
         // vLLM's own figure is lower than NVML's by its CUDA context.
-        let seen = failure
-            .filter(|_| cause == Cause::GpuBusy)
-            .and_then(|log| log.figure(Figure::FreeGib))
-            .map(|free| free + 1.0);
-        Continue(seen.or(before).zip(host.free_gib(&flags)).is_some_and(|(then, now)| now > then + 2.0 * NOISE_GIB))
+        let while_busy =
+            failure.filter(|_| cause == Cause::GpuBusy).and_then(|log| Some(log.figure(Figure::FreeGib)? + 1.0));
+        let beside_neighbour =
+            failure.and_then(|log| Some(log.figure(Figure::TotalGib)? - log.neighbour_gib()? + NOISE_GIB));
+        let then = while_busy.or(beside_neighbour).or(before);
+        Continue(then.zip(host.free_gib(&flags)).is_some_and(|(then, now)| now > then + 2.0 * NOISE_GIB))
     }
 
     pub(super) async fn on_failed_proof(&mut self, mut launch: Launch, complaint: &str, client: &Client) -> Step {
@@ -109,19 +123,20 @@ impl Driver<'_> {
             sleep(Duration::from_millis(200)).await;
         }
         self.end(&mut launch).await?;
-        let log = self.tell_failure(&launch, &while_serving(launch.post_mortem()));
+        let log = self.tell_failure(&launch, &while_serving(launch.post_mortem())).await;
         if log.cause.is_device_memory() {
             return self.decide(&log, &launch).await;
         }
-        let reason = format!("the server started, but failed its first request: {}", self.redactor().redact(complaint));
+        let reason =
+            format!("the server started, but failed its first request: {}", self.redactor(&launch).redact(complaint));
         Break(self.give_up(exit::SERVER_DIED, reason, vec![]))
     }
 
     pub(super) async fn on_death(&mut self, mut launch: Launch) -> Step {
         self.end(&mut launch).await?;
         self.tried.clear();
-        let log = self.tell_failure(&launch, &while_serving(launch.post_mortem()));
-        let (recent, allowed) = (self.boot.memory.recent_ooms(), self.around.settings.runtime_relaunches);
+        let log = self.tell_failure(&launch, &while_serving(launch.post_mortem())).await;
+        let (recent, allowed) = (self.boot.remembered.recent_ooms(), self.around.settings.runtime_relaunches);
         if log.cause != Cause::RuntimeOom {
             let is_host_oom = log.cause == Cause::HostMemory && log.shows(Sign::KilledByKernel);
             let (code, reason) = if is_host_oom {
@@ -142,7 +157,7 @@ impl Driver<'_> {
                 [vec![hint.into()], advice::beyond_the_ladder(&log)].concat(),
             ));
         }
-        self.boot.memory.note_oom().unwrap_or_else(|warning| self.around.reporter.warn(warning));
+        self.boot.remembered.note_oom();
         let decision = self.decide(&log, &launch).await?;
         let pause = self.around.settings.runtime_backoff * 2_u32.pow(recent.min(10) as u32);
         self.around.reporter.note(format!(

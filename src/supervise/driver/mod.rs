@@ -8,7 +8,7 @@ use std::io::ErrorKind;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::boot::Boot;
 use super::launch::{Launch, Surroundings};
@@ -21,7 +21,7 @@ use crate::host::{self, ports};
 use crate::ladder::{Attempt, Change, Decision, Ending, Verdict};
 use crate::records::{FlagSet, Import, Record};
 use crate::report::{Event, Tried};
-use crate::vllm::secrets::Redactor;
+use crate::vllm::secrets::{self, Redactor};
 use crate::vllm::{Command, Endpoint, Flags};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,7 +58,15 @@ pub async fn drive(
                 tried: vec![],
                 found: None,
             };
-            (driver.run().await, driver.found)
+            let code = driver.run().await;
+            let Driver { mut boot, found, .. } = driver;
+            let Surroundings { signals, reporter, .. } = &mut around;
+            tokio::select! {
+                () = boot.remembered.folder.close() => {}
+                () = async { signals.asked(1).await; sleep(Duration::from_secs(1)).await } => {}
+            }
+            boot.tell_warnings(reporter);
+            (code, found)
         }
     };
     Surroundings::await_reader(&mut around.signals, &around.sinks, around.reporter.flush()).await;
@@ -118,9 +126,8 @@ impl Driver<'_> {
 
     async fn launch(&mut self, attempt: Attempt) -> Step {
         self.unless_stopped(async {}).await?;
-        if let Some(obstacle) =
-            Endpoint::of(attempt.command.flags()).and_then(|endpoint| ports::obstacle(&endpoint.address))
-        {
+        let endpoint = Endpoint::of(attempt.command.flags()).filter(|_| self.boot.host.knows_command);
+        if let Some(obstacle) = endpoint.and_then(|endpoint| ports::obstacle(&endpoint.address)) {
             return Break(self.give_up(
                 exit::TRY_LATER,
                 obstacle,
@@ -128,7 +135,7 @@ impl Driver<'_> {
             ));
         }
         self.announce(attempt);
-        let mut launch = match Launch::spawn(self.launches, &self.boot.host.install, &self.attempt, self.around).await {
+        let mut launch = match Launch::spawn(self.launches, &self.boot.host, &self.attempt, self.around).await {
             Ok(launch) => launch,
             Err(error) => {
                 let is_passing = [ErrorKind::WouldBlock, ErrorKind::OutOfMemory].contains(&error.kind());
@@ -143,19 +150,21 @@ impl Driver<'_> {
         };
         let start = starting::watch(&mut launch, &self.boot.climb, self.around).await;
         match start {
-            Start::Ready => self.on_ready(launch).await,
+            Start::Ready(client) => self.on_ready(launch, client).await,
             Start::Stop(signal) => self.stop(launch, signal, false).await,
             Start::Failed => self.on_failure(launch, None).await,
             Start::BelowFloor(failure) => self.on_failure(launch, Some(*failure)).await,
             Start::Refit(better) => {
-                self.end(&mut launch).await?;
                 self.boot.climb = *better;
+                self.save_climb().await;
+                self.end(&mut launch).await?;
                 self.await_memory(None).await?;
                 Continue(Decision::Launch(self.boot.climb.attempt()))
             }
             Start::Stalled(reason) => {
                 self.end(&mut launch).await?;
-                self.tell_failure(&launch, &Diagnosis { cause: Cause::Other, evidence: None, ..launch.diagnosis() });
+                self.tell_failure(&launch, &Diagnosis { cause: Cause::Other, evidence: None, ..launch.diagnosis() })
+                    .await;
                 let hint = "if it is only slow, raise `--ladder-stall-timeout` or `--ladder-spin-timeout`";
                 Break(self.give_up(exit::SERVER_DIED, reason, vec![hint.into()]))
             }
@@ -192,8 +201,23 @@ impl Driver<'_> {
         self.attempt.command.flags().clone()
     }
 
-    fn redactor(&self) -> Redactor {
-        Redactor::new(&self.attempt.command, host::variables().chain(self.attempt.env()))
+    fn redactor(&self, launch: &Launch) -> Redactor {
+        let server = launch.server.as_ref();
+        let commands = [&self.attempt.command].into_iter().chain(server.map(|server| &server.command));
+        let variables = host::variables()
+            .chain(self.attempt.env())
+            .chain(secrets::in_wrapper(&self.boot.host.install.text_words()))
+            .chain(server.iter().flat_map(|server| server.variables.clone()));
+        Redactor::new(commands, variables)
+    }
+
+    /// After a server has been up, its record is what the next boot starts from.
+    async fn save_climb(&mut self) {
+        if !self.around.has_served {
+            // A first launch downloads the model, and the key changes with that.
+            self.boot.host.identify_files(self.boot.climb.typed()).await;
+            self.boot.save_climb(&self.around.settings);
+        }
     }
 
     /// Ends the launch, and everything else if we were asked to stop meanwhile.
@@ -217,6 +241,7 @@ impl Driver<'_> {
 
     fn pronounce(&mut self, verdict: Verdict, vllms_code: u8) -> u8 {
         self.boot.climb.take_notes().into_iter().for_each(|note| self.around.reporter.note(note));
+        self.boot.remembered.drop_climb();
         let exit_code = match verdict.ending {
             Ending::TryLater => exit::TRY_LATER,
             _ if self.around.has_served => exit::SERVER_DIED,

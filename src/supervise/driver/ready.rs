@@ -8,23 +8,31 @@ use tokio::time::timeout;
 use super::{Driver, Goal, Step};
 use crate::detect::{Diagnosis, Figure, Sign};
 use crate::exit;
+use crate::host::files;
 use crate::ladder::steps::cap_context;
-use crate::ladder::{Change, Facts, Layout};
-use crate::records::{self, FlagSet, Record, Served};
+use crate::ladder::{Change, Layout};
+use crate::records::{self, FlagSet, Hardware, Record, SCHEMA, Served, Time};
 use crate::report::Event;
 use crate::supervise::boot::Boot;
+use crate::supervise::http::Client;
 use crate::supervise::launch::{Launch, Surroundings};
+use crate::supervise::liveness::Node;
 use crate::supervise::prove;
 use crate::supervise::serving::{self, End};
 use crate::supervise::signals::Request;
 use crate::supervise::starting::seconds_since;
-use crate::vllm::{Context, flag};
+use crate::vllm::{Context, flag, secrets};
 
 /// With less cache than this many full-length requests, two long ones preempt each other.
 const TIGHT_CONCURRENCY: f64 = 1.5;
 
 impl Driver<'_> {
-    pub(super) async fn on_ready(&mut self, mut launch: Launch) -> Step {
+    pub(super) async fn on_ready(&mut self, mut launch: Launch, client: Option<Client>) -> Step {
+        launch.find_server();
+        launch.client = client.map(|client| Client { api_key: launch.api_key(), ..client });
+        if launch.client.is_none() && launch.node == Node::Server {
+            self.around.reporter.warn("vLLM says that it is up, but at no address that we can reach; going by its log");
+        }
         let _ = timeout(Duration::from_millis(500), launch.relay.drained()).await;
         launch.relay.observed().detector.proved_healthy();
         let mut log = launch.diagnosis();
@@ -58,53 +66,96 @@ impl Driver<'_> {
     /// Remembers a launch that serves, and sums it up.
     async fn sum_up(&mut self, launch: &Launch, log: &Diagnosis) -> Record {
         let flags = self.flags();
-        let (Boot { host, climb, memory }, Surroundings { settings, reporter, .. }) = (&mut self.boot, &*self.around);
         let typed_context = if let Context::Tokens(tokens) = flags.context() { Some(tokens) } else { None };
         let fitted = log.figures.count(Figure::FittedLen);
-        let context = if flags.context() == Context::Auto { fitted } else { typed_context.or(log.context()) };
         let served = Served {
-            context,
+            context: if flags.context() == Context::Auto { fitted } else { typed_context.or(log.context()) },
             kv_tokens: log.figures.count(Figure::KvTokens),
             concurrency: log.figure(Figure::Concurrency),
         };
-        if climb.has_outgrown_record(log) {
-            memory.blame_neighbour();
-            reporter.note("more memory is free than when these flags were found, so the next boot starts from yours");
+        let Boot { climb, remembered, .. } = &mut self.boot;
+        if !climb.is_replay() {
+            remembered.set_lapsed(None);
+        }
+        if let Some(why) = climb.lapse(log) {
+            self.around.reporter.note(format!("{why}, so the next boot starts from your flags"));
+            remembered.set_lapsed(Some(why));
         }
         climb.served(log);
-        // On a first boot the revision is known only now.
-        host.read_checkpoint(climb.typed().flags(), false, &mut Facts::default()).await;
-        host.release_driver();
-        let flag_set = FlagSet::reproducing(&self.attempt, served, &climb.facts, settings.ladder.min_context);
+        let mut flag_set =
+            FlagSet::reproducing(&self.attempt, served, &climb.facts, self.around.settings.ladder.min_context);
+        if launch.api_key().is_some() {
+            flag_set.require_key();
+        }
         let is_kept = |change: &&Change| flag_set.changes.iter().any(|kept| kept.step == change.step);
         let changes = self.attempt.changes.iter().filter(is_kept).map(Change::without_secrets).collect();
-        let version = host.install.version.clone().or(log.version.clone());
-        let record = memory
-            .note_served(records::key(climb.typed(), host, &settings.ladder), flag_set, climb, host, version)
-            .clone();
-        memory.save().unwrap_or_else(|warning| reporter.warn(warning));
-        reporter.tell(Event::Ready {
+        let record = self.remember(flag_set, log).await;
+        self.around.reporter.tell(Event::Ready {
             launches: self.launches,
             seconds: seconds_since(self.began),
             url: launch.client.as_ref().map(|client| client.endpoint.to_string()),
             served,
             changes,
-            memory: Layout::measured(log, &climb.facts, climb.share()),
+            memory: Layout::measured(log, &self.boot.climb.facts, self.boot.climb.share()),
             logs: self.tried.iter().filter_map(|tried| tried.log.clone()).collect(),
         });
-        if let Some(times) =
-            served.concurrency.filter(|times| *times < TIGHT_CONCURRENCY && flags.count(flag::SEQS) != Some(1))
-        {
-            let is_cut = self.attempt.changes.iter().any(|change| change.step == cap_context::STEP.name);
-            let cure = if is_cut { "; `--ladder-min-concurrency` trades context for room" } else { "" };
-            reporter.warn(format!(
-                "the cache holds only {times:.2} full-length requests, so long ones will preempt each other{cure}"
-            ));
-        }
-        if log.shows(Sign::FellBackToV0) && !climb.typed().flags().has(flag::CACHE_DTYPE) {
-            reporter.warn("the fp8 cache made this vLLM fall back to its V0 engine");
+        self.warn_of_tight_cache(served);
+        if log.shows(Sign::FellBackToV0) && !self.boot.climb.typed().flags().has(flag::CACHE_DTYPE) {
+            self.around.reporter.warn("the fp8 cache made this vLLM fall back to its V0 engine");
         }
         record
+    }
+
+    async fn remember(&mut self, flag_set: FlagSet, log: &Diagnosis) -> Record {
+        let (boot, Surroundings { settings, reporter, .. }) = (&mut self.boot, &*self.around);
+        // On a first boot the revision is known only now.
+        boot.host.identify_files(boot.climb.typed()).await;
+        boot.host.release_driver();
+        let (typed, install, basis) = (boot.climb.typed(), &boot.host.install, boot.basis());
+        let record = Record {
+            schema: SCHEMA,
+            key: records::key(typed, &boot.host, &settings.ladder),
+            model: typed.model_name(),
+            served_at: Time::now(),
+            vllm: install.sure_version().map(str::to_owned).or(log.version.clone()),
+            program: secrets::wrapper_with_references(&install.text_words()).0,
+            bin: install.bin.as_ref().map(|bin| bin.display().to_string()),
+            is_bin_added: install.missing_from_path().is_some(),
+            working_dir: files::base_of(&[install.text_words(), typed.inlined().text_words()].concat()),
+            gpus: Hardware::of(boot.host.used(typed.flags())),
+            owed_to_neighbour: basis.is_owed_to_neighbour,
+            model_context: boot.climb.facts.model_context(),
+            flag_set,
+            after_oom: None,
+            ooms_while_serving: vec![],
+            basis,
+        };
+        let record = boot.remembered.note_served(record, boot.is_from_record && boot.climb.is_replay());
+        boot.remembered.folder.flush().await;
+        boot.tell_warnings(reporter);
+        record
+    }
+
+    fn warn_of_tight_cache(&self, served: Served) {
+        let by_tokens = served.kv_tokens.zip(served.context).map(|(tokens, context)| tokens as f64 / context as f64);
+        let (asked, reporter) = (self.around.settings.ladder.min_concurrency, &self.around.reporter);
+        let is_cut = self.attempt.changes.iter().any(|change| change.step == cap_context::STEP.name);
+        match served.concurrency.or(by_tokens) {
+            // vLLM rounds its figure.
+            Some(times) if times + 0.005 < asked && asked > 1.0 => reporter.warn(format!(
+                "`--ladder-min-concurrency` asks for {asked} full-length requests, and the cache holds {times:.2}"
+            )),
+            None if asked > 1.0 => {
+                reporter.warn("`--ladder-min-concurrency` cannot be checked, because the log does not state the cache");
+            }
+            Some(times) if times < TIGHT_CONCURRENCY && self.flags().count(flag::SEQS) != Some(1) => {
+                let cure = if is_cut { "; `--ladder-min-concurrency` trades context for room" } else { "" };
+                reporter.warn(format!(
+                    "the cache holds only {times:.2} full-length requests, so long ones will preempt each other{cure}"
+                ));
+            }
+            _ => {}
+        }
     }
 
     async fn prove(&mut self, mut launch: Launch, log: &Diagnosis) -> Step {

@@ -180,6 +180,12 @@ impl Rig {
         path
     }
 
+    /// A shell script, written by another process so that no child forked meanwhile keeps it busy.
+    pub fn script(&self, name: &str, body: &str) {
+        let source = self.write(&format!("{name}.text"), format!("#!/bin/sh\n{body}\n"));
+        assert!(Command::new("install").arg(source).arg(self.path(name)).status().unwrap().success());
+    }
+
     pub fn read(&self, name: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.path(name)).unwrap_or_default()).into_owned()
     }

@@ -83,6 +83,12 @@ pub enum Fault {
     SwallowsSigtermWhileStarting,
     /// Waits while loading until the file `gate` exists, and meanwhile does this.
     Gate(Pastime),
+    /// Prints this on standard error while loading, and goes on.
+    Says(String),
+    /// Prints this many numbered lines, on its two streams in turn.
+    Alternates(u32),
+    /// A neighbour holds this much during the first launch, unseen by NVML before and after.
+    PassingNeighbour(f64),
     /// Dies with this text and code before loading anything.
     Crashes(String, i32),
     /// The engine raises this once loading is done, if the command has this word.
@@ -107,6 +113,8 @@ pub enum Pastime {
     Sleep,
     Spin,
     Download,
+    /// Takes bytes from a TCP connection and keeps none.
+    Receive,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

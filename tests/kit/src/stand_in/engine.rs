@@ -1,7 +1,8 @@
 //! The engine process. Like vLLM's, it does not watch its parent.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write, stdin, stdout};
+use std::io::{BufRead, BufReader, Read, Write, stderr, stdin, stdout};
+use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::process::exit;
 use std::time::Duration;
@@ -175,6 +176,14 @@ fn misbehave(world: &World) {
     for fault in &world.faults {
         match fault {
             Fault::Gate(pastime) => wait_at_gate(*pastime),
+            Fault::Says(text) => eprintln!("{text}"),
+            Fault::Alternates(count) => {
+                for number in 0..*count {
+                    let line = format!("line {number:06} {} end\n", "x".repeat(100));
+                    let _ =
+                        if number % 2 == 0 { stdout().write(line.as_bytes()) } else { stderr().write(line.as_bytes()) };
+                }
+            }
             Fault::Floods(kind, bytes) => {
                 let (block, mut out) = (flood_block(*kind), File::from(stdout().as_fd().try_clone_to_owned().unwrap()));
                 (0..bytes.div_ceil(block.len() as u64)).for_each(|_| drop(out.write_all(&block)));
@@ -188,7 +197,15 @@ fn misbehave(world: &World) {
 
 fn wait_at_gate(pastime: Pastime) {
     journal(&json!({ "event": "gate" }));
+    let mut connection = (pastime == Pastime::Receive).then(|| {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0)
+    });
     while !World::file("gate").exists() {
+        if let Some((sender, receiver)) = &mut connection {
+            sender.write_all(&[0; 8192]).unwrap();
+            receiver.read_exact(&mut [0; 8192]).unwrap();
+        }
         if pastime == Pastime::Download {
             fs::write(World::file("download"), vec![0; 32_768]).unwrap();
         }

@@ -10,8 +10,8 @@ use std::io::Write;
 
 use serde_json::Value;
 
-use crate::World;
 use crate::options::Words;
+use crate::{Fault, World};
 
 const ENGINE_VARIABLE: &str = "STAND_IN_IS_ENGINE";
 
@@ -20,10 +20,21 @@ pub fn main() {
     assert_eq!(args.first().map(String::as_str), Some("serve"));
     let (world, words) = (World::load(), Words::parse(&args[1..]));
     if std::env::var_os(ENGINE_VARIABLE).is_some() {
-        engine::run(&world, &words);
+        engine::run(&with_passing_neighbour(world), &words);
     } else {
         api::run(&world, &words, &args[1..]);
     }
+}
+
+fn with_passing_neighbour(mut world: World) -> World {
+    for fault in &world.faults {
+        if let Fault::PassingNeighbour(gib) = fault
+            && std::fs::File::create_new(World::file("neighbour-left")).is_ok()
+        {
+            world.gpu.neighbour_gib += gib;
+        }
+    }
+    world
 }
 
 /// Tells the tests what happened here.

@@ -1,0 +1,67 @@
+//! Notices when a file that decides a deployment's memory has been replaced.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+
+use ring::digest::{SHA256, digest};
+
+use super::install::Install;
+use super::{checkpoint, files};
+use crate::vllm::Command;
+
+const WEIGHT_ENDINGS: [&str; 6] = ["safetensors", "gguf", "bin", "pt", "pth", "tensors"];
+const DESCRIPTIONS: [&str; 4] = ["config.json", "params.json", "preprocessor_config.json", "hf_quant_config.json"];
+const MOST_TEXT_BYTES: u64 = 1 << 20;
+
+pub fn hash(bytes: &[u8]) -> String {
+    digest(&SHA256, bytes).as_ref()[..12].iter().fold(String::new(), |mut hex, byte| {
+        let _ = write!(hex, "{byte:02x}");
+        hex
+    })
+}
+
+/// Covers the model and its draft, a wrapper script, and a config file of vLLM's that we could not parse.
+///
+/// Weights count by their size. A copy has another date, and takes the same memory.
+pub fn of_files(command: &Command, install: &Install) -> String {
+    let flags = command.flags();
+    let speculation = flags.json("speculative-config");
+    let models = [flags.model(), flags.text("hf-config-path"), speculation.get("model").and_then(|name| name.as_str())];
+    let mut parts = Vec::new();
+    for path in models.into_iter().flatten().flat_map(|model| files_of(model, command)) {
+        if DESCRIPTIONS.contains(&files::name_of(&path)) {
+            parts.extend(text_hash(&path));
+        } else {
+            parts.extend(path.metadata().map(|file| file.len().to_string()));
+        }
+    }
+    if install.is_wrapped {
+        parts.extend(install.words.iter().filter_map(|word| text_hash(Path::new(word))));
+    }
+    if command.has_unread_config() {
+        parts.extend(command.config_path().and_then(|path| text_hash(Path::new(path))));
+    }
+    hash(parts.join(" ").as_bytes())
+}
+
+fn files_of(model: &str, command: &Command) -> Vec<PathBuf> {
+    if Path::new(model).is_file() {
+        return vec![model.into()];
+    }
+    // `org/model:Q4_K_M` names one GGUF file of a repository.
+    let repository = if Path::new(model).is_dir() { model } else { model.split(':').next().unwrap_or(model) };
+    let counts = |path: &PathBuf| {
+        let is_weights = path.extension().is_some_and(|ending| WEIGHT_ENDINGS.iter().any(|known| ending == *known));
+        is_weights || DESCRIPTIONS.contains(&files::name_of(path))
+    };
+    checkpoint::folders(repository, command.flags())
+        .iter()
+        .flat_map(|folder| files::list(folder))
+        .filter(counts)
+        .collect()
+}
+
+fn text_hash(path: &Path) -> Option<String> {
+    let is_small = path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MOST_TEXT_BYTES);
+    is_small.then(|| files::read(path, MOST_TEXT_BYTES).ok()).flatten().map(|bytes| hash(&bytes))
+}

@@ -1,0 +1,44 @@
+//! What a cut rests on. A record or a saved climb is used only while that holds.
+//!
+//! The command, the ladder, the release and the cards are in its key; this is what can change under the same key.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Basis {
+    /// The least that was free on the card for any launch behind the cut.
+    pub free_gib: Option<f64>,
+    pub is_owed_to_neighbour: bool,
+    /// The fingerprint of the model's files.
+    pub files: Option<String>,
+    /// Set once the cut is known not to apply here, to the reason.
+    pub lapsed: Option<String>,
+}
+
+/// The same things at this boot.
+#[derive(Clone, Debug, Default)]
+pub struct Present {
+    pub free_gib: Option<f64>,
+    pub total_gib: f64,
+    pub files: Option<String>,
+}
+
+impl Basis {
+    /// Why the cut no longer applies, if it does not.
+    pub fn lapse(&self, present: &Present) -> Option<String> {
+        if self.lapsed.is_some() {
+            return self.lapsed.clone();
+        }
+        if self.files.as_ref().zip(present.files.as_ref()).is_some_and(|(then, now)| then != now) {
+            return Some("the model's files or the wrapper have changed since they were found".into());
+        }
+        // A desktop's use of a card moves by less than this.
+        let clearly = (present.total_gib * 0.02).max(0.75);
+        match present.free_gib.zip(self.free_gib) {
+            Some((now, then)) if now > then + clearly => Some("more memory is free than when they were found".into()),
+            None if self.is_owed_to_neighbour => Some("another process made them necessary, and it may be gone".into()),
+            _ => None,
+        }
+    }
+}

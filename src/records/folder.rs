@@ -1,0 +1,114 @@
+//! The state folder, as a boot uses it. It may be on a file system that hangs, so no call here waits for long.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use super::store::Listing;
+use super::{Climbs, Record, SavedClimb, Store, logs};
+use crate::worker::Worker;
+
+const READ_PATIENCE: Duration = Duration::from_secs(2);
+/// Long enough that on a working disk a file is there before we speak of it.
+const WRITE_PATIENCE: Duration = Duration::from_secs(1);
+/// At the end only our exit waits, and what is not written by then is lost.
+const LAST_WRITE_PATIENCE: Duration = Duration::from_secs(4);
+
+type Job = Box<dyn FnOnce() + Send>;
+
+pub struct StateFolder {
+    /// `None` where there is no home folder.
+    path: Option<PathBuf>,
+    writer: Option<Worker<Job>>,
+    problems: (Sender<String>, Receiver<String>),
+    told: Vec<String>,
+}
+
+impl StateFolder {
+    pub fn new(path: Option<PathBuf>) -> Self {
+        Self { path, writer: None, problems: channel(), told: vec![] }
+    }
+
+    /// The newest record with this key, and the saved climb.
+    pub async fn read(&mut self, key: &str) -> (Option<Record>, Option<SavedClimb>) {
+        let Some(path) = self.path.clone() else { return (None, None) };
+        let key = key.to_owned();
+        let reading = move || (Store::new(&path).list(&key), Climbs::read(&Climbs::new(&path).path(&key)));
+        let Ok(Ok((listing, climb))) = timeout(READ_PATIENCE, tokio::task::spawn_blocking(reading)).await else {
+            self.complain_of_hang();
+            return (None, None);
+        };
+        listing.warnings().for_each(|warning| drop(self.problems.0.send(warning)));
+        let Listing { records, .. } = listing;
+        (records.into_iter().next().map(|(_, record)| record), climb)
+    }
+
+    pub fn save_record(&mut self, record: Record) {
+        self.write("remember these flags", move |folder| Store::new(folder).save(&record));
+    }
+
+    pub fn save_climb(&mut self, key: String, climb: SavedClimb) {
+        self.write("save this climb", move |folder| Climbs::save(&Climbs::new(folder).path(&key), &climb));
+    }
+
+    pub fn drop_climb(&mut self, key: String) {
+        self.write("drop the saved climb", move |folder| {
+            let path = Climbs::new(folder).path(&key);
+            if path.exists() { std::fs::remove_file(path) } else { Ok(()) }
+        });
+    }
+
+    /// Returns the log's path once it is there.
+    pub async fn save_log(&mut self, launch: u32, text: String) -> Option<PathBuf> {
+        let (saved, path) = channel();
+        self.write("save the log of this launch", move |folder| {
+            logs::save(folder, launch, &text).map(|path| drop(saved.send(path)))
+        });
+        self.flush().await;
+        path.try_recv().ok()
+    }
+
+    fn write(&mut self, purpose: &'static str, job: impl FnOnce(&Path) -> io::Result<()> + Send + 'static) {
+        let (Some(folder), problems) = (self.path.clone(), self.problems.0.clone()) else { return };
+        self.writer.get_or_insert_with(|| Worker::spawn(|job: Job| job())).send(Box::new(move || {
+            if let Err(error) = job(&folder) {
+                // The error names a temporary file, which would make each complaint a new one.
+                let _ = problems.send(format!("cannot {purpose} in {}: {}", folder.display(), error.kind()));
+            }
+        }));
+    }
+
+    pub async fn flush(&self) {
+        if let Some(writer) = &self.writer {
+            writer.flush_unless_stuck(WRITE_PATIENCE).await;
+        }
+    }
+
+    pub async fn close(&mut self) {
+        if let Some(writer) = &self.writer
+            && !writer.flush_unless_stuck(LAST_WRITE_PATIENCE).await
+        {
+            self.complain_of_hang();
+        }
+    }
+
+    fn complain_of_hang(&self) {
+        if let Some(path) = &self.path {
+            let _ = self.problems.0.send(format!("the state folder {} does not answer", path.display()));
+        }
+    }
+
+    /// Each warning is given once.
+    pub fn new_warnings(&mut self) -> Vec<String> {
+        let already_told = self.told.len();
+        for problem in self.problems.1.try_iter() {
+            if !self.told.contains(&problem) {
+                self.told.push(problem);
+            }
+        }
+        self.told[already_told..].to_vec()
+    }
+}

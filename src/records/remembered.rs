@@ -1,0 +1,101 @@
+//! What one boot remembers of its deployment: when a record or a saved climb may be used, and what replaces them.
+
+use super::record::Time;
+use super::{Basis, FlagSet, Present, Record, SavedClimb, StateFolder};
+use crate::ladder::PastLaunch;
+
+/// Without a state folder it still keeps the bound on relaunches.
+pub struct Remembered {
+    pub folder: StateFolder,
+    record: Option<Record>,
+    /// With its key, which changes when a first launch downloads the model.
+    climb: Option<(String, SavedClimb)>,
+    ooms: Vec<Time>,
+    /// Whether the flags in force include a step taken after an OOM while serving.
+    is_after_oom: bool,
+    /// Why the flags in force are not to be replayed, if that is known already.
+    lapsed: Option<String>,
+}
+
+pub enum Recall<T> {
+    Nothing,
+    Valid(T),
+    /// There is something, and this is why it would hold the server back.
+    Lapsed(String),
+}
+
+impl Remembered {
+    pub async fn open(mut folder: StateFolder, key: &str) -> Self {
+        let (record, climb) = folder.read(key).await;
+        let ooms = record.as_ref().map(|record| record.ooms_while_serving.clone()).unwrap_or_default();
+        let climb = climb.map(|climb| (key.to_owned(), climb));
+        Self { folder, record, climb, ooms, is_after_oom: false, lapsed: None }
+    }
+
+    pub fn recall_record(&mut self, present: &Present) -> Recall<(&Record, &FlagSet)> {
+        let Some(record) = &self.record else { return Recall::Nothing };
+        let flag_set = record.in_force(Time::now());
+        if let Some(why) = record.basis().lapse(present).filter(|_| !flag_set.changes.is_empty()) {
+            return Recall::Lapsed(why);
+        }
+        self.is_after_oom = record.is_after_oom(Time::now());
+        Recall::Valid((record, flag_set))
+    }
+
+    pub fn recall_climb(&self, present: &Present) -> Recall<&[PastLaunch]> {
+        let Some((_, climb)) = &self.climb else { return Recall::Nothing };
+        climb.basis.lapse(present).map_or(Recall::Valid(&climb.launches), Recall::Lapsed)
+    }
+
+    /// Keeps the flags in force from being replayed, or with `None` lets them be again.
+    pub fn set_lapsed(&mut self, why: Option<&str>) {
+        self.lapsed = why.map(str::to_owned);
+    }
+
+    pub fn save_climb(&mut self, key: String, climb: SavedClimb) {
+        self.folder.save_climb(key.clone(), climb.clone());
+        if let Some((earlier, _)) = self.climb.replace((key.clone(), climb)).filter(|(earlier, _)| *earlier != key) {
+            self.folder.drop_climb(earlier);
+        }
+    }
+
+    pub fn drop_climb(&mut self) {
+        if let Some((key, _)) = self.climb.take() {
+            self.folder.drop_climb(key);
+        }
+    }
+
+    pub fn recent_ooms(&self) -> usize {
+        self.ooms.iter().filter(|time| time.is_recent(Time::now())).count()
+    }
+
+    /// Saved at once, so that the bound holds even if we are restarted before the next launch serves.
+    pub fn note_oom(&mut self) {
+        self.ooms.retain(|time| time.is_recent(Time::now()));
+        self.ooms.push(Time::now());
+        self.is_after_oom = true;
+        if let Some(record) = &mut self.record {
+            record.ooms_while_serving.clone_from(&self.ooms);
+            self.folder.save_record(record.clone());
+        }
+    }
+
+    /// Saves the record of a launch that is serving. `is_replay` says that its changes came from the earlier record.
+    pub fn note_served(&mut self, mut record: Record, is_replay: bool) -> Record {
+        record.ooms_while_serving.clone_from(&self.ooms);
+        if let Some(earlier) = self.record.take() {
+            if is_replay || self.is_after_oom {
+                // The changes date from the memory that was free back then.
+                record.basis = Basis { files: record.basis.files, ..earlier.basis() };
+                (record.gpus, record.owed_to_neighbour) = (earlier.gpus, earlier.owed_to_neighbour);
+            }
+            if self.is_after_oom {
+                record.after_oom = Some(std::mem::replace(&mut record.flag_set, earlier.flag_set));
+            }
+        }
+        record.basis.lapsed = self.lapsed.take().or(record.basis.lapsed);
+        self.folder.save_record(record.clone());
+        self.drop_climb();
+        self.record.insert(record).clone()
+    }
+}

@@ -1,0 +1,56 @@
+//! A climb that is interrupted goes on at the next boot.
+
+use testkit::world::Pastime;
+use testkit::{Fault, Rig, World, wait_until};
+
+use crate::{informed, rig};
+
+const TYPED: &str = "MODEL --max-model-len 42000";
+
+/// Ends a boot after its first failure, while nothing of the second launch can have been seen.
+fn interrupt(rig: &Rig, world: &World, signal: i32) {
+    rig.change_world(&world.clone().fault(Fault::Gate(Pastime::Sleep)).with(|world| world.port_delay_ms = 60_000));
+    rig.write("gate", "");
+    let mut running = rig.start(&format!("serve {TYPED} --ladder-stop-timeout 100ms"));
+    running.await_event("failed", 1);
+    running.signal(signal);
+    wait_until("every process is gone", || !running.is_alive() && rig.processes().is_empty());
+    rig.change_world(world);
+}
+
+#[test]
+fn the_next_boot_goes_on_from_the_last_failure() {
+    for signal in [libc::SIGTERM, libc::SIGKILL] {
+        let rig = rig(&World::default());
+        interrupt(&rig, &World::default(), signal);
+        rig.output(&format!("find {TYPED}"));
+        rig.assert_told("resuming a climb");
+        assert_eq!((rig.launches().len(), rig.steps()[0].as_str()), (1, "cap_context"), "{}", rig.told());
+        assert_eq!(rig.files("state/climbs").len(), 0);
+    }
+}
+
+#[test]
+fn a_saved_climb_lapses_as_a_record_does() {
+    let alone = World::default().with(|world| world.version = "0.35.0".into());
+    let changes: [fn(&Rig); 3] = [
+        |rig| rig.install_version("0.35.1"),
+        |rig| drop(rig.write(".cache/huggingface/hub/models--org--model/snapshots/c0ffee/model.gguf", "new")),
+        |rig| drop(rig.output("forget org/model")),
+    ];
+    for change in changes {
+        let (rig, tight) = (informed(&alone), alone.clone().with(|world| world.habits.buffers_gib = 2.5));
+        interrupt(&rig, &tight, libc::SIGTERM);
+        change(&rig);
+        rig.output(&format!("find {TYPED}"));
+        assert_eq!(rig.launches()[0], "--max-model-len 42000");
+    }
+
+    let rig = informed(&alone);
+    let crowded = alone.clone().with(|world| (world.gpu.neighbour_gib, world.habits.buffers_gib) = (1.2, 1.5));
+    interrupt(&rig, &crowded, libc::SIGTERM);
+    rig.change_world(&alone);
+    rig.output(&format!("find {TYPED}"));
+    rig.assert_told("more memory is free");
+    assert_eq!(rig.launches()[0], "--max-model-len 42000");
+}
