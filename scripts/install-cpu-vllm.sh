@@ -1,27 +1,11 @@
 #!/usr/bin/env bash
-# Installs the official vLLM wheel, the CPU test plugin and a small model into a cache folder, and prints
-# the install's folder. LADDER_TEST_CACHE moves the cache.
+# Adds the CPU test plugin and a small model to what install-vllm.sh installs, and prints the install's folder.
 # Usage: scripts/install-cpu-vllm.sh [0.35.0|0.10.2] [MORE_MODELS...]
 set -euo pipefail
 
-version=${1:-0.35.0}
+prefix=$("$(dirname "$0")/install-vllm.sh" "${1:-0.35.0}")
+cache=${prefix%/*}
 source_dir=$(cd "$(dirname "$0")/../tests/real_vllm" && pwd)
-cache=${LADDER_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/vllm-ladder-tests}
-prefix=$cache/vllm-$version
-pins=$source_dir/pins/$version.txt
-
-if [[ ! -f $pins ]]; then
-  echo "No pinned packages for vLLM $version; choose 0.35.0 or 0.10.2." >&2
-  exit 2
-fi
-
-if ! cmp -s "$pins" "$prefix/pins.txt"; then
-  echo "Installing vLLM $version into $prefix. It takes about 10 GB of disk; delete the folder to undo." >&2
-  python3 -m venv "$prefix"
-  "$prefix/bin/pip" install --quiet --disable-pip-version-check uv >&2
-  "$prefix/bin/uv" pip install --quiet --no-cache -p "$prefix/bin/python" -r "$pins" >&2
-  cp "$pins" "$prefix/pins.txt"
-fi
 
 if ! diff -rq -x __pycache__ -x build -x '*.egg-info' "$source_dir/plugin" "$prefix/plugin" >/dev/null 2>&1; then
   # The plugin's build writes beside its source, so it is built from a copy.

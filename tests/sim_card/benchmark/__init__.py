@@ -1,0 +1,1 @@
+"""Full-size deployments that fail as typed, rescued on the real vLLM and a simulated card."""
