@@ -23,6 +23,10 @@ pub enum Figure {
     KvRequestedGib,
     MambaBlocks,
     FreeGib,
+    /// Free once the CUDA context exists, before any weight is loaded.
+    StartFreeGib,
+    /// Free after capture and warm-up, before the extensible cache grows.
+    WarmFreeGib,
     TotalGib,
     TriedGib,
     ReservedUnallocatedGib,
@@ -31,6 +35,8 @@ pub enum Figure {
     BudgetGib,
     Share,
     WeightsGib,
+    /// The weights, and what else stays after profiling.
+    ConsumedGib,
     ActivationsGib,
     GraphsGib,
     OffloadedGib,

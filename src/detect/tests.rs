@@ -57,7 +57,7 @@ impl Labelled {
 
 fn assert_labels_hold(change: impl Fn(&Labelled) -> String) {
     let all = Labelled::all();
-    assert_eq!(all.len(), 62);
+    assert_eq!(all.len(), 71);
     let wrong: Vec<_> = all.iter().filter_map(|case| case.mismatch(&change(case))).collect();
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
