@@ -1,5 +1,6 @@
 //! The `vllm-ladder` program. Its interface is the command line; these modules are private to it.
 
+mod amount;
 mod cli;
 mod config;
 mod detect;
@@ -7,6 +8,8 @@ mod exit;
 mod host;
 mod json;
 mod ladder;
+mod memory;
+mod model;
 mod records;
 mod report;
 mod shell;

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{files, variable};
+use super::{files, gguf, variable};
+use crate::model::{Files, Model, Speculation, Stored, Tensors};
 use crate::sizing::Checkpoint;
-use crate::sizing::tensors::{Stored, Tally};
-use crate::vllm::Flags;
+use crate::vllm::{Flags, Release};
 
 const MOST_CONFIG_BYTES: u64 = 16 << 20;
 /// Real headers stay under 1 MiB, and the indexes of the largest models under 30.
@@ -20,45 +20,85 @@ const MOST_INDEX_BYTES: u64 = 64 << 20;
 #[derive(Debug, Default)]
 pub struct Found {
     pub checkpoint: Option<Checkpoint>,
+    pub model: Option<Model>,
     /// The commit, or for a plain folder its config and file sizes.
     pub revision: Option<String>,
     pub warnings: Vec<String>,
 }
 
-pub fn find(flags: &Flags, reads_headers: bool) -> Found {
+pub fn find(flags: &Flags, release: Option<Release>, reads_headers: bool) -> Found {
     let mut found = Found::default();
-    let folders = flags.model().map(|model| folders(model, flags)).unwrap_or_default();
-    let config_folders =
-        flags.text("hf-config-path").map_or_else(|| folders.clone(), |other| self::folders(other, flags));
-    let Some(home) = config_folders.iter().find(|folder| folder.join("config.json").is_file()) else { return found };
-    let path = home.join("config.json");
-    let mut config = match read_json(&path, MOST_CONFIG_BYTES) {
-        Ok(config) => config,
-        Err(error) => {
-            found.warnings.push(format!("cannot size the model: {}: {error}", path.display()));
-            return found;
-        }
+    let mut reader = Reader { flags, reads_headers, warnings: &mut found.warnings };
+    let revision = flags.text("revision");
+    let Some((home, mut files)) =
+        reader.read(flags.model().unwrap_or_default(), flags.text("hf-config-path"), revision)
+    else {
+        return found;
     };
-    // NVIDIA's quantizer describes its work in a file of its own.
-    if let (Some(config), Ok(mut side)) =
-        (config.as_object_mut(), read_json(&home.join("hf_quant_config.json"), MOST_CONFIG_BYTES))
-    {
-        config
-            .entry("quantization_config")
-            .or_insert(side.get_mut("quantization").map(Value::take).unwrap_or_default());
+    let draft = Speculation::read(flags).and_then(|speculation| reader.read(&speculation.model?, None, None));
+    files.draft = draft.map(|(_, files)| Box::new(files));
+    found.revision = Some(self::revision(&home, &files.config));
+    let model = Model::new(&files, flags, release);
+    found.checkpoint = Some(Checkpoint::of(files, &model, flags));
+    found.model = Some(model);
+    found
+}
+
+struct Reader<'a> {
+    flags: &'a Flags,
+    reads_headers: bool,
+    warnings: &'a mut Vec<String>,
+}
+
+impl Reader<'_> {
+    /// A checkpoint's files, and the folder of its config.
+    fn read(&mut self, name: &str, config_name: Option<&str>, revision: Option<&str>) -> Option<(PathBuf, Files)> {
+        let (repository, gguf) = gguf::split(name);
+        let folders = folders(&repository, revision, self.flags);
+        let config_folders =
+            config_name.map_or_else(|| folders.clone(), |other| self::folders(other, revision, self.flags));
+        let home = config_folders.into_iter().find(|folder| folder.join("config.json").is_file())?;
+        let config = self.config(&home)?;
+        let beside = |name: &str| read_json(&home.join(name), MOST_CONFIG_BYTES).unwrap_or_default();
+        let stored = match gguf {
+            Some(wanted) => folders.iter().find_map(|folder| gguf::bytes(folder, wanted)).map(Stored::Gguf),
+            None if self.reads_headers => folders.iter().find_map(|folder| self.stored(folder, &config)),
+            None => None,
+        };
+        let files = Files {
+            config,
+            processor: beside("preprocessor_config.json"),
+            stored,
+            is_sentence_model: home.join("modules.json").exists(),
+            sentence_length: beside("sentence_bert_config.json")["max_seq_length"].as_u64(),
+            draft: None,
+        };
+        Some((home, files))
     }
-    found.revision = Some(revision(home, &config));
-    let layers = config["num_hidden_layers"].as_u64();
-    let stored = folders.iter().filter(|_| reads_headers).find_map(|folder| {
-        stored_in(folder, layers).unwrap_or_else(|error| {
-            found
-                .warnings
+
+    fn config(&mut self, folder: &Path) -> Option<Value> {
+        let path = folder.join("config.json");
+        let warn =
+            |error: &io::Error| self.warnings.push(format!("cannot size the model: {}: {error}", path.display()));
+        let mut config = read_json(&path, MOST_CONFIG_BYTES).inspect_err(warn).ok()?;
+        // NVIDIA's quantizer describes its work in a file of its own.
+        if let (Some(config), Ok(mut side)) =
+            (config.as_object_mut(), read_json(&folder.join("hf_quant_config.json"), MOST_CONFIG_BYTES))
+        {
+            config
+                .entry("quantization_config")
+                .or_insert(side.get_mut("quantization").map(Value::take).unwrap_or_default());
+        }
+        Some(config)
+    }
+
+    fn stored(&mut self, folder: &Path, config: &Value) -> Option<Stored> {
+        stored_in(folder, config).unwrap_or_else(|error| {
+            self.warnings
                 .push(format!("cannot read the weights' headers, so their size comes from the config: {error}"));
             None
         })
-    });
-    found.checkpoint = Some(Checkpoint::new(config, stored, home.join("modules.json").exists(), flags));
-    found
+    }
 }
 
 fn revision(folder: &Path, config: &Value) -> String {
@@ -70,7 +110,7 @@ fn revision(folder: &Path, config: &Value) -> String {
 }
 
 /// With `--download-dir` the weights go there, while the config stays in the usual cache.
-fn folders(model: &str, flags: &Flags) -> Vec<PathBuf> {
+fn folders(model: &str, revision: Option<&str>, flags: &Flags) -> Vec<PathBuf> {
     if Path::new(model).is_dir() {
         return vec![model.into()];
     }
@@ -79,7 +119,7 @@ fn folders(model: &str, flags: &Flags) -> Vec<PathBuf> {
     let hub = (variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE")).map(PathBuf::from))
         .or_else(|| Some(PathBuf::from(variable("HF_HOME")?).join("hub")))
         .or_else(|| Some(cache_home?.join("huggingface/hub")));
-    let revision = flags.text("revision").unwrap_or("main");
+    let revision = revision.unwrap_or("main");
     let snapshot = |cache: PathBuf| {
         let repository = cache.join(format!("models--{}", model.replace('/', "--")));
         let commit = files::read_text(repository.join("refs").join(revision)).unwrap_or_else(|| revision.to_owned());
@@ -103,7 +143,7 @@ fn weight_files(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// `None` while the download is incomplete.
-fn stored_in(folder: &Path, layers: Option<u64>) -> Result<Option<Stored>, String> {
+fn stored_in(folder: &Path, config: &Value) -> Result<Option<Stored>, String> {
     let mut shards = weight_files(folder);
     // Mistral ships the same weights twice.
     if shards.iter().any(|path| files::name_of(path).starts_with("model")) {
@@ -116,19 +156,19 @@ fn stored_in(folder: &Path, layers: Option<u64>) -> Result<Option<Stored>, Strin
             index["weight_map"].as_object().into_iter().flatten().filter_map(|(_, shard)| shard.as_str()).collect();
         shards = named.into_iter().map(|name| folder.join(name)).collect();
         if shards.is_empty() || !shards.iter().all(|shard| shard.is_file()) {
-            return Ok(index["metadata"]["total_size"].as_f64().map(Stored::by_index));
+            return Ok(index["metadata"]["total_size"].as_f64().map(Stored::Index));
         }
     } else if !is_one_whole_set(&shards)
         && (shards.is_empty() || shards.iter().any(|path| files::name_of(path).contains("-of-")))
     {
         return Ok(None);
     }
-    let mut tally = Tally::default();
+    let mut tensors = Tensors::new(config);
     for shard in shards {
-        let added = header(&shard).and_then(|header| Ok(tally.add_header(&header, layers)?));
+        let added = header(&shard).and_then(|header| Ok(tensors.add_header(&header)?));
         added.map_err(|error| format!("{}: {error}", shard.display()))?;
     }
-    Ok(Some(tally.total()))
+    Ok(Some(Stored::Tensors(tensors)))
 }
 
 /// Whether every name ends `-of-N` and there are N of them, which saves reading a large index.

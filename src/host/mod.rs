@@ -2,6 +2,7 @@
 
 pub mod checkpoint;
 pub mod files;
+mod gguf;
 pub mod gpus;
 pub mod install;
 pub mod memory;

@@ -82,13 +82,16 @@ impl Host {
     }
 
     pub async fn read_checkpoint(&mut self, flags: &Flags, reads_headers: bool, facts: &mut Facts) {
-        let flags = flags.clone();
-        match timeout(CHECKPOINT_PATIENCE, tokio::task::spawn_blocking(move || checkpoint::find(&flags, reads_headers)))
-            .await
+        let (flags, release) = (flags.clone(), facts.release);
+        match timeout(
+            CHECKPOINT_PATIENCE,
+            tokio::task::spawn_blocking(move || checkpoint::find(&flags, release, reads_headers)),
+        )
+        .await
         {
             Ok(Ok(found)) => {
                 found.warnings.into_iter().for_each(|warning| self.warn(warning));
-                (facts.checkpoint, self.revision) = (found.checkpoint, found.revision);
+                (facts.checkpoint, facts.model, self.revision) = (found.checkpoint, found.model, found.revision);
             }
             _ => self.warn("the checkpoint could not be read in time, so nothing is sized from it".into()),
         }

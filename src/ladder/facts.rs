@@ -5,19 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::setup::Setup;
 use super::usage::CacheCurve;
 use crate::detect::{Cause, Diagnosis, Figure, Sign, Site};
+pub use crate::memory::Card;
+use crate::model::Model;
 use crate::sizing::Checkpoint;
 use crate::vllm::{Context, Flags, Regime, Release, flag};
-
-/// The tightest of the GPUs that vLLM will use.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Card {
-    pub name: String,
-    pub total_gib: f64,
-    pub others_gib: f64,
-    pub capability: Option<(u32, u32)>,
-    /// Whether it shares the host's RAM.
-    pub is_unified: bool,
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
@@ -27,6 +18,7 @@ pub struct Facts {
     pub idle_gpus: Option<u64>,
     pub host_free_gib: Option<f64>,
     pub checkpoint: Option<Checkpoint>,
+    pub model: Option<Model>,
     /// The user's allocator variables, by name.
     pub allocator: BTreeMap<String, String>,
     /// Whether a variable fixes the CPU backend's cache size.
@@ -196,7 +188,7 @@ impl Facts {
 
     /// Another checkpoint has taken the place of the user's.
     pub fn forget_model(&mut self) {
-        self.checkpoint = None;
+        (self.checkpoint, self.model) = (None, None);
         let seen = &mut self.seen;
         (seen.model_context, seen.weights_gib, seen.curve, seen.state_gib) = (None, None, None, None);
     }

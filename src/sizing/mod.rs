@@ -2,6 +2,7 @@
 
 mod architecture;
 mod cache;
+#[allow(dead_code)]
 pub mod tensors;
 mod weights;
 
@@ -23,6 +24,17 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
+    /// Takes the weights from the model, which reads the files.
+    pub fn of(files: crate::model::Files, model: &crate::model::Model, flags: &Flags) -> Self {
+        let mut checkpoint = Self::new(files.config, None, files.is_sentence_model, flags);
+        let is_from_files = model.are_weights_from_files();
+        let is_as_stored = model.is_quantized || !flags.has(flag::QUANTIZATION);
+        let gib = model.weights(&crate::model::Load::default()).ok();
+        let gib = gib.filter(|_| checkpoint.weights.is_some() || is_from_files && is_as_stored);
+        checkpoint.weights = gib.map(|gib| Weights { gib: gib.likely, least_gib: gib.low, is_from_files });
+        checkpoint
+    }
+
     /// `stored` is what the weight files say, where they are on disk.
     pub fn new(mut config: Value, stored: Option<tensors::Stored>, is_sentence_model: bool, flags: &Flags) -> Self {
         crate::json::merge(&mut config, Value::Object(flags.json("hf-overrides")));

@@ -15,7 +15,7 @@ pub use command::Command;
 pub use endpoint::{Address, Endpoint, Protocol};
 pub use flags::{Context, Flags, Given};
 pub use grammar::Use;
-pub use release::{Regime, Release};
+pub use release::{Feature, Regime, Release};
 
 #[cfg(test)]
 mod tests;

@@ -21,7 +21,112 @@ pub enum Regime {
     Cpu,
 }
 
+/// Something that vLLM does from one release on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feature {
+    /// The V1 engine is the default.
+    V1Engine,
+    /// `--limit-mm-per-prompt` takes JSON, and not only `image=2,video=0`.
+    JsonMediaLimits,
+    /// Start-up is refused when less is free than the share asks for. Before, V1 charged other processes to the share.
+    FreeMemoryCheck,
+    /// Cards of 70 GiB or more, but not the A100, get larger batches by default.
+    LargeCardDefaults,
+    /// `--cuda-graph-sizes`.
+    GraphSizesFlag,
+    /// Layers with a sliding window keep only their window, beside layers that keep everything.
+    HybridCache,
+    /// An fp8 cache stays on the V1 engine on every card. Before, only Hopper did.
+    Fp8CacheOnV1,
+    /// A media tower is not loaded when all its modalities have a limit of 0.
+    SkipsUnusedTowers,
+    /// `--max-cudagraph-capture-size`.
+    MaxCaptureFlag,
+    /// A first compilation times its kernels on a copy of the embedding table.
+    CompileCopiesEmbeddings,
+    /// The experts' workspace stays allocated between passes.
+    LastingExpertWorkspace,
+    /// Quantizing on load no longer needs room for all the 16-bit weights first.
+    QuantizesByLayer,
+    /// Weights that are quantized on load are not offloaded.
+    OffloadSkipsQuantized,
+    /// `--language-model-only`.
+    TextOnlyFlag,
+    /// The sampler no longer sorts the logits.
+    SortlessSampler,
+    /// Expandable segments may be used with sleep mode.
+    ExpandableWithSleep,
+    /// An estimate of the graphs comes out of the share, whose default is 0.92.
+    GraphEstimate,
+    /// `--max-model-len auto` exists from 0.14, but up to 0.17 the API server never learns the fitted length.
+    SoundAutoLength,
+    /// The CPU backend sizes its cache by the share.
+    CpuShare,
+    /// Quantizing to fp8 on load works from compute capability 7.5 instead of 8.0.
+    Fp8WeightsOnTuring,
+    /// One more batch is in flight, which a sliding window must also hold.
+    AsyncBatchInFlight,
+    /// The V2 model runner is the default for most models.
+    V2Runner,
+    /// Cards of 160 GiB or more get 16,384 batched tokens by default.
+    HugeCardDefaults,
+    /// YaRN no longer multiplies the model's length.
+    UnscaledYarn,
+    /// N-gram tables stay in the host's RAM.
+    HostTables,
+    /// Prefix caching is on by default for models with Mamba layers.
+    HybridPrefixCaching,
+    /// fp8 on load is called `fp8_per_tensor`.
+    Fp8PerTensorName,
+    /// The weights that `vllm preload` holds come off the budget.
+    PreloadInBudget,
+    /// A cache block holds 64 tokens by default instead of 16.
+    LargeBlocks,
+    /// The cache takes what is free after the warm-up.
+    ExtensibleCache,
+    /// The profiling run samples with every option on.
+    FullSamplerProfile,
+}
+
+impl Feature {
+    /// Not every release was read, so a feature may be a little older than this says.
+    const fn first_release(self) -> Release {
+        let (minor, patch) = match self {
+            Self::V1Engine | Self::JsonMediaLimits => (8, 0),
+            Self::FreeMemoryCheck | Self::LargeCardDefaults | Self::GraphSizesFlag => (9, 0),
+            Self::HybridCache => (9, 1),
+            Self::Fp8CacheOnV1 | Self::SkipsUnusedTowers => (11, 0),
+            Self::MaxCaptureFlag => (11, 1),
+            Self::CompileCopiesEmbeddings => (12, 0),
+            Self::LastingExpertWorkspace => (13, 0),
+            Self::QuantizesByLayer => (15, 0),
+            Self::OffloadSkipsQuantized | Self::TextOnlyFlag | Self::SortlessSampler => (17, 0),
+            Self::ExpandableWithSleep => (18, 0),
+            Self::GraphEstimate | Self::SoundAutoLength | Self::CpuShare | Self::Fp8WeightsOnTuring => (20, 0),
+            Self::AsyncBatchInFlight => (27, 0),
+            Self::V2Runner => (28, 0),
+            Self::HugeCardDefaults | Self::UnscaledYarn | Self::HostTables | Self::HybridPrefixCaching => (30, 0),
+            Self::Fp8PerTensorName | Self::PreloadInBudget => (32, 0),
+            Self::LargeBlocks => (33, 0),
+            Self::ExtensibleCache | Self::FullSamplerProfile => (34, 0),
+        };
+        Release(0, minor, patch)
+    }
+}
+
 impl Release {
+    /// The newest release whose source was read.
+    pub const NEWEST: Self = Self(0, 35, 0);
+
+    /// An unknown release counts as recent.
+    pub fn or_newest(release: Option<Self>) -> Self {
+        release.unwrap_or(Self::NEWEST)
+    }
+
+    pub fn has(self, feature: Feature) -> bool {
+        self >= feature.first_release()
+    }
+
     /// Reads `0.10.2`, `0.6.6.post1` or `0.35.0rc1+cu130`. Builds without tags call themselves 0.1 and are unknown.
     pub fn parse(version: &str) -> Option<Self> {
         let mut parts = version.split('.').map(|part| {
@@ -29,7 +134,7 @@ impl Release {
             part[..digits].parse().ok()
         });
         let release = Self(parts.next()??, parts.next()??, parts.next().flatten().unwrap_or(0));
-        release.since(2).then_some(release)
+        (release >= Self(0, 2, 0)).then_some(release)
     }
 
     pub fn since(self, minor: u32) -> bool {
@@ -43,8 +148,8 @@ impl Release {
             || flags.is_on("enable-elastic-ep")
             || flags.switch("enable-extensible-kv-cache") == Some(false);
         match () {
-            () if self.since(34) && !extensible_is_off => Regime::Extensible,
-            () if self.since(20) => Regime::GraphsEstimated,
+            () if self.has(Feature::ExtensibleCache) && !extensible_is_off => Regime::Extensible,
+            () if self.has(Feature::GraphEstimate) => Regime::GraphsEstimated,
             () => Regime::GraphsOutside,
         }
     }
@@ -52,18 +157,17 @@ impl Release {
     pub fn default_share(self, regime: Regime) -> f64 {
         match regime {
             Regime::Extensible => 1.0,
-            _ if self.since(20) => 0.92,
+            _ if self.has(Feature::GraphEstimate) => 0.92,
             _ => 0.9,
         }
     }
 
     /// Whether start-up is refused when less is free than the share asks for.
     pub fn checks_free_memory(self, regime: Regime) -> bool {
-        self.since(9) && regime != Regime::Extensible
+        self.has(Feature::FreeMemoryCheck) && regime != Regime::Extensible
     }
 
-    /// `--max-model-len auto` exists from 0.14, but up to 0.17 the API server never learns the fitted length.
     pub fn has_sound_auto_length(self) -> bool {
-        self.since(20)
+        self.has(Feature::SoundAutoLength)
     }
 }

@@ -1,0 +1,109 @@
+//! Every figure that we assume. `docs/assumptions.md` says how they were found, and `scripts/assumptions.py`
+//! recomputes the measured ones.
+
+use super::{Amount, Item, Source};
+
+const REAL: &str = "real starts";
+const SIMULATED: &str = "vLLM on a simulated card";
+const BOTH: &str = "real starts and a simulated card";
+const SOURCE: &str = "vLLM's source";
+const GUESS: &str = "guess";
+
+#[derive(Clone, Copy, Debug)]
+pub struct Assumption {
+    pub range: Amount,
+    pub origin: &'static str,
+}
+
+impl Assumption {
+    pub fn source(self) -> Source {
+        Source::Assumed(self.origin)
+    }
+
+    pub fn item(self) -> Item {
+        Item::new(self.range, self.source())
+    }
+}
+
+const fn row(low: f64, likely: f64, high: f64, origin: &'static str) -> Assumption {
+    Assumption { range: Amount::new(low, likely, high), origin }
+}
+
+// GiB outside the budget.
+/// The CUDA context grows with the card's multiprocessors, and so roughly with its size.
+pub const SMALL_CARD_CONTEXT: Assumption = row(0.08, 0.15, 0.3, GUESS);
+pub const CONTEXT: Assumption = row(0.1, 0.3, 0.5, BOTH);
+pub const LARGE_CARD_CONTEXT: Assumption = row(0.25, 0.51, 0.62, REAL);
+pub const COMMUNICATORS: Assumption = row(0.0, 0.5, 0.9, BOTH);
+pub const DATA_CENTER_COMMUNICATORS: Assumption = row(0.0, 1.05, 1.55, REAL);
+
+// GiB that stay from the profiling run on.
+pub const OUTSIDE_TORCH: Assumption = row(0.0, 0.08, 0.25, BOTH);
+pub const DATA_CENTER_OUTSIDE_TORCH: Assumption = row(0.0, 0.28, 0.45, REAL);
+pub const TENSOR_PARALLEL_BUFFERS: Assumption = row(0.0, 0.1, 0.5, REAL);
+/// NCCL's buffers for NVLink.
+pub const DATA_CENTER_TENSOR_PARALLEL_BUFFERS: Assumption = row(0.0, 1.85, 2.1, REAL);
+/// On unified memory, vLLM counts whatever the host takes while it loads.
+pub const UNIFIED_HOST_GROWTH: Assumption = row(0.0, 1.9, 4.0, REAL);
+
+// GiB that stay from the warm-up on.
+pub const LATE_KERNELS: Assumption = row(0.0, 0.1, 0.3, SIMULATED);
+/// Before Hopper an fp8 cache brings in FlashInfer, with a workspace of 394 MiB and a second one for graphs.
+pub const FP8_BACKEND: Assumption = row(0.0, 0.41, 0.45, SIMULATED);
+pub const FP8_BACKEND_GRAPHS: Assumption = row(0.0, 0.31, 0.35, SIMULATED);
+
+// Bytes for each logit: one sequence and one word of the vocabulary.
+/// FlashInfer's sampler, where it is installed, takes the low figure.
+pub const SORTING_SAMPLER: Assumption = row(8.0, 38.0, 39.0, REAL);
+pub const SAMPLER: Assumption = row(5.0, 14.0, 14.5, BOTH);
+pub const FULL_SAMPLER: Assumption = row(12.0, 14.0, 14.5, SIMULATED);
+pub const V2_SAMPLER: Assumption = row(5.0, 8.0, 14.0, REAL);
+/// The V2 runner's counts for penalties, which stay.
+pub const SAMPLER_STATE: Assumption = row(3.5, 4.0, 4.2, BOTH);
+/// What an eager warm-up leaves in segments that torch cannot give back, up to 256 sequences.
+pub const EAGER_LEFTOVER: Assumption = row(0.0, 6.0, 7.0, SIMULATED);
+
+// Values alive for each batched token.
+/// Copies of the hidden state, beside the MLP's own values.
+pub const HIDDEN_COPIES: Assumption = row(1.0, 4.0, 5.5, BOTH);
+/// A factor on the MLP's values. Compiled and quantized kernels fuse some away.
+pub const MLP_VALUES: Assumption = row(0.6, 1.0, 1.1, BOTH);
+/// A factor on the experts' workspace, which some kernels do without.
+pub const EXPERT_WORKSPACE: Assumption = row(0.0, 1.0, 1.3, BOTH);
+/// A factor on the embedding table, which a first compilation copies.
+pub const COMPILE_COPY: Assumption = row(0.0, 1.03, 1.06, BOTH);
+/// A factor on the workspaces of latent attention and its indexer.
+pub const LATENT_WORKSPACE: Assumption = row(0.0, 1.0, 1.3, SOURCE);
+
+// The media encoder: values alive for each patch.
+pub const ENCODER_HIDDEN_COPIES: Assumption = row(4.0, 5.5, 6.5, BOTH);
+pub const ENCODER_MLP_COPIES: Assumption = row(1.6, 2.25, 2.6, BOTH);
+/// A factor for a tower whose largest item we take from its family.
+pub const UNSURE_ENCODER: Assumption = row(0.0, 1.0, 1.3, GUESS);
+/// GiB.
+pub const AUDIO_ENCODER: Assumption = row(0.0, 0.3, 1.0, GUESS);
+
+// Graphs.
+/// MiB for each layer and captured size, which the driver holds.
+pub const GRAPH_NODES: Assumption = row(0.0, 0.38, 0.6, REAL);
+pub const V2_GRAPH_NODES: Assumption = row(0.0, 0.2, 0.4, BOTH);
+/// A factor on the forward pass of the largest captured batch, for the graphs' pool.
+pub const GRAPH_POOL: Assumption = row(0.5, 1.2, 2.0, SIMULATED);
+/// GiB for having any.
+pub const GRAPH_BASE: Assumption = row(0.0, 0.05, 0.15, BOTH);
+
+// The warm-up.
+/// A factor on the forward pass, for a real step with attention.
+pub const WARMUP_STEP: Assumption = row(1.0, 1.29, 1.35, SIMULATED);
+/// Copies of one layer's Mamba state for each sequence: those that stay, and those of the warm-up.
+pub const STATE_BUFFERS: Assumption = row(0.0, 1.0, 1.1, SIMULATED);
+pub const STATE_WARMUP: Assumption = row(0.0, 2.5, 2.7, SIMULATED);
+
+// Without a model or a card.
+pub const UNKNOWN_CARD: Assumption = row(0.0, 24.0, 192.0, GUESS);
+/// The weights as a part of the card.
+pub const UNKNOWN_WEIGHTS: Assumption = row(0.0, 0.7, 1.0, GUESS);
+/// KiB of 16-bit cache for each token. The likely figure is an 8B model's.
+pub const UNKNOWN_TOKEN: Assumption = row(0.0, 128.0, 320.0, GUESS);
+/// A factor on what follows from a typical model's dimensions.
+pub const UNKNOWN_WIDTHS: Assumption = row(0.0, 1.0, 1.8, GUESS);

@@ -1,0 +1,90 @@
+//! What is known before the flags are read: from the host, and from logs, which outrank it.
+
+use crate::model::{Model, Vision};
+use crate::vllm::{Feature, Regime, Release};
+
+/// The tightest of the GPUs that vLLM will use.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Card {
+    pub name: String,
+    pub total_gib: f64,
+    pub others_gib: f64,
+    pub capability: Option<(u32, u32)>,
+    /// Whether it shares the host's RAM.
+    pub is_unified: bool,
+}
+
+/// Every field may be left at its default.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Deployment<'a> {
+    pub release: Option<Release>,
+    pub card: Option<&'a Card>,
+    pub model: Option<&'a Model>,
+    /// Whether a variable fixes the CPU backend's cache size.
+    pub has_cpu_cache_variable: bool,
+    /// The GPUs over which the user spread the weights. Unknown weights are taken to suit that many.
+    pub typed_ranks: Option<u64>,
+
+    // The rest is what logs have shown.
+    pub regime: Option<Regime>,
+    pub is_v0: bool,
+    pub is_cpu: bool,
+    pub is_unchunked: bool,
+    pub is_multimodal: bool,
+    pub default_seqs: Option<u64>,
+    pub default_batch: Option<u64>,
+    pub default_share: Option<f64>,
+    pub model_context: Option<u64>,
+    pub total_gib: Option<f64>,
+    pub others_gib: Option<f64>,
+    /// One GPU's weights, with what was offloaded, over [`super::Knobs::weight_share`]. Used where no model tells them.
+    pub weights_gib: Option<f64>,
+}
+
+impl Deployment<'_> {
+    /// An unknown release counts as recent.
+    pub fn has(&self, feature: Feature) -> bool {
+        Release::or_newest(self.release).has(feature)
+    }
+
+    pub fn known_total_gib(&self) -> Option<f64> {
+        self.total_gib.or(self.card.map(|card| card.total_gib))
+    }
+
+    /// The length that vLLM takes when it is given none.
+    pub fn default_context(&self) -> Option<u64> {
+        self.model_context.or_else(|| Some(self.model?.length?.default))
+    }
+
+    /// The model's vision tower, or a typical one where only a log says that there is one.
+    pub fn vision(&self) -> Option<Vision> {
+        self.model.and_then(|model| model.vision).or(self.is_multimodal.then_some(Vision::TYPICAL))
+    }
+
+    pub fn offload_frees_memory(&self) -> bool {
+        self.regime != Some(Regime::Cpu) && !self.card.is_some_and(|card| card.is_unified)
+    }
+
+    /// Whether vLLM gives this card its larger defaults.
+    pub fn has_large_defaults(&self) -> bool {
+        let is_excepted = self.card.is_some_and(|card| card.name.contains("A100") || card.is_unified);
+        self.is_at_least(70.0) && !is_excepted && self.has(Feature::LargeCardDefaults)
+    }
+
+    pub(super) fn is_at_least(&self, gib: f64) -> bool {
+        self.known_total_gib().is_some_and(|total| total >= gib)
+    }
+
+    /// Hopper and the large Blackwell cards. Of a card known only by its size, it is a likelihood.
+    pub(super) fn is_data_center_card(&self) -> bool {
+        match self.card.and_then(|card| card.capability) {
+            Some((major, _)) => (9..=10).contains(&major),
+            None => self.is_at_least(70.0),
+        }
+    }
+
+    /// No card with memory of its own has the 128 GB of a GB10, so that size tells of one too.
+    pub(super) fn is_likely_unified(&self) -> bool {
+        self.card.is_some_and(|card| card.is_unified) || self.is_at_least(115.0) && !self.is_at_least(125.0)
+    }
+}

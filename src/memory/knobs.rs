@@ -1,0 +1,241 @@
+//! The settings that decide memory, read from the flags with vLLM's defaults filled in.
+
+use serde_json::{Map, Value};
+
+use super::Deployment;
+use crate::model::{self, CacheType, Load, Lora, MediaLimits, Paging, Speculation, Split};
+use crate::text::GIB;
+use crate::vllm::{Context, Feature, Flags, Regime, flag, number};
+
+const DEFAULT_CAPTURE_LIMIT: u64 = 512;
+/// V0 turns chunked prefill on by itself above this length.
+const V0_CHUNKS_ABOVE: u64 = 32_768;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Knobs {
+    pub regime: Regime,
+    pub is_v0: bool,
+    pub share: f64,
+    /// Otherwise it is the default of a release that we do not know.
+    pub knows_share: bool,
+    /// The size that the user fixed; zero where it is fixed in other terms.
+    pub fixed_cache_gib: Option<f64>,
+    /// The length that must fit. For `auto` and for an unknown length that is the floor.
+    pub context: u64,
+    pub knows_context: bool,
+    /// The length that the profiling run sees, which under `auto` is the model's own.
+    pub profiled_context: Option<u64>,
+    pub cache_type: CacheType,
+    pub block_tokens: u64,
+    pub seqs: u64,
+    pub batch: u64,
+    pub is_chunked: bool,
+    /// The largest captured batch; zero without graphs.
+    pub capture_limit: u64,
+    /// Whether whole decode steps are captured, and not only the pieces between attention layers.
+    pub has_full_graphs: bool,
+    pub is_eager: bool,
+    pub media: MediaLimits,
+    pub profiles_media: bool,
+    pub offload_gib: f64,
+    pub offloads_experts_only: bool,
+    pub split: Split,
+    /// The bytes for each weight, where 16-bit weights are quantized on load.
+    pub quantized_bytes: Option<f64>,
+    pub lora: Option<Lora>,
+    /// Zero without speculative decoding.
+    pub draft_tokens: u64,
+    /// The width of a Mamba state's values, where the flags set it.
+    pub state_bytes: Option<f64>,
+    pub caches_state_prefixes: bool,
+    pub frees_windows: bool,
+    pub batches_in_flight: u64,
+    /// Whether prompt logprobs may be asked for, which the extensible cache keeps room for.
+    pub allows_logprobs: bool,
+}
+
+impl Knobs {
+    /// `min_context` is the floor that stands for a length which vLLM will choose.
+    pub fn read(flags: &Flags, deployment: &Deployment, min_context: u64) -> Self {
+        let model = deployment.model;
+        let regime = deployment.regime.or(deployment.release.map(|release| release.regime(flags)));
+        let regime = regime.unwrap_or(Regime::GraphsEstimated);
+        let is_v0 = deployment.is_v0 || !deployment.has(Feature::V1Engine);
+        let (profiled_context, knows_context) = match (flags.context(), deployment.default_context()) {
+            (Context::Tokens(tokens), _) => (Some(tokens), true),
+            (Context::Unset, default) => (default, default.is_some()),
+            (Context::Auto, default) => (default, false),
+        };
+        let context =
+            profiled_context.map_or(min_context, |full| if knows_context { full } else { full.min(min_context) });
+        let length = profiled_context.unwrap_or(context);
+        let is_chunked = flags.switch("enable-chunked-prefill").unwrap_or(if is_v0 {
+            length > V0_CHUNKS_ABOVE
+        } else {
+            !deployment.is_unchunked && !model.is_some_and(|model| model.is_bidirectional)
+        });
+        let split = Split {
+            tensor: flags.size(flag::TENSOR_PARALLEL),
+            pipeline: flags.size(flag::PIPELINE_PARALLEL),
+            data: flags.size(flag::DATA_PARALLEL),
+            decode_context: flags.size("decode-context-parallel-size"),
+        };
+        let (default_seqs, default_batch) = batch_defaults(flags, deployment, is_v0, split);
+        let seqs = flags.count(flag::SEQS).unwrap_or(default_seqs);
+        let batch =
+            flags.count(flag::BATCH).unwrap_or(if is_chunked { default_batch } else { length.max(default_batch) });
+        let draft_tokens = Speculation::read(flags).map_or(0, |speculation| speculation.tokens);
+        let is_eager = flags.is_on(flag::EAGER);
+        let graph_mode = graph_mode(flags);
+        let has_graphs = !is_eager && regime != Regime::Cpu && graph_mode != "none";
+        let default_limit = seqs.saturating_mul(2 * (1 + draft_tokens)).min(DEFAULT_CAPTURE_LIMIT).min(batch);
+        let share = flags.float(flag::SHARE).or(default_share(deployment, regime));
+        let is_async = flags.switch("async-scheduling").unwrap_or(true) && deployment.has(Feature::AsyncBatchInFlight);
+        Self {
+            regime,
+            is_v0,
+            share: share.unwrap_or(0.9),
+            knows_share: share.is_some(),
+            fixed_cache_gib: fixed_cache_gib(flags, deployment),
+            context,
+            knows_context,
+            profiled_context,
+            cache_type: match flags.text(flag::CACHE_DTYPE).unwrap_or("auto") {
+                "auto" if model.is_some_and(|model| model.has_fp8_cache) => CacheType::Fp8,
+                name => CacheType::parse(name),
+            },
+            block_tokens: (flags.count("block-size").filter(|tokens| *tokens > 0))
+                .unwrap_or(if deployment.release.is_some_and(|r| r.has(Feature::LargeBlocks)) { 64 } else { 16 }),
+            seqs: if flags.has(flag::SEQS) { seqs } else { seqs.min(batch) },
+            batch,
+            is_chunked,
+            capture_limit: if has_graphs { capture_limit(flags).unwrap_or(default_limit) } else { 0 },
+            has_full_graphs: has_graphs && graph_mode != "piecewise",
+            is_eager,
+            media: media_limits(flags, is_v0),
+            profiles_media: !flags.is_on("skip-mm-profiling"),
+            offload_gib: flags.float(flag::OFFLOAD).unwrap_or(0.0).max(0.0),
+            offloads_experts_only: flags.values("cpu-offload-params") == ["experts"],
+            split,
+            quantized_bytes: (flags.text(flag::QUANTIZATION).and_then(model::bytes_on_load))
+                .filter(|_| !model.is_some_and(|model| model.is_quantized)),
+            lora: flags.is_on("enable-lora").then(|| Lora {
+                slots: flags.size("max-loras"),
+                rank: flags.count("max-lora-rank").unwrap_or(16),
+                is_fully_sharded: flags.is_on("fully-sharded-loras"),
+            }),
+            draft_tokens,
+            state_bytes: ["mamba-ssm-cache-dtype", "mamba-cache-dtype"].iter().find_map(|name| {
+                match flags.text(name)? {
+                    "float32" => Some(4.0),
+                    "float16" | "bfloat16" => Some(2.0),
+                    _ => None,
+                }
+            }),
+            caches_state_prefixes: (flags.switch("enable-prefix-caching"))
+                .unwrap_or(deployment.has(Feature::HybridPrefixCaching)),
+            frees_windows: !is_v0
+                && deployment.has(Feature::HybridCache)
+                && !flags.is_on("disable-hybrid-kv-cache-manager"),
+            batches_in_flight: if deployment.has(Feature::AsyncBatchInFlight) { split.pipeline } else { 1 }
+                + u64::from(is_async),
+            allows_logprobs: flags.text("max-logprobs") != Some("0"),
+        }
+    }
+
+    /// The part of a checkpoint's size that one GPU holds before offload, for when no model tells it.
+    pub fn weight_share(&self) -> f64 {
+        // About an eighth of the weights are embeddings, which stay at 16 bits.
+        let quantized = self.quantized_bytes.map_or(1.0, |bytes| 0.13 + 0.87 * bytes / 2.0);
+        quantized / (self.split.tensor * self.split.pipeline) as f64
+    }
+
+    pub fn load(&self) -> Load {
+        Load {
+            split: self.split,
+            quantized_bytes: self.quantized_bytes,
+            lora: self.lora,
+            has_draft: self.draft_tokens > 0,
+            media: self.media,
+        }
+    }
+
+    pub fn paging(&self) -> Paging {
+        Paging {
+            split: self.split,
+            cache_type: self.cache_type,
+            block_tokens: self.block_tokens,
+            in_flight_tokens: self.batch.saturating_mul(self.batches_in_flight),
+            draft_tokens: self.draft_tokens,
+            state_bytes: self.state_bytes,
+            caches_prefixes: self.caches_state_prefixes,
+            frees_windows: self.frees_windows,
+        }
+    }
+}
+
+fn default_share(deployment: &Deployment, regime: Regime) -> Option<f64> {
+    let by_release = deployment.release.map(|release| release.default_share(regime));
+    if regime == Regime::Extensible { Some(1.0) } else { deployment.default_share.or(by_release) }
+}
+
+fn fixed_cache_gib(flags: &Flags, deployment: &Deployment) -> Option<f64> {
+    let is_fixed_on_cpu =
+        deployment.is_cpu && (deployment.has_cpu_cache_variable || !deployment.has(Feature::CpuShare));
+    let fixed_otherwise = (is_fixed_on_cpu || flags.has("num-gpu-blocks-override")).then_some(0.0);
+    fixed_otherwise.or(flags.count(flag::CACHE_BYTES).map(|bytes| bytes as f64 / GIB))
+}
+
+/// The sequences and the batched tokens (`engine/arg_utils.py`, `get_batch_defaults`).
+fn batch_defaults(flags: &Flags, deployment: &Deployment, is_v0: bool, split: Split) -> (u64, u64) {
+    let is_large = !is_v0 && deployment.default_batch.map_or(deployment.has_large_defaults(), |batch| batch >= 8192);
+    let (seqs, batch) = match () {
+        () if deployment.is_cpu => (128 * split.tensor * split.pipeline, 2048 * split.tensor * split.pipeline),
+        () if !is_large => (256, 2048),
+        () if deployment.is_at_least(160.0) && deployment.has(Feature::HugeCardDefaults) => (1024, 16_384),
+        () => (1024, 8192),
+    };
+    let factor = if flags.text("performance-mode") == Some("throughput") { 2 } else { 1 };
+    (deployment.default_seqs.unwrap_or(seqs * factor), deployment.default_batch.unwrap_or(batch * factor))
+}
+
+/// The largest captured batch that the flags set, in any of their spellings.
+fn capture_limit(flags: &Flags) -> Option<u64> {
+    let names = [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES];
+    let listed = names.into_iter().flat_map(|name| flags.values(name)).filter_map(|word| number::integer(word));
+    let largest = |value: &Value| value.as_u64().or_else(|| value.as_array()?.iter().filter_map(Value::as_u64).max());
+    let config = flags.json(flag::COMPILATION);
+    let configured = config.iter().filter(|(key, _)| key.contains("cudagraph_capture_"));
+    listed.chain(configured.filter_map(|(_, value)| largest(value))).max()
+}
+
+fn graph_mode(flags: &Flags) -> String {
+    let mode = flags.json(flag::COMPILATION).remove("cudagraph_mode").unwrap_or_default();
+    let by_number = mode.as_u64().or(flags.count("optimization-level"));
+    let by_number = ["none", "piecewise"].get(by_number.unwrap_or(2) as usize).copied();
+    mode.as_str().or(by_number).unwrap_or_default().to_lowercase()
+}
+
+fn media_limits(flags: &Flags, is_v0: bool) -> MediaLimits {
+    if flags.is_on(flag::TEXT_ONLY) {
+        return MediaLimits::NONE_ALLOWED;
+    }
+    // Up to 0.9 the limits may be written `image=2,video=0`.
+    let pair = |pair: &str| {
+        pair.split_once('=').and_then(|(name, count)| Some((name.trim().to_owned(), count.trim().parse().ok()?)))
+    };
+    let pairs = flags.text(flag::MEDIA_LIMIT).filter(|text| !text.trim_start().starts_with('{'));
+    let limits: Map<String, Value> =
+        pairs.map_or_else(|| flags.json(flag::MEDIA_LIMIT), |pairs| pairs.split(',').filter_map(pair).collect());
+    let count =
+        |name| limits.get(name).and_then(|limit| limit.as_u64().or(limit["count"].as_u64())).or(is_v0.then_some(1));
+    let processor = Value::Object(flags.json("mm-processor-kwargs"));
+    MediaLimits {
+        image: count("image"),
+        video: count("video"),
+        audio: count("audio"),
+        has_size_options: limits.values().any(Value::is_object)
+            || processor.as_object().is_some_and(|keys| keys.keys().any(|key| key != "max_pixels")),
+        max_pixels: processor["max_pixels"].as_u64().or(processor["size"]["longest_edge"].as_u64()),
+    }
+}

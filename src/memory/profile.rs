@@ -1,0 +1,221 @@
+//! The memory that running the model takes: peaks, buffers and graphs.
+
+use super::assumptions::{self as assume, Assumption};
+use super::{Amount, Deployment, Item, Knobs, Source};
+use crate::model::{CacheType, EncoderBudget, EncoderRun, Widths};
+use crate::text::GIB;
+use crate::vllm::{Feature, Regime};
+
+/// Prompt logprobs are computed for this many tokens at a time (`v1/worker/gpu/sample/prompt_logprob.py`).
+const LOGPROB_CHUNK_TOKENS: f64 = 1024.0;
+/// Latent attention expands at most this much context at a time (`determine_chunked_prefill_workspace_size`).
+const MOST_EXPANDED_TOKENS: f64 = 65_536.0;
+/// The length to assume for a model that we know nothing of.
+const TYPICAL_CONTEXT: u64 = 131_072;
+
+/// What the profiling run gives the vision tower; `None` if it does not run.
+pub fn encoder_run(knobs: &Knobs, deployment: &Deployment) -> Option<EncoderRun> {
+    let context = knobs.profiled_context.unwrap_or(TYPICAL_CONTEXT);
+    let budget = EncoderBudget { limits: knobs.media, context, batch: knobs.batch, seqs: knobs.seqs };
+    deployment.vision().filter(|_| knobs.profiles_media)?.profiled(budget)
+}
+
+pub struct Profile<'a> {
+    knobs: &'a Knobs,
+    deployment: &'a Deployment<'a>,
+    widths: Widths,
+    /// A factor on all that follows from the widths, which is 1 where they are the model's own.
+    doubt: Option<Assumption>,
+    ranks: f64,
+}
+
+impl<'a> Profile<'a> {
+    /// `weights_gib` scales a typical model where there is no config.
+    pub fn new(knobs: &'a Knobs, deployment: &'a Deployment<'a>, weights_gib: f64) -> Self {
+        let known = deployment.model.and_then(|model| model.widths);
+        Self {
+            knobs,
+            deployment,
+            widths: known.unwrap_or_else(|| Widths::typical(weights_gib)),
+            doubt: known.is_none().then_some(assume::UNKNOWN_WIDTHS),
+            ranks: knobs.split.tensor as f64,
+        }
+    }
+
+    pub fn encoder(&self) -> Item {
+        let (knobs, deployment) = (self.knobs, self.deployment);
+        let Some((run, vision)) = encoder_run(knobs, deployment).zip(deployment.vision()) else {
+            let has_audio = deployment.model.is_some_and(|model| model.has_audio) && knobs.media.audio != Some(0);
+            return if has_audio && knobs.profiles_media { assume::AUDIO_ENCODER.item() } else { Item::NOTHING };
+        };
+        let values = assume::ENCODER_HIDDEN_COPIES.range * vision.hidden
+            + assume::ENCODER_MLP_COPIES.range * (vision.mlp / self.ranks);
+        let gib = values * (run.items * run.item_tokens * vision.patches_per_token * self.widths.value_bytes / GIB);
+        if !vision.is_sure {
+            return Item::new(gib * assume::UNSURE_ENCODER.range, assume::ENCODER_MLP_COPIES.source());
+        }
+        // Older releases round a video down to whole frames, and options in the limits can shrink the profiled item.
+        let least = if knobs.media.has_size_options {
+            0.0
+        } else if deployment.has(Feature::ExtensibleCache) {
+            1.0
+        } else {
+            0.5
+        };
+        Item::new(Amount { low: gib.low * least, ..gib }, assume::ENCODER_MLP_COPIES.source())
+    }
+
+    pub fn forward(&self) -> Item {
+        let is_lasting = self.deployment.has(Feature::LastingExpertWorkspace);
+        let experts = if is_lasting { Amount::ZERO } else { self.expert_workspace() };
+        self.item(self.pass(self.knobs.batch as f64) + experts + self.expanded_latent(), assume::HIDDEN_COPIES)
+    }
+
+    /// A multimodal model looks up its embeddings outside the compiled code.
+    pub fn compile(&self) -> Item {
+        let (deployment, widths) = (self.deployment, &self.widths);
+        let is_multimodal = deployment.is_multimodal || deployment.model.is_some_and(|model| model.is_multimodal);
+        if self.knobs.is_eager || self.knobs.is_v0 || is_multimodal || !deployment.has(Feature::CompileCopiesEmbeddings)
+        {
+            return Item::NOTHING;
+        }
+        let table = widths.vocabulary * widths.hidden * widths.value_bytes / self.ranks;
+        self.item(assume::COMPILE_COPY.range * table, assume::COMPILE_COPY)
+    }
+
+    pub fn sampler(&self) -> Item {
+        let sampler = match self.deployment.release {
+            _ if !self.samples() => return Item::NOTHING,
+            None => assume::SAMPLER,
+            Some(release) if release.has(Feature::FullSamplerProfile) => assume::FULL_SAMPLER,
+            Some(release) if release.has(Feature::V2Runner) => assume::V2_SAMPLER,
+            Some(release) if release.has(Feature::SortlessSampler) => assume::SAMPLER,
+            Some(_) => assume::SORTING_SAMPLER,
+        };
+        // The batch's hidden states are still alive.
+        let hidden = self.knobs.batch as f64 * self.widths.hidden * self.widths.value_bytes;
+        self.item(sampler.range * self.logits() + Amount::exact(hidden).or_nothing(), sampler)
+    }
+
+    pub fn buffers(&self) -> Item {
+        let deployment = self.deployment;
+        let (base, parallel) = if deployment.is_data_center_card() {
+            (assume::DATA_CENTER_OUTSIDE_TORCH, assume::DATA_CENTER_TENSOR_PARALLEL_BUFFERS)
+        } else {
+            (assume::OUTSIDE_TORCH, assume::TENSOR_PARALLEL_BUFFERS)
+        };
+        let fixed = base.range
+            + only_if(self.ranks > 1.0, parallel.range)
+            + only_if(deployment.is_likely_unified(), assume::UNIFIED_HOST_GROWTH.range);
+        let is_extensible_release = deployment.release.is_some_and(|release| release.has(Feature::ExtensibleCache));
+        let penalties = assume::SAMPLER_STATE.range * self.logits();
+        // Before, some models still ran on the older runner.
+        let penalties = if is_extensible_release { penalties } else { penalties.or_nothing() };
+        let bytes = only_if(self.samples() && deployment.has(Feature::V2Runner), penalties)
+            + only_if(deployment.has(Feature::LastingExpertWorkspace), self.expert_workspace())
+            + only_if(is_extensible_release, assume::STATE_BUFFERS.range * self.states())
+            + self.indexer_workspace();
+        Item::new(fixed + self.item(bytes, base).gib, base.source())
+    }
+
+    pub fn late_buffers(&self) -> Item {
+        let knobs = self.knobs;
+        if knobs.regime == Regime::Cpu {
+            return Item::NOTHING;
+        }
+        let changes_backend = knobs.cache_type == CacheType::Fp8 && !self.deployment.is_data_center_card();
+        let backend = assume::FP8_BACKEND.range + only_if(knobs.capture_limit > 0, assume::FP8_BACKEND_GRAPHS.range);
+        let leftover = assume::EAGER_LEFTOVER.range * (self.widths.vocabulary * knobs.seqs.min(256) as f64 / GIB);
+        let leftover = only_if(knobs.is_eager && knobs.regime == Regime::Extensible && self.samples(), leftover);
+        Item::new(
+            assume::LATE_KERNELS.range + only_if(changes_backend, backend) + leftover,
+            assume::LATE_KERNELS.source(),
+        )
+    }
+
+    pub fn graphs(&self) -> Item {
+        let limit = self.knobs.capture_limit as f64;
+        if self.knobs.capture_limit == 0 {
+            return Item::NOTHING;
+        }
+        // vLLM captures 1, 2 and 4, then every 8 up to 256, then every 16.
+        let sizes = limit.min(3.0) + (limit.min(256.0) / 8.0).floor() + ((limit - 256.0).max(0.0) / 16.0).floor();
+        let nodes = if self.deployment.has(Feature::V2Runner) { assume::V2_GRAPH_NODES } else { assume::GRAPH_NODES };
+        let layers = self.widths.layers / self.knobs.split.pipeline as f64;
+        let bytes = nodes.range * (sizes * layers * GIB / 1024.0) + assume::GRAPH_POOL.range * self.pass(limit);
+        Item::new(assume::GRAPH_BASE.range + self.item(bytes, nodes).gib, nodes.source())
+    }
+
+    /// Every release runs the sampler again after capture. The extensible cache also runs the heaviest real steps.
+    pub fn warmup(&self) -> Item {
+        let knobs = self.knobs;
+        if knobs.is_v0 {
+            return Item::NOTHING;
+        }
+        let step = |tokens: u64| assume::WARMUP_STEP.range * self.pass(tokens as f64);
+        let mut bytes = step(knobs.batch);
+        if knobs.regime == Regime::Extensible {
+            let prompt = knobs.batch.min(knobs.profiled_context.unwrap_or(u64::MAX));
+            let logits = (prompt as f64).min(LOGPROB_CHUNK_TOKENS) * self.widths.vocabulary * self.widths.value_bytes;
+            let logits = only_if(knobs.allows_logprobs && self.samples(), Amount::new(0.0, logits, logits));
+            bytes = bytes.max(step(prompt) + logits).max(assume::STATE_WARMUP.range * self.states());
+        }
+        let item = self.item(bytes, assume::WARMUP_STEP);
+        Item { gib: item.gib.max(self.sampler().gib), ..item }
+    }
+
+    /// The bytes alive in a forward pass over `tokens`.
+    fn pass(&self, tokens: f64) -> Amount {
+        let widths = &self.widths;
+        let values = assume::HIDDEN_COPIES.range * widths.hidden + assume::MLP_VALUES.range * (widths.mlp / self.ranks);
+        values * (tokens * widths.value_bytes)
+    }
+
+    /// Two buffers, each the larger of an expert's input and its inner values, for every expert of every token.
+    fn expert_workspace(&self) -> Amount {
+        let (widths, inner) = (&self.widths, self.widths.expert_width / self.ranks);
+        let values = widths.active_experts * (widths.expert_input.max(2.0 * inner) + widths.expert_input.max(inner));
+        assume::EXPERT_WORKSPACE.range * (values * self.knobs.batch as f64 * widths.value_bytes)
+    }
+
+    fn expanded_latent(&self) -> Amount {
+        let tokens = (8.0 * self.length()).max(4.0 * self.knobs.seqs as f64 * self.knobs.block_tokens as f64);
+        let values = tokens.min(MOST_EXPANDED_TOKENS) * self.widths.expanded_latent / self.ranks;
+        assume::LATENT_WORKSPACE.range * (values * self.widths.value_bytes)
+    }
+
+    /// `get_max_prefill_buffer_size`: some times the length, at 576 values of 16 bits.
+    fn indexer_workspace(&self) -> Amount {
+        let times = if self.length() > 262_144.0 { 2.0 } else { 5.0 };
+        only_if(self.widths.has_indexer, assume::LATENT_WORKSPACE.range * (times * self.length() * 1152.0))
+    }
+
+    /// The bytes of one layer's Mamba states, for all sequences.
+    fn states(&self) -> f64 {
+        self.widths.state_bytes * self.knobs.seqs as f64 / self.ranks
+    }
+
+    fn length(&self) -> f64 {
+        self.knobs.profiled_context.unwrap_or(TYPICAL_CONTEXT) as f64
+    }
+
+    fn logits(&self) -> f64 {
+        self.knobs.seqs.min(self.knobs.batch) as f64 * self.widths.vocabulary
+    }
+
+    fn samples(&self) -> bool {
+        self.deployment.model.is_none_or(|model| !model.pools)
+    }
+
+    fn item(&self, bytes: Amount, main: Assumption) -> Item {
+        match self.doubt {
+            Some(doubt) => Item::new(bytes * doubt.range / GIB, doubt.source()),
+            None if bytes == Amount::ZERO => Item::new(bytes, Source::Computed),
+            None => Item::new(bytes / GIB, main.source()),
+        }
+    }
+}
+
+fn only_if(applies: bool, amount: Amount) -> Amount {
+    if applies { amount } else { Amount::ZERO }
+}
