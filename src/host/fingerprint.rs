@@ -54,7 +54,7 @@ fn files_of(model: &str, command: &Command) -> Vec<PathBuf> {
         let is_weights = path.extension().is_some_and(|ending| WEIGHT_ENDINGS.iter().any(|known| ending == *known));
         is_weights || DESCRIPTIONS.contains(&files::name_of(path))
     };
-    checkpoint::folders(repository, command.flags())
+    checkpoint::folders(repository, command.flags().text("revision"), command.flags())
         .iter()
         .flat_map(|folder| files::list(folder))
         .filter(counts)

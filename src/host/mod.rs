@@ -3,6 +3,7 @@
 pub mod checkpoint;
 pub mod files;
 pub mod fingerprint;
+mod gguf;
 pub mod gpus;
 pub mod install;
 pub mod memory;

@@ -90,13 +90,17 @@ impl Host {
     }
 
     pub async fn read_checkpoint(&mut self, flags: &Flags, reads_headers: bool, facts: &mut Facts) {
-        let flags = flags.clone();
-        match timeout(CHECKPOINT_PATIENCE, tokio::task::spawn_blocking(move || checkpoint::find(&flags, reads_headers)))
-            .await
+        let (flags, release) = (flags.clone(), facts.release);
+        match timeout(
+            CHECKPOINT_PATIENCE,
+            tokio::task::spawn_blocking(move || checkpoint::find(&flags, release, reads_headers)),
+        )
+        .await
         {
             Ok(Ok(found)) => {
                 found.warnings.into_iter().for_each(|warning| self.warn(warning));
-                (facts.checkpoint, self.revision) = (found.checkpoint.filter(|_| self.knows_command), found.revision);
+                facts.checkpoint = found.checkpoint.filter(|_| self.knows_command);
+                (facts.model, self.revision) = (found.model.filter(|_| self.knows_command), found.revision);
             }
             _ => self.warn("the checkpoint could not be read in time, so nothing is sized from it".into()),
         }
@@ -105,8 +109,9 @@ impl Host {
     /// Reads what tells this checkpoint from another: its revision, and the fingerprint of its files.
     pub async fn identify_files(&mut self, command: &Command) {
         let (command, install) = (command.clone(), self.install.clone());
-        let reading =
-            move || (checkpoint::find(command.flags(), false).revision, fingerprint::of_files(&command, &install));
+        let reading = move || {
+            (checkpoint::find(command.flags(), None, false).revision, fingerprint::of_files(&command, &install))
+        };
         if let Ok(Ok((revision, files))) = timeout(IDENTITY_PATIENCE, tokio::task::spawn_blocking(reading)).await {
             (self.revision, self.files) = (revision, Some(files));
         }
