@@ -3,6 +3,9 @@ version: 1
 steps:
   - wait
   - defragment
+  - fewer_jobs
+  - pin_memory
+  - fit_media_item
   - lower_share
   - cap_context
   - raise_share
@@ -11,8 +14,12 @@ steps:
   - smaller_batches
   - fewer_graphs
   - limit_media
+  - no_video
+  - fewer_pixels
+  - take_margin
   - eager
   - tensor_parallel
   - quantize
   - text_only
+  - offload_experts
   - cpu_offload

@@ -14,6 +14,9 @@ runtime_relaunches: 2   # in 24 hours, after running out of memory while serving
 steps:
   - wait: { timeout: 30s, retries: 2 }  # for memory that another process is releasing
   - defragment                          # expandable segments, where the figures show fragmentation
+  - fewer_jobs                          # MAX_JOBS, after the host has killed a kernel's compiler
+  - pin_memory                          # VLLM_WSL2_ENABLE_PIN_MEMORY, where vLLM needs that under WSL2
+  - fit_media_item                      # --max-num-batched-tokens, where one image must fit a batch
   - lower_share: { min: 0.05 }          # --gpu-memory-utilization; gives up some cache
   - cap_context                         # --max-model-len; gives up long prompts
   - raise_share: { max: 0.95 }          # only if you set no share; gives up headroom
@@ -22,9 +25,18 @@ steps:
   - smaller_batches: { min: 1024 }      # --max-num-batched-tokens; gives up prefill speed
   - fewer_graphs: { min: 8 }            # the largest captured batch; gives up speed at large batches
   - limit_media: { min: 1 }             # --limit-mm-per-prompt; gives up many-image prompts
+  - no_video                            # --limit-mm-per-prompt; gives up requests with a video
+  - fewer_pixels: { min: 1M }           # --mm-processor-kwargs; gives up detail in large images
+  - take_margin                         # --kv-cache-memory-bytes; gives up vLLM's safety margin
   - eager                               # --enforce-eager; gives up decode speed
+  - offload_experts                     # --cpu-offload-params experts; gives up speed
   - cpu_offload                         # --cpu-offload-gb, within host RAM or `max_gib`; gives up much speed
   # Off by default:
+  # - int8_cache
+  # - narrow_states
+  # - smaller_draft
+  # - fewer_loras: { min: 1 }
+  # - context_parallel
   # - tensor_parallel: { max: 4 }
   # - quantize: { method: fp8 }
   # - text_only

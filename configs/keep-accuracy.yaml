@@ -3,6 +3,9 @@ version: 1
 steps:
   - wait
   - defragment
+  - fewer_jobs
+  - pin_memory
+  - fit_media_item
   - lower_share
   - cap_context
   - raise_share
@@ -10,5 +13,8 @@ steps:
   - smaller_batches
   - fewer_graphs
   - limit_media
+  - no_video
+  - take_margin
   - eager
+  - offload_experts
   - cpu_offload

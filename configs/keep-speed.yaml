@@ -3,6 +3,9 @@ version: 1
 steps:
   - wait
   - defragment
+  - fewer_jobs
+  - pin_memory
+  - fit_media_item
   - lower_share
   - cap_context
   - raise_share
@@ -11,3 +14,6 @@ steps:
   - smaller_batches
   - fewer_graphs
   - limit_media
+  - no_video
+  - fewer_pixels
+  - take_margin

@@ -4,6 +4,9 @@ version: 1
 steps:
   - wait
   - defragment
+  - fewer_jobs
+  - pin_memory
+  - fit_media_item
   - lower_share: { max: 0.85 }
   - cap_context
   - fp8_cache
@@ -11,5 +14,8 @@ steps:
   - smaller_batches
   - fewer_graphs
   - limit_media
+  - no_video
+  - fewer_pixels
   - eager
+  - offload_experts
   - cpu_offload

@@ -12,8 +12,8 @@ mod memory;
 mod model;
 mod records;
 mod report;
+mod scalar;
 mod shell;
-mod sizing;
 mod supervise;
 #[cfg(test)]
 mod testing;

@@ -85,7 +85,7 @@ pub fn command() -> Command {
                                 .value_hint(ValueHint::FilePath)
                                 .help("A ladder file or preset; by default the one in force"),
                         )
-                        .args(OPTIONS.iter().filter(|option| option.field.name == "config").map(argument)),
+                        .args(OPTIONS.iter().filter(|option| option.name == "config").map(argument)),
                     Command::new("schema").about("Print the ladder file's JSON Schema"),
                 ]),
             Command::new("completions").about("Print shell completions").arg(
@@ -106,12 +106,9 @@ fn with_options(name: &'static str, about: &'static str) -> Command {
 }
 
 fn argument(option: &LadderOption) -> Arg {
-    let default = option.field.default.map(|value| format!(" [default: {value}]")).unwrap_or_default();
-    let arg = Arg::new(option.field.name).long(option.long()).help(format!(
-        "{}{default} [env: {}]",
-        option.field.doc,
-        option.variable()
-    ));
+    let default = option.default.map(|value| format!(" [default: {value}]")).unwrap_or_default();
+    let arg =
+        Arg::new(option.name).long(option.long()).help(format!("{}{default} [env: {}]", option.doc, option.variable()));
     match option.value_name {
         "" => arg.num_args(0..=1).require_equals(true).default_missing_value("true").value_name("BOOL"),
         name => {

@@ -11,13 +11,17 @@ use serde_json::json;
 use super::definition::FORMAT;
 use super::inputs;
 use crate::config::Settings;
-use crate::detect::{Cause, Detector, Diagnosis, Phase, Stream};
+use crate::detect::{Cause, Detector, Diagnosis, Figure, Phase, Sign, Stream};
 use crate::exit::{Error, Result};
 use crate::ladder::{Change, Climb, Decision, Facts, Layout, advice};
-use crate::report::{bar, describe_change, printable};
-use crate::text;
+use crate::memory::Row;
+use crate::records::FlagSet;
+use crate::report::export::shell_command;
+use crate::report::{bar, explain_change, ledger, printable};
+use crate::vllm::echo::Echo;
 use crate::vllm::secrets::Redactor;
-use crate::vllm::{Command, Regime, echo};
+use crate::vllm::{Command, Regime};
+use crate::{model, text};
 
 const SNIFFED_BYTES: u64 = 8192;
 
@@ -28,6 +32,11 @@ struct Report {
     next: Vec<Change>,
     missing_gib: Option<f64>,
     hints: Vec<String>,
+    ledger: Vec<Row>,
+    /// The whole next command, where the log echoes the flags.
+    command: Option<String>,
+    /// Echoed settings that cannot be turned back into flags.
+    left_out: Vec<String>,
 }
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
@@ -93,33 +102,52 @@ fn sniff(head: &[u8]) -> std::result::Result<Option<&'static encoding_rs::Encodi
 
 impl Report {
     fn of(mut log: Diagnosis, settings: &Settings) -> Self {
-        let command = Command::new(echo::memory_flags(log.echoed_args.as_deref().unwrap_or_default()));
-        let redactor = Redactor::new(
-            [&Command::new(echo::secret_flags(log.echoed_args.as_deref().unwrap_or_default()))],
-            crate::host::variables(),
-        );
+        let echo = Echo::read(log.echoed_args.as_deref().unwrap_or_default());
+        let command = Command::new(echo.words);
+        let redactor = Redactor::new([&command], crate::host::variables());
         log.evidence.iter_mut().for_each(|evidence| evidence.text = redactor.redact(&evidence.text));
         let regime = log.regime(None, command.flags());
         // The log may come from any machine, so nothing is taken from this one.
-        let mut climb = Climb::new(
-            settings.ladder.clone(),
-            command,
-            Facts { host_free_gib: settings.host_memory_gib, ..Facts::default() },
-        );
+        let facts = Facts { host_free_gib: settings.host_memory_gib, ..Facts::default() };
+        let mut climb = Climb::new(settings.ladder.clone(), command, facts);
         climb.first();
-        let share_then = climb.share();
-        let decision = log.cause.is_device_memory().then(|| climb.after_failure(&log, false));
-        let (next, missing_gib, hints) = match decision {
-            Some(Decision::Launch(attempt)) => {
-                let ceiling = advice::users_ceiling(climb.typed().flags(), log.cause);
-                (attempt.changes, None, ceiling.into_iter().chain(advice::beyond_the_ladder(&log)).collect())
-            }
-            Some(Decision::Stop(verdict)) => {
-                (vec![], verdict.missing_gib, [vec![verdict.reason], verdict.hints].concat())
-            }
-            None => (vec![], None, advice::beyond_the_ladder(&log)),
+        let (share_then, flags) = (climb.share(), climb.typed().flags().clone());
+        let is_sized_by_name = log.shows(Sign::Unquantized) && log.figure(Figure::WeightsGib).is_none();
+        climb.facts.named_weights_gib = flags.model().filter(|_| is_sized_by_name).and_then(model::weights_by_name);
+        let decision = (log.cause != Cause::None).then(|| climb.after_failure(&log, false));
+        let mut report = Self {
+            memory: Layout::measured(&log, &Facts::default(), share_then),
+            regime,
+            next: vec![],
+            missing_gib: None,
+            hints: advice::beyond_the_ladder(&log),
+            ledger: if log.cause.is_device_memory() { climb.ledger() } else { vec![] },
+            command: None,
+            left_out: vec![],
+            log,
         };
-        Self { memory: Layout::measured(&log, &Facts::default(), share_then), log, regime, next, missing_gib, hints }
+        match decision {
+            Some(Decision::Launch(attempt)) => {
+                let ceiling = advice::users_ceiling(&flags, report.log.cause, &report.log);
+                report.hints = ceiling.into_iter().chain(report.hints).chain(climb.way_out(None)).collect();
+                let next = FlagSet::of(&attempt.command, &attempt.changes);
+                if flags.model().is_some() {
+                    (report.command, report.left_out) = (Some(shell_command(&next)), echo.left_out);
+                }
+                report.next = next.changes;
+            }
+            Some(Decision::Stop(verdict)) if report.log.cause.is_device_memory() => {
+                (report.missing_gib, report.hints) =
+                    (verdict.missing_gib, [vec![verdict.reason], verdict.hints].concat());
+            }
+            _ if report.log.cause == Cause::Other && report.hints.is_empty() => {
+                report.hints.push(
+                    "no memory setting will cure this: start from the evidence, and the traceback above it".into(),
+                );
+            }
+            _ => {}
+        }
+        report
     }
 
     fn json(&self) -> String {
@@ -137,6 +165,9 @@ impl Report {
             "next": self.next,
             "missing_gib": self.missing_gib,
             "hints": self.hints,
+            "ledger": self.ledger,
+            "command": self.command,
+            "left_out": self.left_out,
         });
         format!("{report:#}\n")
     }
@@ -166,13 +197,19 @@ impl Report {
             }),
         );
         rows.extend(self.memory.iter().flat_map(bar::lines).map(|line| ("memory", line)));
-        for change in &self.next {
-            let is_foreseen = log.evidence.as_ref().is_some_and(|evidence| evidence.text != change.evidence);
-            rows.push(("try next", describe_change(change)));
-            rows.extend(is_foreseen.then(|| ("try next", format!("  by estimate: {}", change.evidence))));
+        if !self.ledger.is_empty() {
+            rows.extend(ledger::lines(&self.ledger).into_iter().map(|line| ("ledger", line)));
         }
+        rows.extend(self.next.iter().flat_map(explain_change).map(|line| ("try next", line)));
         rows.extend(self.missing_gib.map(|gib| ("missing", format!("about {gib} GiB a GPU"))));
         rows.extend(self.hints.iter().map(|hint| ("hint", hint.clone())));
+        if !self.left_out.is_empty() {
+            rows.push((
+                "note",
+                format!("add your own {} again; the log does not echo it as a flag", self.left_out.join(", ")),
+            ));
+        }
+        rows.extend(self.command.clone().map(|command| ("run", command)));
         let mut previous = "";
         let line = |(label, value): (&'static str, String)| {
             let label =

@@ -4,10 +4,9 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use clap::ArgMatches;
-use serde_json::Value;
 
-use crate::config::options::{LadderOption, OPTIONS, VARIABLE_PREFIX};
-use crate::config::{Settings, Values, file, presets};
+use crate::config::options::{OPTIONS, VARIABLE_PREFIX};
+use crate::config::{Given, Settings, file, presets};
 use crate::exit::{Error, Result};
 use crate::host::{self, files};
 use crate::records::Import;
@@ -16,53 +15,48 @@ use crate::{text, yaml};
 
 pub fn settings(command: &str, matches: &ArgMatches) -> Result<Settings> {
     let given = given(command, matches)?;
-    let mut values = ladder_file(given.text("config").unwrap_or("default"))?.under(given);
+    let mut values = ladder_file(given.config.as_ref().map_or("default", |name| &name.0))?.under(given);
     // No shell expands the tilde in a file, a unit or `--option=~/x`.
-    for option in OPTIONS.iter().filter(|option| ["FILE", "DIR"].contains(&option.value_name)) {
-        let below_home = values.text(option.field.name).and_then(|path| path.strip_prefix("~/"));
-        if let Some((home, path)) = std::env::home_dir().zip(below_home) {
-            values.0.insert(option.field.name.into(), home.join(path).to_string_lossy().into());
+    for path in values.paths() {
+        if let Some((home, below)) = std::env::home_dir().zip(path.strip_prefix("~/")) {
+            *path = home.join(below).to_string_lossy().into();
         }
     }
     Ok(Settings::new(values))
 }
 
 /// Options over variables. A variable that this command has no use for is ignored, so one environment suits all.
-pub fn given(command: &str, matches: &ArgMatches) -> Result<Values> {
+pub fn given(command: &str, matches: &ArgMatches) -> Result<Given> {
     warn_of_unknown_variables();
-    let (mut variables, mut options) = (Values::default(), Values::default());
+    let (mut variables, mut options) = (Given::default(), Given::default());
     for option in OPTIONS.iter().filter(|option| option.commands.contains(&command)) {
-        let name = option.field.name.to_owned();
-        let typed: Vec<&str> =
-            matches.try_get_many::<String>(&name).ok().flatten().into_iter().flatten().map(String::as_str).collect();
-        if !typed.is_empty() {
-            options.0.insert(name.clone(), value(option, &typed, &format!("--{}", option.long()))?);
+        let set = |given: &mut Given, text: &str, source: String| {
+            (option.set)(given, text).map_err(|problem| Error::usage(format!("{source}: {problem}")))
+        };
+        let typed: Vec<&str> = matches
+            .try_get_many::<String>(option.name)
+            .ok()
+            .flatten()
+            .into_iter()
+            .flatten()
+            .map(String::as_str)
+            .collect();
+        if let Some(last) = typed.last() {
+            let text = if option.is_list() { typed.join(",") } else { (*last).to_owned() };
+            set(&mut options, &text, format!("--{}", option.long()))?;
         }
         if let Some(text) = host::variable(&option.variable()).filter(|_| typed.is_empty() || option.is_list()) {
-            variables.0.insert(name, value(option, &[&text], &option.variable())?);
+            set(&mut variables, &text, option.variable())?;
         }
     }
     Ok(variables.under(options))
-}
-
-fn value(option: &LadderOption, texts: &[&str], source: &str) -> Result<Value> {
-    let parse = |text: &str| option.kind().parse(text).map_err(|problem| Error::usage(format!("{source}: {problem}")));
-    if option.is_list() {
-        return texts
-            .iter()
-            .flat_map(|text| text.split([',', ' ']))
-            .filter(|item| !item.is_empty())
-            .map(parse)
-            .collect();
-    }
-    parse(texts.last().unwrap_or(&""))
 }
 
 /// Only a near miss gets a warning: Kubernetes sets many such names for a Service called vllm-ladder.
 fn warn_of_unknown_variables() {
     for (name, _) in host::variables() {
         let Some(stem) = name.strip_prefix(VARIABLE_PREFIX).map(str::to_lowercase) else { continue };
-        let near = text::nearest(&stem, OPTIONS.iter().map(|option| option.field.name));
+        let near = text::nearest(&stem, OPTIONS.iter().map(|option| option.name));
         if let Some(near) =
             near.filter(|near| (1..=3).contains(&strsim::damerau_levenshtein(near, &stem)) && !stem.starts_with("port"))
         {
@@ -72,7 +66,7 @@ fn warn_of_unknown_variables() {
 }
 
 /// A preset's name wins over a file of that name, which `./` reaches.
-pub fn ladder_file(name: &str) -> Result<Values> {
+pub fn ladder_file(name: &str) -> Result<Given> {
     let bytes = match presets::named(name) {
         Some(preset) => preset.into(),
         None => files::read(Path::new(name), yaml::MOST_BYTES).map_err(|error| {
@@ -96,13 +90,21 @@ pub fn command(words: Vec<OsString>, settings: &Settings) -> Result<(Command, Op
     {
         command = Command::new(import.command()?).with(&command.text_words());
     }
-    let Some(path) = command.config_path().map(Path::new) else { return Ok((command, import)) };
+    let command = with_config_file(command);
+    match settings.ladder.demands.target.and_then(|target| target.forbidden_by(command.flags())) {
+        Some(conflict) => Err(Error::usage(conflict).hint("raise that flag, leave it out, or lower `--ladder-target`")),
+        None => Ok((command, import)),
+    }
+}
+
+fn with_config_file(command: Command) -> Command {
+    let Some(path) = command.config_path().map(Path::new) else { return command };
     match config_words(path) {
-        Ok(file_words) => Ok((command.with_file(file_words), import)),
+        Ok(file_words) => command.with_file(file_words),
         Err(problem) => {
             let path = path.display();
             super::tell(&format!("warning: cannot read vLLM's config file {path}, so it is left to vLLM: {problem}"));
-            Ok((command, import))
+            command
         }
     }
 }

@@ -11,10 +11,12 @@ use crate::exit::{self, Error, Result};
 use crate::host::gpus::Gpu;
 use crate::host::install::{self, Install};
 use crate::ladder::forecast::Forecast;
-use crate::ladder::{Decision, Verdict};
+use crate::ladder::{Decision, PassedOver, Verdict};
+use crate::memory::Row;
+use crate::model::Model;
 use crate::records::FlagSet;
 use crate::report::export::shell_command;
-use crate::report::{Reporter, Sinks, bar, describe_change, printable};
+use crate::report::{Reporter, Sinks, bar, explain_change, ledger, printable};
 use crate::supervise::Boot;
 use crate::text::thousands;
 
@@ -28,6 +30,9 @@ struct Plan {
     are_weights_from_files: bool,
     has_checkpoint: bool,
     knows_command: bool,
+    ledger: Vec<Row>,
+    passed_over: Vec<PassedOver>,
+    hints: Vec<String>,
 }
 
 pub fn run(matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
@@ -65,18 +70,20 @@ impl Plan {
             Some(false) => "needs_changes",
             None => "unknown",
         };
-        let checkpoint = climb.facts.checkpoint.as_ref();
+        let served_context = forecast.context.min(forecast.kv_tokens).filter(|_| !attempt.changes.is_empty());
+        let checkpoint = climb.facts.model.as_ref();
         Self {
             verdict,
+            ledger: climb.ledger(),
+            passed_over: climb.passed_over(refusal.is_some()),
+            hints: refusal.as_ref().map_or_else(|| climb.way_out(served_context), |refusal| refusal.hints.clone()),
             refusal,
             first_launch: FlagSet::of(&attempt.command, &attempt.changes),
             forecast,
             gpus: host.used(attempt.command.flags()).to_vec(),
             version: host.install.sure_version().map(str::to_owned),
             knows_command: host.knows_command,
-            are_weights_from_files: checkpoint
-                .and_then(|model| model.weights)
-                .is_some_and(|weights| weights.is_from_files),
+            are_weights_from_files: checkpoint.is_some_and(Model::are_weights_from_files),
             has_checkpoint: checkpoint.is_some(),
         }
     }
@@ -120,7 +127,9 @@ impl Plan {
             "estimated": estimated,
             "reason": refusal.map(|refusal| &refusal.reason).or(self.forecast.refusal.as_ref()),
             "missing_gib": refusal.and_then(|refusal| refusal.missing_gib),
-            "hints": refusal.map_or(&[][..], |refusal| &refusal.hints),
+            "hints": self.hints,
+            "ledger": self.ledger,
+            "passed_over": self.passed_over,
         });
         format!("{plan:#}\n")
     }
@@ -132,6 +141,7 @@ impl Plan {
             let layout = self.forecast.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib);
             lines.extend(layout.iter().flat_map(bar::lines).map(|line| format!("  {line}")));
         }
+        lines.extend(self.has_checkpoint.then(|| ledger::lines(&self.ledger)).into_iter().flatten());
         lines.extend(self.figures());
         lines.push(format!(
             "vLLM:           {}",
@@ -145,13 +155,12 @@ impl Plan {
                     .missing_gib
                     .map(|gib| format!("missing:        about {gib} GiB a GPU, with every step at its limit")),
             );
-            lines.extend(refusal.hints.iter().map(|hint| format!("hint: {hint}")));
         } else {
-            for change in &self.first_launch.changes {
-                lines.extend([format!("  {}", describe_change(change)), format!("    because {}", change.evidence)]);
-            }
-            lines.push(format!("first launch:   {}", shell_command(&self.first_launch)));
+            lines.extend(self.first_launch.changes.iter().flat_map(explain_change).map(|line| format!("  {line}")));
         }
+        lines.extend(self.passed_over.iter().map(|passed| format!("  not {}: {}", passed.step, passed.why)));
+        lines.extend(self.hints.iter().map(|hint| format!("hint: {hint}")));
+        lines.extend(self.refusal.is_none().then(|| format!("first launch:   {}", shell_command(&self.first_launch))));
         lines.iter().map(|line| printable(line) + "\n").collect()
     }
 

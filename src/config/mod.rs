@@ -1,13 +1,17 @@
 //! The ladder file, options and variables, resolved into settings. Nothing here does I/O.
 
 pub mod file;
+mod keys;
 pub mod options;
+mod patterns;
 pub mod presets;
-pub mod schema;
 mod settings;
-pub mod shape;
+mod step_list;
+mod values;
 
-pub use settings::{Settings, Values};
+pub use options::Given;
+pub use settings::Settings;
+pub use values::Proof;
 
 #[cfg(test)]
 mod tests;

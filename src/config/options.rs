@@ -1,77 +1,157 @@
-//! Every `--ladder-*` option. Each is also a `VLLM_LADDER_*` variable and, where that makes sense, a file key.
+//! Every `--ladder-*` option. Each is also a `VLLM_LADDER_*` variable and, unless it is skipped, a key of the file.
 
-use super::shape::{Field, Kind, Shape};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::patterns::Patterns;
+use super::step_list::StepList;
+use super::values::{FlagNames, Proof, Version};
+use crate::memory::{Budget, Target};
+use crate::scalar::{self, Count, Gib, Positive, Scalar, Seconds, Switch, Text};
 
 pub const OPTION_PREFIX: &str = "--ladder-";
 pub const VARIABLE_PREFIX: &str = "VLLM_LADDER_";
 
 #[derive(Clone, Copy, Debug)]
 pub struct LadderOption {
-    pub field: Field,
+    pub name: &'static str,
+    pub doc: &'static str,
+    pub default: Option<&'static str>,
     /// Empty for a switch.
     pub value_name: &'static str,
-    pub in_file: bool,
     /// The commands that take it.
     pub commands: &'static [&'static str],
+    pub set: fn(&mut Given, &str) -> Result<(), String>,
 }
 
 impl LadderOption {
     pub fn long(&self) -> String {
-        format!("ladder-{}", self.field.name.replace('_', "-"))
+        format!("ladder-{}", self.name.replace('_', "-"))
     }
 
     pub fn variable(&self) -> String {
-        format!("{VARIABLE_PREFIX}{}", self.field.name.to_uppercase())
+        format!("{VARIABLE_PREFIX}{}", self.name.to_uppercase())
     }
 
+    /// Whether it may be repeated, and its sources add up.
     pub fn is_list(&self) -> bool {
-        matches!(self.field.shape, Shape::List(_))
+        self.value_name == "FLAG"
     }
+}
 
-    pub fn kind(&self) -> Kind {
-        match self.field.shape {
-            Shape::Scalar(kind) | Shape::List(&Shape::Scalar(kind)) => kind,
-            _ => Kind::Text,
+/// Makes the struct that holds the options' values, and the table that describes them.
+macro_rules! options {
+    ($(#[doc = $doc:literal] $(#[serde($skip:ident)])? $name:ident: $kind:ty $(= $default:literal)?, $value_name:literal, $commands:expr;)*) => {
+        /// A ladder for vllm-ladder. Every key is optional.
+        #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+        #[serde(default, deny_unknown_fields)]
+        #[schemars(title = "vllm-ladder file")]
+        pub struct Given {
+            /// The version of this format
+            #[serde(deserialize_with = "scalar::given")]
+            pub version: Option<Version>,
+            /// The steps, cheapest sacrifice first; replaces the default list
+            #[serde(deserialize_with = "scalar::given")]
+            pub steps: Option<StepList>,
+            /// Messages to try before the built-in ones
+            pub patterns: Patterns,
+            $(
+                #[doc = $doc]
+                #[serde($($skip,)? deserialize_with = "scalar::given")]
+                $(#[schemars(extend("default" = $default))])?
+                pub $name: Option<$kind>,
+            )*
         }
-    }
 
-    const fn not_in_file(self) -> Self {
-        Self { in_file: false, ..self }
-    }
+        pub const OPTIONS: &[LadderOption] = &[$(LadderOption {
+            name: stringify!($name),
+            doc: $doc.trim_ascii(),
+            default: [$(Some($default),)? None][0],
+            value_name: $value_name,
+            commands: $commands,
+            set: |given, text| <$kind>::parse(text).map(|value| given.$name = Some(value)),
+        }),*];
 
-    const fn of(self, commands: &'static [&'static str]) -> Self {
-        Self { commands, ..self }
-    }
+        impl Given {
+            /// `stronger` wins, except that a flag kept by any source stays kept.
+            pub fn under(mut self, mut stronger: Self) -> Self {
+                stronger.keep.get_or_insert_default().0.extend(self.keep.take().unwrap_or_default().0);
+                $(self.$name = stronger.$name.or(self.$name);)*
+                self
+            }
+        }
+    };
 }
 
-const fn option(value_name: &'static str, field: Field) -> LadderOption {
-    LadderOption { field, value_name, in_file: true, commands: &["serve", "find", "plan"] }
-}
-
+const LAUNCHING: &[&str] = &["serve", "find", "plan"];
 const WITH_DIAGNOSE: &[&str] = &["serve", "find", "plan", "diagnose"];
 const WITH_RECORDS: &[&str] = &["serve", "find", "plan", "show", "forget"];
 const EVERYWHERE: &[&str] = &["serve", "find", "plan", "diagnose", "show", "forget"];
 
-#[rustfmt::skip]
-pub const OPTIONS: &[LadderOption] = &[
-    option("FILE", Field::scalar("config", Kind::Text, "Ladder file, or the name of a built-in preset").or("default")).not_in_file().of(EVERYWHERE),
-    option("COMMAND", Field::scalar("vllm", Kind::Text, "What to run in place of `vllm`, split as a shell would")),
-    option("N", Field::scalar("min_context", Kind::Count(1, 1 << 32), "Never cut the context below this many tokens").or("4096")).of(WITH_DIAGNOSE),
-    option("N", Field::scalar("min_concurrency", Kind::Positive(4096.0), "When the context is cut, leave cache for this many full-length requests").or("1")).of(WITH_DIAGNOSE),
-    option("FLAG", Field::new("keep", Shape::List(&Shape::Scalar(Kind::Flag)), "Never change this vLLM flag, such as `max-model-len`; repeatable")).of(WITH_DIAGNOSE),
-    option("N", Field::scalar("max_launches", Kind::Count(1, 1000), "Launches allowed for one boot").or("10")),
-    option("DIR", Field::scalar("state_dir", Kind::Text, "Folder for remembered flag sets and logs of failed launches")).of(WITH_RECORDS),
-    option("", Field::scalar("fresh", Kind::Switch, "Ignore what is remembered")),
-    option("FILE", Field::scalar("from", Kind::Text, "Start from a `json` export")),
-    option("FILE", Field::scalar("events", Kind::Text, "Append one JSON object per event to this file")),
-    option("FILE", Field::scalar("metrics", Kind::Text, "Keep this Prometheus text file current")),
-    option("FILE", Field::scalar("termination_log", Kind::Text, "Write the verdict to this file if it exists").or("/dev/termination-log")),
-    option("TIME", Field::scalar("stall_timeout", Kind::Duration, "End a launch that shows no output, CPU use or I/O for this long").or("10m")),
-    option("TIME", Field::scalar("spin_timeout", Kind::Duration, "End a launch that shows nothing but CPU use for this long").or("30m")),
-    option("TIME", Field::scalar("stop_timeout", Kind::Duration, "Time that vLLM gets to stop, on top of its `--shutdown-timeout`").or("8s")),
-    option("N", Field::scalar("runtime_relaunches", Kind::Count(0, 100), "Relaunches in 24 hours after running out of memory while serving; 0 for never").or("2")),
-    option("TIME", Field::scalar("runtime_backoff", Kind::Duration, "Pause before the first such relaunch; it doubles with each").or("2s")),
-    option("SIZE", Field::scalar("host_memory", Kind::Size, "Free host RAM to assume for CPU offload, in place of what the host shows")).of(WITH_DIAGNOSE),
-    option("SIZE", Field::scalar("gpu_memory", Kind::Size, "Memory of each GPU to assume, such as `24GiB`")).not_in_file().of(&["plan"]),
-    option("N", Field::scalar("gpus", Kind::Count(1, 4096), "Number of GPUs to assume")).not_in_file().of(&["plan"]),
-];
+options! {
+    /// Ladder file, or the name of a built-in preset
+    #[serde(skip)] config: Text = "default", "FILE", EVERYWHERE;
+    /// What to run in place of `vllm`, split as a shell would
+    vllm: Text, "COMMAND", LAUNCHING;
+    /// Hold N requests of L tokens at once, as in `8x32K`, or do not serve
+    target: Target, "NxL", WITH_DIAGNOSE;
+    /// The most that this server may take of each card: a size, a percentage, or `needed`
+    budget: Budget, "BUDGET", LAUNCHING;
+    /// What a launch must pass before it counts: `none`, `answer` or `load`
+    prove: Proof, "PROOF", LAUNCHING;
+    /// Wait this long for a neighbour to leave, before giving anything up for it
+    wait_for_card: Seconds<0> = "0", "TIME", LAUNCHING;
+    /// Never cut the context below this many tokens
+    min_context: Count<1, { 1 << 32 }> = "4096", "N", WITH_DIAGNOSE;
+    /// When the context is cut, leave cache for this many full-length requests
+    min_concurrency: Positive<4096> = "1", "N", WITH_DIAGNOSE;
+    /// Never change this vLLM flag, such as `max-model-len`; repeatable
+    keep: FlagNames, "FLAG", WITH_DIAGNOSE;
+    /// Launches allowed for one boot
+    max_launches: Count<1, 1000> = "10", "N", LAUNCHING;
+    /// Folder for remembered flag sets and logs of failed launches
+    state_dir: Text, "DIR", WITH_RECORDS;
+    /// Ignore what is remembered
+    fresh: Switch, "", LAUNCHING;
+    /// Start from a `json` export
+    from: Text, "FILE", LAUNCHING;
+    /// Append one JSON object per event to this file
+    events: Text, "FILE", LAUNCHING;
+    /// Keep this Prometheus text file current
+    metrics: Text, "FILE", LAUNCHING;
+    /// Write the verdict to this file if it exists
+    termination_log: Text = "/dev/termination-log", "FILE", LAUNCHING;
+    /// End a launch that shows no output, CPU use or I/O for this long
+    stall_timeout: Seconds = "10m", "TIME", LAUNCHING;
+    /// End a launch that shows nothing but CPU use for this long
+    spin_timeout: Seconds = "30m", "TIME", LAUNCHING;
+    /// Time that vLLM gets to stop, on top of its `--shutdown-timeout`
+    stop_timeout: Seconds = "8s", "TIME", LAUNCHING;
+    /// Relaunches in 24 hours after running out of memory while serving; 0 for never
+    runtime_relaunches: Count<0, 100> = "2", "N", LAUNCHING;
+    /// Pause before the first such relaunch; it doubles with each
+    runtime_backoff: Seconds = "2s", "TIME", LAUNCHING;
+    /// Free host RAM to assume for CPU offload, in place of what the host shows
+    host_memory: Gib, "SIZE", WITH_DIAGNOSE;
+    /// Memory of each GPU to assume, such as `24GiB`
+    #[serde(skip)] gpu_memory: Gib, "SIZE", &["plan"];
+    /// Number of GPUs to assume
+    #[serde(skip)] gpus: Count<1, 4096>, "N", &["plan"];
+}
+
+impl Given {
+    pub fn defaults() -> Self {
+        let mut given = Self::default();
+        for option in OPTIONS {
+            option.default.into_iter().for_each(|text| (option.set)(&mut given, text).expect("the defaults are valid"));
+        }
+        given
+    }
+
+    /// The values that name a file or a folder.
+    pub fn paths(&mut self) -> impl Iterator<Item = &mut String> {
+        let paths =
+            [&mut self.state_dir, &mut self.from, &mut self.events, &mut self.metrics, &mut self.termination_log];
+        paths.into_iter().flatten().map(|path| &mut path.0)
+    }
+}

@@ -143,10 +143,28 @@ pub enum Sign {
     AfterWarmup,
     TrialCapture,
     Multimodal,
+    /// The largest media item, with which the encoder was profiled, is a video.
+    ProfiledVideo,
     Generative,
+    /// The Qwen2 or 2.5 family, with or without vision.
+    Qwen2,
+    Unquantized,
+    /// vLLM pins no host memory, as under WSL2.
+    CannotPin,
+    NeedsPinning,
+    /// The host killed the compiler of a kernel.
+    BuildKilled,
+    /// The cache has fewer blocks than the Mamba states of a captured batch need.
+    TooFewStates,
+    /// The server would have started, but with less than the user's target.
+    MissedTarget,
+    PromptLogprobs,
+    WakingUp,
     OffloadSkipped,
     Unchunked,
     EmptyCache,
+    /// In words that only a cache sized by the share has.
+    CacheTooSmall,
     ProfilingRace,
     NcclOom,
     SharedMemory,

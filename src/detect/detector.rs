@@ -18,7 +18,7 @@ const MOST_PROCESSES: usize = 256;
 
 #[derive(Clone, Debug)]
 pub struct UserPattern {
-    pub regex: Regex,
+    pub regex: regex_automata::meta::Regex,
     pub cause: Cause,
 }
 

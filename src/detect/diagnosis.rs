@@ -64,10 +64,11 @@ impl Diagnosis {
         proven.or_else(|| Some(self.release().or(release)?.regime(flags)))
     }
 
-    /// Whether memory that torch held but did not use would have covered the failed request.
+    /// Whether memory that torch held but did not use would have made up what the failed request lacked.
     pub fn is_fragmented(&self) -> bool {
         let figures = self.figure(Figure::ReservedUnallocatedGib).zip(self.figure(Figure::TriedGib));
-        figures.is_some_and(|(idle, tried)| idle >= tried && idle > FRAGMENTATION_FLOOR_GIB)
+        let free = self.figure(Figure::FreeGib).unwrap_or(0.0);
+        figures.is_some_and(|(idle, tried)| idle + free >= tried && idle > FRAGMENTATION_FLOOR_GIB)
     }
 
     /// The longest request that the server takes.
@@ -85,6 +86,12 @@ impl Diagnosis {
             _ => by_concurrency.or(tokens),
         }
         .filter(|tokens| *tokens >= 1.0)
+    }
+
+    /// How much more the failed allocation asked for than was free.
+    pub fn lacked_gib(&self) -> Option<f64> {
+        let asked = self.figure(Figure::TriedGib).or(self.figure(Figure::KvRequestedGib))?;
+        Some((asked - self.figure(Figure::FreeGib)?).max(0.0))
     }
 
     pub fn has_cache_figure(&self) -> bool {

@@ -28,6 +28,8 @@ pub enum Figure {
     StartFreeGib,
     /// Free after capture and warm-up, before the extensible cache grows.
     WarmFreeGib,
+    /// What the extensible cache already holds by then.
+    CommittedGib,
     TotalGib,
     TriedGib,
     ReservedUnallocatedGib,
@@ -43,6 +45,11 @@ pub enum Figure {
     OffloadedGib,
     BatchTokens,
     Seqs,
+    /// The media encoder's budget, and the number of items that the profiling run fills it with.
+    EncoderTokens,
+    EncoderItems,
+    /// The largest image or video, where it must fit one batch.
+    MediaItemTokens,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -73,6 +80,13 @@ impl Figures {
         };
         if let Some(value) = number.replace(',', "").parse::<f64>().ok().filter(|value| value.abs() < 1e15) {
             self.set(figure, text::round(value * scale, 4));
+        }
+    }
+
+    /// Under WSL2 the driver reports a process's memory as a huge number.
+    pub(super) fn drop_impossible(&mut self) {
+        if self.get(Figure::ProcessGib).zip(self.get(Figure::TotalGib)).is_some_and(|(own, total)| own > 16.0 * total) {
+            self.0.remove(&Figure::ProcessGib);
         }
     }
 

@@ -19,9 +19,13 @@ enum Frame {
     Shows(Sign),
     CapacityCheck,
     PinsHostMemory,
+    UpdatesMambaStates,
 }
 
-use Frame::{CapacityCheck, DummySampler, Encloses, Entry, In, PinsHostMemory, Shows, Step, Thread, WorkerLoop};
+use Frame::{
+    CapacityCheck, DummySampler, Encloses, Entry, In, PinsHostMemory, Shows, Step, Thread, UpdatesMambaStates,
+    WorkerLoop,
+};
 
 /// Function names without leading underscores. Where phases nest, the outer one comes first and decides.
 const FRAMES: &[(&str, Frame)] = &[
@@ -29,6 +33,7 @@ const FRAMES: &[(&str, Frame)] = &[
     ("run_engine_loop", Encloses(Phase::Serving)),
     ("process_engine_step", Encloses(Phase::Serving)),
     ("engine_step", Encloses(Phase::Serving)),
+    ("wake_up", Encloses(Phase::Serving)),
     ("profile_cudagraph_memory", Encloses(Phase::GraphCapture)),
     ("determine_available_memory", Encloses(Phase::Profiling)),
     ("determine_num_available_blocks", Encloses(Phase::Profiling)),
@@ -45,6 +50,13 @@ const FRAMES: &[(&str, Frame)] = &[
     ("create_weights", Encloses(Phase::Weights)),
     ("load_weights", Encloses(Phase::Weights)),
     ("process_weights_after_loading", Encloses(Phase::Weights)),
+    ("transform_w_q", Encloses(Phase::Weights)),
+    ("gptq_marlin_repack", Encloses(Phase::Weights)),
+    ("gptq_marlin_moe_repack", Encloses(Phase::Weights)),
+    ("awq_marlin_repack", Encloses(Phase::Weights)),
+    ("awq_marlin_moe_repack", Encloses(Phase::Weights)),
+    ("weight_loader", Encloses(Phase::Weights)),
+    ("make_layers", Encloses(Phase::Weights)),
     ("init_device", Encloses(Phase::Device)),
     ("request_memory", Encloses(Phase::Device)),
     ("get_kv_cache_config", Encloses(Phase::KvSizing)),
@@ -57,6 +69,10 @@ const FRAMES: &[(&str, Frame)] = &[
     ("finalize_extensible_kv_cache", Shows(Sign::Extensible)),
     ("extend_kv_cache", Shows(Sign::Extensible)),
     ("run_kv_cache_sizing_warmup", Shows(Sign::Extensible)),
+    ("wake_up", Shows(Sign::WakingUp)),
+    ("get_prompt_logprobs", Shows(Sign::PromptLogprobs)),
+    ("compute_prompt_logprobs", Shows(Sign::PromptLogprobs)),
+    ("causal_conv1d_update", UpdatesMambaStates),
     ("check_enough_kv_cache_memory", CapacityCheck),
     ("dummy_sampler_run", DummySampler),
     ("dummy_pooler_run", DummySampler),
@@ -71,7 +87,14 @@ const FRAMES: &[(&str, Frame)] = &[
     ("compute_logits", In(Site::Sampler)),
     ("dummy_run", In(Site::Model)),
     ("forward", In(Site::Model)),
+    ("cutlass_fused_moe", In(Site::Model)),
+    ("fused_experts", In(Site::Model)),
+    ("fused_marlin_moe", In(Site::Model)),
     ("maybe_offload_to_cpu", PinsHostMemory),
+    ("device_loading_context", PinsHostMemory),
+    ("offload_to_cpu_internal", PinsHostMemory),
+    ("update_cpu_storage_from_param", PinsHostMemory),
+    ("allocate_embedding_weight", PinsHostMemory),
     ("execute_model", Step),
     ("sample_tokens", Step),
     ("worker_busy_loop", WorkerLoop),
@@ -140,6 +163,10 @@ impl Frames {
 
     pub fn check_capacity(self) -> bool {
         self.has(CapacityCheck)
+    }
+
+    pub fn update_mamba_states(self) -> bool {
+        self.has(UpdatesMambaStates) && self.phase() != Some(Phase::Serving)
     }
 
     pub fn pin_host_memory(self) -> bool {

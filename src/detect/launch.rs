@@ -94,11 +94,13 @@ pub struct Launch {
     may_restart: bool,
     revision: u64,
     state: State,
+    /// In a saved log, the failure of the launch before this one.
+    previous: Option<Diagnosis>,
 }
 
 impl Launch {
     pub fn new(patterns: Vec<UserPattern>, may_restart: bool) -> Self {
-        Self { patterns, may_restart, revision: 0, state: State::default() }
+        Self { patterns, may_restart, revision: 0, state: State::default(), previous: None }
     }
 
     pub fn revision(&self) -> u64 {
@@ -124,7 +126,7 @@ impl Launch {
 
     pub fn read_own_line(&mut self, line: &str) {
         if self.may_restart && line.starts_with("launch ") && line.contains(": vllm serve") {
-            self.state = State::default();
+            (self.state, self.previous) = (State::default(), None);
         }
     }
 
@@ -135,10 +137,13 @@ impl Launch {
             return false;
         }
         let mut matches = messages::matches(&record.squeezed);
-        if matches.is_empty() && user_cause.is_none() && !record.is_exception {
+        let is_harmless = matches.iter().any(|found| found.message().role == Role::Harmless)
+            || self.phase() == Phase::Serving && record.text.starts_with("KeyboardInterrupt");
+        if user_cause.is_none() && (is_harmless || matches.is_empty() && !record.is_exception) {
             return false;
         }
         if self.may_restart && self.begins_another_launch(record, &matches) {
+            self.previous = self.state.verdict().map(|_| self.diagnosis());
             self.state = State::default();
         }
         matches.retain(|found| found.message().only_after.is_none_or(|sign| self.state.progress.shows(sign)));
@@ -194,8 +199,16 @@ impl Launch {
         }
     }
 
+    /// A restart loop that was saved in the middle of a launch: the same command has not yet got past its last failure.
+    fn pending_repeat(&self) -> Option<&Diagnosis> {
+        let (previous, now) = (self.previous.as_ref()?, &self.state.progress);
+        let is_same_command = now.echoed_args.is_none() || now.echoed_args == previous.echoed_args;
+        let is_pending = self.state.verdict().is_none() && now.phase <= previous.phase && now.phase < Phase::Serving;
+        (is_same_command && is_pending && previous.phase < Phase::Serving).then_some(previous)
+    }
+
     pub fn diagnosis(&self) -> Diagnosis {
-        let mut diagnosis = self.state.progress.clone();
+        let mut diagnosis = self.pending_repeat().unwrap_or(&self.state.progress).clone();
         if let Some(finding) = self.state.verdict() {
             diagnosis.cause = finding.cause;
             diagnosis.phase = finding.phase;
@@ -205,6 +218,9 @@ impl Launch {
             diagnosis.site = finding.site;
             diagnosis.rejected_flag = finding.rejected_flag.map(str::to_owned);
             diagnosis.signs.extend(finding.frames.signs());
+            if finding.cause == Cause::KvCapacity && finding.frames.update_mamba_states() {
+                diagnosis.signs.insert(Sign::TooFewStates);
+            }
         }
         diagnosis
     }
@@ -341,6 +357,10 @@ impl State {
             Failure::Unrelated | Failure::RewordedOom if frames.check_capacity() && record.is_exception => {
                 find(Weight::Named, Cause::KvCapacity)
             }
+            // Up to 0.17 only a bare assertion says that the cache has fewer blocks than a captured batch.
+            Failure::Unrelated if frames.update_mamba_states() && record.text == "AssertionError" => {
+                find(Weight::Named, Cause::KvCapacity)
+            }
             Failure::Unrelated => {
                 let found = find(Weight::Error, Cause::Other);
                 // Requests fail all the time without harm to the server.
@@ -397,6 +417,7 @@ impl State {
         let mut figures = Figures::default();
         let stated = matches.iter().filter(|found| matches!(found.message().role, Role::Detail | Role::Failure(_)));
         stated.filter(|found| found.has_figures()).for_each(|found| found.read_figures(&record.squeezed, &mut figures));
+        figures.drop_impossible();
         Finding {
             record: record.id,
             weight,
@@ -422,7 +443,12 @@ impl State {
             let introduces_reason = old.evidence.text.contains("validation error") && new.weight >= old.weight;
             // What vLLM died of outranks what it lived through.
             let is_fresher = !old.is_fatal && new.weight == old.weight;
-            if new.weight <= old.weight && new.record != old.record && !introduces_reason && !is_fresher {
+            // Every rank checks its own card, and the fullest one decides.
+            let free =
+                |finding: &Finding| finding.figures.get(Figure::FreeGib).filter(|_| finding.cause == Cause::GpuBusy);
+            let is_tighter = free(&new).zip(free(old)).is_some_and(|(new, old)| new < old);
+            if new.weight <= old.weight && new.record != old.record && !(introduces_reason || is_fresher || is_tighter)
+            {
                 old.is_fatal |= new.is_fatal && old.weight > Weight::StrayError;
                 return;
             }

@@ -27,6 +27,8 @@ pub enum Role {
     Failure(Failure),
     /// Adds figures to a failure on the same line.
     Detail,
+    /// Looks like trouble, and is none.
+    Harmless,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,6 +113,9 @@ const MESSAGES: &[Message] = &[
     note(r"Using max model len {max_seq_len}"),
     note(r"Chunked prefill is enabled with max_num_batched_tokens={batch_tokens}"),
     sign(Sign::Generative, r"Resolved architecture: \w+(ForCausalLM|ForConditionalGeneration|LMHeadModel)"),
+    sign(Sign::Qwen2, r"Resolved architecture: Qwen2"),
+    sign(Sign::Unquantized, r"LLM engine .* quantization=None"),
+    sign(Sign::CannotPin, r"Using 'pin_memory=False' as WSL is detected"),
     marker(Phase::Device, r"Initializing an? (V[01])? LLM engine"),
     note(r"LLM engine .* max_seq_len={max_seq_len},"),
     sign(Sign::Cpu, r"LLM engine .* device_config=cpu|detected platform cpu|CPU KV cache size|Available memory on node"),
@@ -122,6 +127,8 @@ const MESSAGES: &[Message] = &[
     sign(Sign::OffloadSkipped, r"CPU offloading skips weights"),
     marker(Phase::Profiling, r"(Model loading|Loading model weights) took {weights_gib} Gi?B"),
     marker(Phase::Profiling, r"Encoder cache will be initialized").sign(Sign::Multimodal),
+    note(r"with a budget of {encoder_tokens} tokens, and profiled with {encoder_items}"),
+    sign(Sign::ProfiledVideo, r"and profiled with \d+ video items"),
     marker(Phase::Profiling, r"Dynamo bytecode transform|torch\.compile t(akes|ook)|Initial profiling/warmup run took"),
     marker(Phase::GraphCapture, r"Profiling CUDA graph memory"),
     note(r"Estimated CUDA graph memory: {graphs_gib} GiB"),
@@ -144,15 +151,16 @@ const MESSAGES: &[Message] = &[
     marker(Phase::Warmup, r"Graph capturing finished in {} secs(, took {graphs_gib} GiB)?"),
     marker(Phase::FinalSizing, r"Memory after warmup:").sign(Sign::AfterWarmup),
     note(r"{activations_gib} GiB kept for transient .* KV cache blocks \({kv_available_gib} GiB\) fit within the requested {budget_gib}"),
-    note(r"Memory after warmup: {warm_free_gib} GiB free"),
+    note(r"Memory after warmup: {warm_free_gib} GiB free(, {committed_gib} GiB committed)?"),
     note(r"Free memory on device \({start_free_gib}/{total_gib} GiB\) on startup\. Desired"),
     note(r"Actual usage is ({} GiB for weight|{consumed_gib} GiB for consumed memory [^,]*), {activations_gib} GiB for peak activation"),
     marker(Phase::EngineUp, r"init engine \(profile, create kv cache"),
     marker(Phase::EngineUp, r"Starting vLLM (API)? server .*on").sign(Sign::AboutToListen),
     marker(Phase::Serving, r"Application startup complete|vLLM gRPC server started|server is ready to accept requests"),
-    row(Role::Alive, r#"Avg prompt throughput|"POST /\S* HTTP/1\.1" 200"#).at(Phase::Serving),
+    row(Role::Alive, r#"Avg prompt throughput|"POST /(v\d|generate|pooling|classify|score|rerank|invocations)\S* HTTP/1\.1" 200"#).at(Phase::Serving),
     sign(Sign::Preempted, r"is preempted by|Preemptions: [1-9]"),
-    sign(Sign::ShuttingDown, r"API server: shutdown triggered|Shutting down FastAPI HTTP server"),
+    sign(Sign::ShuttingDown, r"API server: shutdown triggered|Shutting down FastAPI HTTP server|EngineCore: trigger received signal"),
+    row(Role::Harmless, r"resource_tracker: process died unexpectedly"),
 
     // Failures that vLLM words itself.
     named(Cause::GpuBusy, r"Free memory on device [\w:]* \({free_gib}/{total_gib} GiB\) on startup is less than").at(Phase::Device),
@@ -165,6 +173,7 @@ const MESSAGES: &[Message] = &[
     named(Cause::GpuBusy, r"Error in memory profiling\. Initial").sign(Sign::ProfilingRace).at(Phase::Profiling),
     named(Cause::Weights, r"Failed to load model - not enough GPU memory").at(Phase::Weights),
     named(Cause::KvCapacity, r"To serve at least one request with the model").at(Phase::KvSizing),
+    detail(r"Try increasing `gpu_memory_utilization`").sign(Sign::CacheTooSmall),
     detail(r"max seq len \({max_seq_len}\)"),
     detail(r"\({kv_needed_gib} GiB KV cache is needed"),
     detail(r"larger than the available KV cache memory \({kv_available_gib} GiB"),
@@ -180,6 +189,7 @@ const MESSAGES: &[Message] = &[
 
     // Host memory.
     named(Cause::HostMemory, r"Insufficient space in /dev/shm|Error while creating shared memory segment|No space left on device.*/(psm_|dev/shm)").sign(Sign::SharedMemory),
+    failure(Failure::HostOom, r"FAILED: \[code=137\]|'ninja'.* exit status 137|Killed signal terminated program|nvcc error .* signal 9").sign(Sign::BuildKilled),
     failure(Failure::Signalled, r"Bus error").sign(Sign::SharedMemory),
     failure(Failure::Signalled, r"^Killed$|\d Killed (vllm|python)").sign(Sign::Killed),
     named(Cause::HostMemory, r"Too large swap space").sign(Sign::SwapSpace),
@@ -187,6 +197,7 @@ const MESSAGES: &[Message] = &[
     named(Cause::HostMemory, r"killed due to (the node running low on memory|memory pressure)"),
     failure(Failure::Unrelated, r"^(Memory cgroup)? [Oo]ut of memory: Kill|^oom-kill:|invoked oom-killer"),
     failure(Failure::Oom, r"DefaultCPUAllocator: (can't allocate|not enough) memory").only_after(Sign::Cpu),
+    failure(Failure::Oom, r"^MemoryError: (CUDA|HIP) out of memory").sign(Sign::CudaOom),
     failure(Failure::HostOom, r"DefaultCPUAllocator: (can't allocate|not enough) memory|Cannot allocate memory|std::bad_alloc|^MemoryError|ArrayMemoryError"),
 
     // Settings that vLLM refuses. The ladder undoes the step that made them.
@@ -196,7 +207,13 @@ const MESSAGES: &[Message] = &[
     rejected(flag::CACHE_DTYPE, r"CPU backend only supports V1").only_after(Sign::FellBackToV0),
     rejected(flag::BATCH, r"max_num_batched_tokens \({}\) is smaller than max_model_len").sign(Sign::Unchunked),
     rejected(flag::BATCH, r"must be greater than or equal to max_num_seqs|is larger than max_num_batched_tokens"),
-    rejected(flag::CONTEXT, r"is greater than the derived max_model_len"),
+    detail(r"max_tokens_per_mm_item \({media_item_tokens}\) is larger than max_num_batched_tokens \({batch_tokens}\)"),
+    rejected(flag::CONTEXT, r"is greater than the derived max_model_len|cannot be greater than the max_model_len|cannot be larger than target_max_model_len"),
+    rejected(flag::SEQS, r"cannot be greater than max_num_seqs"),
+    rejected(flag::EAGER, r"Adaptive verification requires full CUDA graphs"),
+    rejected(flag::OFFLOAD, r"CPU offloading requires uva").sign(Sign::NeedsPinning),
+    rejected(flag::DECODE_CONTEXT_PARALLEL, r"must be divisible by dcp_size|Decode context parallelism for GQA|decode-context-parallel-size` \(\d+\) exceeds"),
+    rejected(flag::LORA_RANK, r"is greater than max_lora_rank"),
     rejected(flag::TENSOR_PARALLEL, r"must be divisible by tensor parallel size|is larger than the number of available GPUs|Error: \d+ is not divisible by \d|is not divisible by weight quantization block"),
     rejected(flag::OFFLOAD, r"when CPU weight offloading is enabled|does not support CPU offload"),
     rejected(flag::QUANTIZATION, r"Quantization method specified in the model config|Unknown quantization method|is not supported for the current GPU\. Minimum capability|quantization is currently not supported in|Cannot find the config file for|no longer supports online quantization"),
@@ -207,18 +224,24 @@ const MESSAGES: &[Message] = &[
     // Failures that libraries word.
     failure(Failure::Unrelated, r"Address already in use").sign(Sign::PortTaken),
     failure(Failure::Unrelated, r"No space left on device|Disk quota exceeded|(Connect|Connection|HTTP|Safetensor)Error|valid model identifier|Repository Not Found").sign(Sign::Surroundings),
+    failure(Failure::Unrelated, r"UVA is not available").sign(Sign::NeedsPinning),
+    failure(Failure::Unrelated, r"in memory space [sv]mem"),
     failure(Failure::Unrelated, r"Buffer overflow when allocating memory for").sign(Sign::FlashInferWorkspace),
     failure(Failure::Unrelated, r"out of resource: shared memory|Workspace is locked|(^vllm|\.py|\.main) (serve)?: error:|Segmentation fault|terminate called after|Illegal instruction|Fatal Python error|double free or corruption"),
     row(Role::OomWarning, r"NCCL WARN .*out of memory|Cuda failure .*'out of memory'").sign(Sign::NcclOom),
     row(Role::OomWarning, r"memory allocation failed with OOM|memory mapping failed with OOM|OOM detected, falling back"),
     failure(Failure::Oom, r"NCCL error.*unhandled cuda error").only_after(Sign::NcclOom),
-    failure(Failure::Oom, r"(CUDA|HIP) out of memory|(CUDA|HIP|CUDART) error: out of memory|Triton Error \[(CUDA|HIP)\]: .*out of memory|(CU|HIP)BLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED|GPU driver error 2:|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CachingAllocator").sign(Sign::CudaOom),
+    failure(Failure::Oom, r"(CUDA|HIP|[XN]PU) out of memory|(CUDA|HIP|CUDART) (driver)? [Ee]rror: out of memory|UR_RESULT_ERROR_OUT_OF_(RESOURCES|DEVICE)|Triton Error \[(CUDA|HIP)\]: .*out of memory|(CU|HIP)BLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED|GPU driver error 2:|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CachingAllocator").sign(Sign::CudaOom),
     detail(r"Tried to allocate (?<tried_gib>[\d.]+([KMGT]iB|bytes))"),
     detail(r"total capac[it]+y of (?<total_gib>[\d.]+[MGT]iB) of which (?<free_gib>[\d.]+([KMGT]iB|bytes)) is free"),
+    detail(r"; (?<total_gib>[\d.]+GiB) total capacity; (?<allocated_gib>[\d.]+[MG]iB) already allocated;"),
+    detail(r"; (?<free_gib>[\d.]+([KMG]iB|bytes)) free;"),
     detail(r"this process has (?<process_gib>[\d.]+[MGT]iB) memory in use"),
     detail(r"allocated memory (?<allocated_gib>[\d.]+([KMGT]iB|bytes)) is allocated"),
     detail(r"and (?<reserved_unallocated_gib>[\d.]+([KMGT]iB|bytes)) is reserved by PyTorch but"),
     failure(Failure::RewordedOom, r"(?i)out[-_]?of[-_]?(device|gpu)?[-_]?memory|(not enough|insufficient|exhausted) (free)? (gpu|device|cuda|video)? (memory|vram)|(memory|vram|hbm) (pool)? (is|was)? exhausted|(failed|unable) to allocate .*(gpu|device|cuda)|RESOURCE_EXHAUSTED|(?-i:(^|[^A-Z])OOM([^A-Z]|E|$))").sign(Sign::Reworded),
+    // pydantic gives the reason on the line below its error.
+    failure(Failure::Unrelated, r"^(Value error|Assertion failed),"),
 
     // Lines that only point at an earlier one.
     row(Role::LastWord, r"Failed core proc\(s\): \{[^}]*: -9").sign(Sign::Killed),

@@ -9,7 +9,6 @@ use serde_json::Value;
 
 use super::{files, gguf, variable};
 use crate::model::{Files, Model, Speculation, Stored, Tensors};
-use crate::sizing::Checkpoint;
 use crate::vllm::{Flags, Release};
 
 const MOST_CONFIG_BYTES: u64 = 16 << 20;
@@ -19,7 +18,6 @@ const MOST_INDEX_BYTES: u64 = 64 << 20;
 
 #[derive(Debug, Default)]
 pub struct Found {
-    pub checkpoint: Option<Checkpoint>,
     pub model: Option<Model>,
     /// The commit, or for a plain folder its config and file sizes.
     pub revision: Option<String>,
@@ -38,9 +36,7 @@ pub fn find(flags: &Flags, release: Option<Release>, reads_headers: bool) -> Fou
     let draft = Speculation::read(flags).and_then(|speculation| reader.read(&speculation.model?, None, None));
     files.draft = draft.map(|(_, files)| Box::new(files));
     found.revision = Some(self::revision(&home, &files.config));
-    let model = Model::new(&files, flags, release);
-    found.checkpoint = Some(Checkpoint::of(files, &model, flags));
-    found.model = Some(model);
+    found.model = Some(Model::new(&files, flags, release));
     found
 }
 

@@ -9,8 +9,8 @@ use super::install::Install;
 use super::visible::{self, Selection};
 use super::{checkpoint, fingerprint, memory, variable};
 use crate::config::Settings;
-use crate::ladder::steps::defragment;
-use crate::ladder::{Card, Facts, NEIGHBOUR_GIB};
+use crate::ladder::{Facts, NEIGHBOUR_GIB, steps};
+use crate::memory::Card;
 use crate::vllm::{Command, Flags, Release};
 
 /// A checkpoint on a network file system must not hold up the launch for longer.
@@ -56,10 +56,9 @@ impl Host {
     }
 
     pub async fn survey(&mut self, flags: &Flags, reads_headers: bool) -> Facts {
-        let allocator = defragment::VARIABLES.into_iter().chain([defragment::ROCM_VARIABLE]);
         let mut facts = Facts {
             release: self.install.sure_version().and_then(Release::parse),
-            allocator: allocator.filter_map(|name| Some((name.to_owned(), variable(name)?))).collect(),
+            variables: steps::variables().filter_map(|name| Some((name.to_owned(), variable(name)?))).collect(),
             has_cpu_cache_variable: variable("VLLM_CPU_KVCACHE_SPACE").is_some(),
             ..Facts::default()
         };
@@ -99,7 +98,6 @@ impl Host {
         {
             Ok(Ok(found)) => {
                 found.warnings.into_iter().for_each(|warning| self.warn(warning));
-                facts.checkpoint = found.checkpoint.filter(|_| self.knows_command);
                 (facts.model, self.revision) = (found.model.filter(|_| self.knows_command), found.revision);
             }
             _ => self.warn("the checkpoint could not be read in time, so nothing is sized from it".into()),

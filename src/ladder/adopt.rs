@@ -2,67 +2,76 @@
 
 use std::collections::BTreeMap;
 
-use super::ground::Ground;
+use super::plan::{Plan, Reason, Reasons};
+use super::situation::Known;
 use super::step::{Effect, Move};
-use super::steps::{custom, defragment, fewer_graphs, fp8_cache, other_model, raise_share, smaller_batches, text_only};
 use super::{Change, Facts, Ladder, Rung};
 use crate::detect::{Cause, Sign};
-use crate::vllm::{Flags, Regime, flag};
+use crate::vllm::{Flags, flag};
 
-/// The rungs to take, and a note for each change that breaks a ceiling, a floor or a kept flag.
-pub fn adopt<'a>(
-    ground: Ground,
-    changes: &'a [Change],
-    are_own: bool,
-) -> (Vec<(usize, Move, &'a Change)>, Vec<String>) {
-    let (mut adopted, mut left_out) = (Vec::new(), Vec::new());
+#[derive(Default)]
+pub struct Adopted {
+    pub plan: Plan,
+    pub reasons: Reasons,
+    /// A note for each change that breaks a ceiling, a floor or a kept flag.
+    pub left_out: Vec<String>,
+}
+
+pub fn adopt(known: Known, changes: &[Change], are_own: bool) -> Adopted {
+    let mut adopted = Adopted::default();
     for change in changes {
-        let index = ground.ladder.rungs.iter().position(|rung| rung.name == change.step);
+        let index = known.ladder.rungs.iter().rposition(|rung| rung.name() == change.step);
         let stored = Move { args: change.args.clone(), env: change.env.clone() };
-        let is_typed = !stored.args.is_empty() && stored.is_in(ground.typed);
+        let is_typed = !stored.args.is_empty() && stored.is_in(known.typed);
         let taken = |index: usize| {
             // A record's key covers the ladder and the command. Only a custom step is stored without its secrets.
-            let is_whole = are_own && !ground.ladder.rungs[index].is(&custom::STEP);
+            let is_whole = are_own && known.ladder.rungs[index].step.custom_words().0.is_none();
             // Where an export supplies the whole command, its changes are in that already, and still have their price.
-            (is_whole || is_typed)
-                .then(|| stored.clone())
-                .or_else(|| allowed_move(Ground { facts: &presumed(ground, change), ..ground }, index, change))
+            (is_whole || is_typed).then(|| stored.clone()).or_else(|| allowed_move(known, index, change))
         };
         match index.and_then(|index| Some((index, taken(index)?))) {
-            Some((index, taken)) => adopted.push((index, taken, change)),
+            Some((index, taken)) => {
+                let why = if change.why.is_empty() { "it served with this before".into() } else { change.why.clone() };
+                adopted.plan.insert(index, taken);
+                adopted.reasons.insert(index, Reason { cause: change.cause, evidence: change.evidence.clone(), why });
+            }
             None if is_typed => {}
-            None => left_out.push(format!("leaving out {}: your flags or ladder do not allow it here", change.step)),
+            None => {
+                adopted.left_out.push(format!("leaving out {}: your flags or ladder do not allow it here", change.step))
+            }
         }
     }
-    (adopted, left_out)
+    adopted
 }
 
 /// The facts that the launches behind a change must have shown, for its step to have applied.
-fn presumed(ground: Ground, change: &Change) -> Facts {
-    let mut facts = Facts { host_free_gib: None, ..ground.facts.clone() };
-    facts.seen.signs.insert(Sign::Multimodal);
-    facts.seen.regime = facts.known_regime(ground.typed).or(Some(Regime::GraphsEstimated));
-    facts.seen.default_seqs = Some(if change.step == smaller_batches::STEP.name { 1 } else { 4096 });
-    facts.seen.default_batch = Some(1 << 16);
+fn presumed(facts: &Facts, theirs: &Flags) -> Facts {
+    let mut facts = Facts { host_free_gib: Some(f64::INFINITY), ..facts.clone() };
+    facts.seen.signs.extend([Sign::Multimodal, Sign::CacheTooSmall]);
+    facts.seen.default_seqs = Some(if theirs.has(flag::BATCH) { 1 } else { 4096 });
+    facts.seen.default_batch = Some(if theirs.count(flag::BATCH) > Some(1 << 16) { 2048 } else { 1 << 16 });
     facts
 }
 
-fn allowed_move(ground: Ground, index: usize, change: &Change) -> Option<Move> {
-    let step = ground.ladder.rungs[index].step;
-    let theirs = Move { args: change.args.clone(), ..Move::default() };
-    let flags = Flags::parse(&theirs.args);
-    let is_own = flags.iter().all(|(flag, _)| step.flags.contains(&flag) && !ground.ladder.keep.contains(flag));
-    let deepest = ground.moves(index).pop();
-    if step.depth.is_none() || step.effect == Effect::Unknown {
+fn allowed_move(known: Known, index: usize, change: &Change) -> Option<Move> {
+    let (rung, theirs) = (&known.ladder.rungs[index], Flags::parse(&change.args));
+    let known = Known { facts: &presumed(known.facts, &theirs), ..known };
+    let scope = known.scope(&Plan::default());
+    let furthest = known.moves(index, &scope).ok()?.pop()?;
+    let depth = |taken: &Move| {
+        let mut plan = Plan::default();
+        plan.insert(index, taken.clone());
+        rung.step.depth(&known.knobs(&plan))
+    };
+    let wanted = Move { args: theirs.iter().flat_map(|(flag, _)| theirs.words(flag)).collect(), ..Move::default() };
+    let Some((ours, limit)) = depth(&wanted).zip(depth(&furthest)).filter(|_| rung.about.effect != Effect::Unknown)
+    else {
         // A file from elsewhere names the step; what it does is up to this ladder.
-        return deepest;
-    }
-    let depth = |taken| ground.depth(index, taken);
-    let is_unknown_length = !ground.setup([]).knows_context && flags.has(flag::CONTEXT);
-    let is_milder_than_typed = depth(Some(&theirs)) < depth(None) - 1e-9 && !is_unknown_length;
-    let is_past_limit = deepest.is_none_or(|deepest| depth(Some(&theirs)) > ground.depth(index, Some(&deepest)) + 1e-9);
-    (is_own && !is_milder_than_typed && !is_past_limit)
-        .then(|| Move { args: flags.iter().flat_map(|(flag, _)| flags.words(flag)).collect(), ..theirs })
+        return Some(furthest);
+    };
+    let is_own = theirs.iter().all(|(flag, _)| rung.about.flags.contains(&flag)) && !known.touches_kept(&wanted.args);
+    let is_milder_than_typed = rung.step.depth(&scope.knobs).is_some_and(|typed| ours < typed - 1e-9 && typed < limit);
+    (is_own && !is_milder_than_typed && ours <= limit + 1e-9).then_some(wanted)
 }
 
 impl Change {
@@ -70,24 +79,34 @@ impl Change {
     pub fn toward(theirs: &Flags, their_env: &BTreeMap<String, String>, ours: &Flags, ladder: &Ladder) -> Vec<Self> {
         let change = |rung: &Rung| {
             let is_setting = |flag: &&&str| theirs.switch(flag) != Some(false) && theirs.text(flag) != Some("auto");
-            let differing = rung.step.flags.iter().filter(is_setting).filter(|flag| theirs.get(flag) != ours.get(flag));
-            // These own a flag that another step owns first, or one that says nothing of memory.
-            let is_indirect = [&raise_share::STEP, &other_model::STEP].into_iter().any(|step| rung.is(step))
-                || rung.is(&text_only::STEP) && !theirs.is_on(flag::TEXT_ONLY)
-                || rung.is(&fewer_graphs::STEP) && fewer_graphs::limit(theirs).is_none()
-                || rung.is(&fp8_cache::STEP) && !theirs.has_compressed_cache();
+            let differing =
+                rung.about.flags.iter().filter(is_setting).filter(|flag| theirs.get(flag) != ours.get(flag));
             let args: Vec<String> = differing.flat_map(|flag| theirs.words(flag)).collect();
-            let defragments = rung.is(&defragment::STEP) && defragment::is_set_by(their_env);
-            (!args.is_empty() && !is_indirect || defragments).then(|| Self {
-                step: rung.name.clone(),
+            let sets_variables = rung.about.flags.is_empty() && !rung.step.is_taken_in(theirs, &BTreeMap::new());
+            (rung.step.is_taken_in(theirs, their_env) && (!args.is_empty() || sets_variables)).then(|| Self {
+                step: rung.name().into(),
                 args,
                 env: BTreeMap::new(),
                 was: None,
-                gives_up: rung.gives_up().to_owned(),
+                gives_up: rung.gives_up().into(),
                 cause: Cause::None,
                 evidence: "the export has it".into(),
+                why: "the export has it".into(),
+                price: None,
             })
         };
-        ladder.rungs.iter().filter_map(change).collect()
+        let mut changes: Vec<Self> = ladder.listed().filter_map(change).collect();
+        // Of two steps that set the same flag, the one that says more of it is meant.
+        let earlier = changes.clone();
+        changes.retain(|change| {
+            let first = earlier.iter().rfind(|other| !other.args.is_empty() && other.args == change.args);
+            first.is_none_or(|first| first.step == change.step)
+                && !earlier.iter().any(|other| {
+                    other.args.len() > change.args.len()
+                        && !change.args.is_empty()
+                        && other.args.starts_with(&change.args)
+                })
+        });
+        changes
     }
 }

@@ -19,6 +19,12 @@ pub struct Change {
     pub gives_up: String,
     pub cause: Cause,
     pub evidence: String,
+    /// The figures that called for it. Records of earlier releases lack this and the next.
+    #[serde(default)]
+    pub why: String,
+    /// What it gives up in figures, where that can be said.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub price: Option<String>,
 }
 
 #[derive(Clone, Debug)]

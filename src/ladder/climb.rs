@@ -1,60 +1,37 @@
 //! The climb as a state machine: diagnoses go in, and launches or a verdict come out.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::beliefs::Beliefs;
-use super::blame::Launched;
-use super::choice::Reasons;
-use super::gauge::Outlook;
-use super::ground::Ground;
-use super::guess::Stage;
-use super::need::{Kind, Need};
-use super::step::{Move, Plan};
-use super::steps::{cap_context, other_model, raise_share, wait};
-use super::{Attempt, Change, Facts, Ladder, PastLaunch, Rung, adopt, advice, foresight};
-use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
+use super::plan::{Launched, Plan, Reason, Reasons};
+use super::reasons::{self, evidence_of};
+use super::search::{Candidate, Search};
+use super::situation::{Known, Situation};
+use super::step::{Effect, Move, Patience};
+use super::{Attempt, Change, Decision, Ending, Facts, Ladder, NEIGHBOUR_GIB, PastLaunch, Verdict, adopt, blame};
+use crate::detect::{Cause, Diagnosis, Sign};
+use crate::memory::Stage;
 use crate::text::thousands;
-use crate::vllm::{Command, Context};
+use crate::vllm::{Command, Context, Flags, flag};
 
-/// Less than this on a card is a desktop or a driver, not a neighbour.
-pub const NEIGHBOUR_GIB: f64 = 1.0;
-
-#[derive(Clone, Debug)]
-pub enum Decision {
-    Launch(Attempt),
-    Stop(Verdict),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
-    DoesNotFit,
-    TryLater,
-    /// Not ours to treat: vLLM's exit code stands.
-    VllmsOwn,
-}
-
-#[derive(Clone, Debug)]
-pub struct Verdict {
-    pub ending: Ending,
-    pub reason: String,
-    pub missing_gib: Option<f64>,
-    pub hints: Vec<String>,
-}
+const MOST_GUESSED_REJECTIONS: usize = 2;
 
 #[derive(Clone)]
 pub struct Climb {
     pub(super) ladder: Ladder,
     typed: Command,
     pub facts: Facts,
+    /// The moves of the launch in force, or of the last one.
     pub(super) plan: Plan,
-    /// The cause and evidence behind each rung taken.
-    reasons: BTreeMap<usize, (Cause, String)>,
-    pub(super) needs: Vec<Need>,
+    reasons: Reasons,
+    /// Moves that work outside the ledger. They stay until a launch shows them useless.
+    cures: Plan,
+    /// Moves that have served. A later step comes on top of them, unless they block it.
+    pub(super) proven: Plan,
     pub(super) history: Vec<Launched>,
-    pub(super) banned: BTreeSet<usize>,
+    banned: BTreeSet<usize>,
     /// Rungs undone on suspicion, each with the error that raised it.
-    pub(super) suspected: Vec<(usize, String)>,
+    suspected: Vec<(usize, String)>,
     pub(super) launches: u32,
     retries: u64,
     pub(super) refits: u32,
@@ -66,12 +43,13 @@ pub struct Climb {
 impl Climb {
     pub fn new(ladder: Ladder, typed: Command, facts: Facts) -> Self {
         Self {
-            plan: vec![None; ladder.rungs.len()],
             ladder,
             typed,
             facts,
-            reasons: BTreeMap::new(),
-            needs: vec![],
+            plan: Plan::default(),
+            reasons: Reasons::new(),
+            cures: Plan::default(),
+            proven: Plan::default(),
             history: vec![],
             banned: BTreeSet::new(),
             suspected: vec![],
@@ -81,14 +59,6 @@ impl Climb {
             is_replay: false,
             notes: vec![],
         }
-    }
-
-    pub(super) fn ground(&self) -> Ground<'_> {
-        Ground { ladder: &self.ladder, typed: self.typed.flags(), facts: &self.facts }
-    }
-
-    pub(super) fn plan(&self) -> &Plan {
-        &self.plan
     }
 
     pub fn typed(&self) -> &Command {
@@ -104,30 +74,37 @@ impl Climb {
         std::mem::take(&mut self.notes)
     }
 
+    pub(super) fn flags(&self) -> Flags {
+        self.plan.over(self.typed.flags())
+    }
+
+    fn with_known<T>(&self, work: impl FnOnce(Known) -> T) -> T {
+        let mut held = self.proven.clone();
+        self.cures.iter().for_each(|(rung, taken)| held.take(&self.ladder, rung, taken.clone()));
+        let (ladder, typed) = (&self.ladder, self.typed.flags());
+        work(Known { ladder, typed, facts: &self.facts, held: &held, banned: &self.banned })
+    }
+
+    pub(super) fn with_situation<T>(&self, work: impl FnOnce(&Situation) -> T) -> T {
+        self.with_known(|known| work(&Situation::new(known, &self.history)))
+    }
+
     /// Starts from changes that worked before: as they were if `are_own`, else as far as this ladder allows them.
     pub fn start_from(&mut self, changes: &[Change], are_own: bool) {
-        let (adopted, left_out) = adopt::adopt(self.ground(), changes, are_own);
-        self.notes.extend(left_out);
-        self.is_replay = !adopted.is_empty();
-        for (index, taken, change) in adopted {
-            self.plan[index] = Some(taken);
-            self.reasons.insert(index, (change.cause, change.evidence.clone()));
-        }
-        self.pin_steps(|_| true);
+        let adopted = self.with_known(|known| adopt::adopt(known, changes, are_own));
+        self.notes.extend(adopted.left_out);
+        self.is_replay = !adopted.plan.is_empty();
+        self.take(adopted.plan, adopted.reasons);
+        self.hold_plan();
     }
 
     /// Goes on from the launches of a climb that was interrupted.
     pub fn resume(&mut self, launches: &[PastLaunch]) {
         for launch in launches {
-            self.plan.fill(None);
-            for (index, taken, change) in adopt::adopt(self.ground(), &launch.changes, true).0 {
-                self.plan[index] = Some(taken);
-                self.reasons.insert(index, (change.cause, change.evidence.clone()));
-            }
+            let adopted = self.with_known(|known| adopt::adopt(known, &launch.changes, true));
+            self.take(adopted.plan, adopted.reasons);
             if launch.log.cause == Cause::None {
-                self.learn(&launch.log);
-                self.note_cache(&launch.log);
-                self.history.push(Launched { plan: self.plan.clone(), log: launch.log.clone() });
+                self.record(&launch.log);
             } else {
                 self.after_failure(&launch.log, false);
             }
@@ -136,12 +113,14 @@ impl Climb {
         self.notes.clear();
     }
 
-    pub fn past_launches(&self) -> Vec<PastLaunch> {
-        let past = |launch: &Launched| {
-            let changes = Self { plan: launch.plan.clone(), ..self.clone() }.attempt().changes;
-            PastLaunch { changes: changes.iter().map(Change::without_secrets).collect(), log: launch.log.clone() }
+    /// The launches so far, and then one with the plan in force if it has ended with this log.
+    pub fn past_launches(&self, last: Option<&Diagnosis>) -> Vec<PastLaunch> {
+        let past = |(plan, log): (&Plan, &Diagnosis)| PastLaunch {
+            changes: self.changes(plan).iter().map(Change::without_secrets).collect(),
+            log: log.clone(),
         };
-        self.history.iter().map(past).collect()
+        let earlier = self.history.iter().map(|launch| (&launch.plan, &launch.log));
+        earlier.chain(last.map(|log| (&self.plan, log))).map(past).collect()
     }
 
     /// The most that another process held during any launch of this climb.
@@ -151,17 +130,65 @@ impl Climb {
 
     /// The user's command, unless it is certain to fail.
     pub fn first(&mut self) -> Decision {
-        self.needs.extend(foresight::busy_card(self.ground()));
-        if self.is_replay {
-            let certain = self.needs.iter().filter(|need| !matches!(need.kind, Kind::Pinned(_)));
-            if self.planner(&Beliefs::fit(self.ground(), &[]), certain).margin(&self.plan, Outlook::Hopeful) >= 0.0 {
-                return self.launch();
-            }
-        }
         if self.typed.flags().is_one_node_of_several() {
             return self.launch();
         }
-        self.replan(&Diagnosis::default())
+        if let Some(verdict) = self.model_too_short() {
+            return Decision::Stop(verdict);
+        }
+        let is_unified = self.facts.card.as_ref().is_some_and(|card| card.is_unified);
+        // Unified memory hangs the host when it runs out, so there a likely failure is enough.
+        let is_doomed = |least: &Candidate| least.is_sure_to_fail() || is_unified && !least.fits();
+        let may_replay = |situation: &Situation| {
+            let prediction = situation.predict(&self.plan);
+            prediction
+                .slacks()
+                .all(|(stage, slack)| stage != Stage::FreeCheck && stage != Stage::Budget || slack.best >= 0.0)
+        };
+        if self.is_replay && self.with_situation(may_replay) {
+            return self.launch();
+        }
+        self.apply_cures(&Diagnosis::default());
+        let untouched = self.with_situation(|situation| {
+            let search = Search::new(situation, false, |_| true);
+            let least = search.least();
+            let is_untried = self.history.is_empty() && !self.is_replay;
+            // `auto` changes nothing for a command that works, and saves a launch for one that is unlikely to.
+            let is_unlikely =
+                least.prediction.slack(Stage::Capacity).is_some_and(|slack| 2.0 * slack.hopeful < slack.likely);
+            let misses_target = least.prediction.slack(Stage::Target).is_some_and(|slack| slack.hopeful < 0.0);
+            let is_left_alone = is_untried && !is_doomed(&least) && !misses_target || self.is_refused(situation);
+            let plan = if is_unlikely && is_left_alone && !self.is_refused(situation) {
+                search.delegate(least).plan
+            } else {
+                least.plan
+            };
+            is_left_alone.then(|| (reasons::of_plan(situation, &plan), plan))
+        });
+        match untouched {
+            Some((reasons, plan)) => {
+                self.take(plan, reasons);
+                self.launch()
+            }
+            None => self.replan(&Diagnosis::default()),
+        }
+    }
+
+    /// Whether vLLM will refuse the command before memory matters, which a cut would only hide.
+    fn is_refused(&self, situation: &Situation) -> bool {
+        let scope = situation.known.scope(&Plan::default());
+        self.history.is_empty() && scope.knobs.refusal(&scope.deployment).is_some()
+    }
+
+    pub(super) fn model_too_short(&self) -> Option<Verdict> {
+        let target = self.ladder.demands.target?;
+        let limit = self.facts.model.as_ref().and_then(|model| model.length).map(|length| length.limit);
+        let limit = limit
+            .max(self.facts.seen.model_context)
+            .filter(|limit| *limit < target.tokens && self.typed.flags().count(flag::CONTEXT).is_none())?;
+        let reason = format!("the target is {target}, and the model takes at most {} tokens", thousands(limit));
+        let hint = format!("the nearest target that it can take is {}x{limit}", target.requests);
+        Some(Verdict::new(Ending::DoesNotFit, reason, vec![hint]))
     }
 
     /// Whether the first launch would be different on an empty card.
@@ -178,171 +205,244 @@ impl Climb {
         words(alone) != words(self.clone())
     }
 
-    /// How long the `wait` step lets memory that is being released take, if it treats this cause.
+    fn patience_for(&self, cause: Cause) -> Option<Patience> {
+        self.ladder.rungs.iter().filter(|rung| rung.treats(cause)).find_map(|rung| rung.step.patience())
+    }
+
+    /// How long memory that is being released may take, if the ladder waits for this cause.
     pub fn patience(&self, cause: Cause) -> Option<Duration> {
-        let rung = &self.ladder.rungs[self.ladder.position(&wait::STEP)?];
-        rung.treats(cause).then(|| rung.limits.duration("timeout"))
+        self.patience_for(cause).map(|patience| patience.timeout)
     }
 
     /// `was_released` says that more memory is free now than when the launch began.
     pub fn after_failure(&mut self, log: &Diagnosis, was_released: bool) -> Decision {
-        self.learn(log);
-        let failure = Launched { plan: self.plan.clone(), log: log.clone() };
         if self.typed.flags().is_one_node_of_several() && log.cause.is_device_memory() {
-            return Decision::Stop(advice::for_one_node(self.clone().treat(failure, false)));
+            return Decision::Stop(Verdict::for_one_node(self.clone().treat(log, false)));
         }
-        self.treat(failure, was_released)
-    }
-
-    fn treat(&mut self, failure: Launched, was_released: bool) -> Decision {
-        let log = &failure.log.clone();
-        let is_transient = was_released || log.shows(Sign::ProfilingRace);
-        if is_transient && self.may_retry(log.cause) {
-            self.retries += 1;
-            self.notes.push("another process was releasing memory, so the same flags get another try".into());
-            self.facts.seen.others_gib = None;
-            self.needs.retain(|need| !matches!(need.kind, Kind::Free { .. }));
-            return self.unless_used_up(log, Self::first);
-        }
-        let can_go_on = match log.cause {
-            Cause::HostMemory => self.shrink_offload(log),
-            Cause::FlagRejected | Cause::Other | Cause::None => self.undo_rejected(log),
-            _ => {
-                self.undo_useless(&failure);
-                self.add_needs(log)
+        let (launches, decision) = (self.launches, self.treat(log, was_released));
+        match decision {
+            Decision::Launch(next) if launches >= self.ladder.max_launches => {
+                Decision::Stop(Verdict::launches_used_up(launches, &next, log))
             }
-        };
-        self.history.push(failure);
-        if !can_go_on {
-            return Decision::Stop(advice::untreatable(log));
-        }
-        self.unless_used_up(log, |climb| climb.replan(log))
-    }
-
-    fn may_retry(&self, cause: Cause) -> bool {
-        let wait = self.ladder.position(&wait::STEP).map(|index| &self.ladder.rungs[index]);
-        wait.is_some_and(|wait| wait.treats(cause) && Some(self.retries) < wait.limits.count("retries"))
-    }
-
-    fn unless_used_up(&mut self, log: &Diagnosis, decide: impl FnOnce(&mut Self) -> Decision) -> Decision {
-        let is_used_up = self.launches >= self.ladder.max_launches;
-        let launches = self.launches;
-        match decide(self) {
-            Decision::Launch(next) if is_used_up => Decision::Stop(advice::launches_used_up(launches, &next, log)),
             decision => decision,
         }
     }
 
-    pub(super) fn learn(&mut self, log: &Diagnosis) {
-        let flags = self.ground().flags(self.plan.iter().flatten());
-        // The first pass finds the regime and defaults that the second needs to read the figures by.
-        for _ in 0..2 {
-            let setup = self.ground().setup(self.plan.iter().flatten());
-            self.facts.learn(log, &flags, &setup);
+    fn treat(&mut self, log: &Diagnosis, was_released: bool) -> Decision {
+        let may_retry = self.patience_for(log.cause).is_some_and(|patience| self.retries < patience.retries);
+        if may_retry && (was_released || log.shows(Sign::ProfilingRace)) {
+            self.retries += 1;
+            self.notes.push("another process was releasing memory, so the same flags get another try".into());
+            self.facts.learn(log, &self.flags());
+            self.facts.seen.others_gib = None;
+            return self.first();
         }
-        let passed = Stage::passed(log, &self.facts, &self.ground().setup(self.plan.iter().flatten()));
-        for need in &mut self.needs {
-            if matches!(need.kind, Kind::Oom(oom) if oom.stages(&self.facts).iter().all(|stage| passed.contains(stage)))
-            {
-                need.cleared_by = Some(self.plan.clone());
+        let before = self.history.last().cloned();
+        self.record(log);
+        if let Some(verdict) = self.model_too_short() {
+            return Decision::Stop(verdict);
+        }
+        if let Some((before, after)) = before.as_ref().zip(self.history.last()).filter(|_| log.cause.is_device_memory())
+        {
+            for (rung, why) in blame::useless(&self.ladder, before, after) {
+                self.ban(rung, why);
             }
         }
+        let is_placed =
+            self.with_situation(|situation| situation.calibration.failures().last().is_some_and(Option::is_some));
+        let is_cured = self.apply_cures(log);
+        let can_go_on = match log.cause {
+            _ if is_cured || is_placed => true,
+            Cause::HostMemory => self.withdraws_a_move("the host could not hold that much offload"),
+            Cause::FlagRejected | Cause::Other | Cause::None => self.undo_rejected(log, before.as_ref()),
+            _ => false,
+        };
+        if can_go_on { self.replan(log) } else { Decision::Stop(Verdict::untreatable(log)) }
     }
 
-    /// Returns whether a change of flags could treat the failure.
-    fn add_needs(&mut self, log: &Diagnosis) -> bool {
-        let setup = self.ground().setup(self.effective_plan().iter().flatten());
-        let repeats = self.history.iter().filter(|earlier| earlier.log.cause == log.cause).count();
-        let mut kinds = Vec::from_iter(Kind::of_failure(log, &setup, &self.facts));
-        // Where the last marker has twice led nowhere, it may be misleading.
-        if log.cause == Cause::UnknownOom && (kinds.is_empty() || repeats >= 3) {
-            kinds.extend(self.next_steps_in_order());
-        }
-        if log.cause == Cause::RuntimeOom && repeats >= 2 {
-            kinds.extend(self.smaller_requests());
-        }
-        if log.cause != Cause::KvCapacity {
-            self.note_cache(log);
-        }
-        let is_treatable = !kinds.is_empty() || log.cause == Cause::UnknownOom;
-        for kind in kinds {
-            let need = Need::new(log.cause, evidence_of(log), self.effective_plan(), kind);
-            self.push(Need { repeats, is_fragmented: log.is_fragmented(), ..need });
-        }
-        is_treatable
+    /// Adds the launch in force to the history.
+    pub(super) fn record(&mut self, log: &Diagnosis) {
+        let by_nvml = self.facts.card.as_ref().map(|card| card.others_gib);
+        let others_gib = self.facts.others_in(log).or(by_nvml.map(|_| self.facts.others_gib()));
+        self.facts.learn(log, &self.flags());
+        self.history.push(Launched { plan: self.plan.clone(), log: log.clone(), others_gib });
     }
 
-    /// The plan in force, without the steps that turned out to have no effect.
-    fn effective_plan(&self) -> Plan {
-        let taken = self.plan.iter().enumerate();
-        taken.map(|(index, taken)| taken.clone().filter(|_| !self.banned.contains(&index))).collect()
+    /// Takes the moves that cure this failure by themselves, and returns whether there were any.
+    fn apply_cures(&mut self, log: &Diagnosis) -> bool {
+        let cures: Vec<_> = self.with_known(|known| {
+            let scope = known.scope(known.held);
+            let usable = self
+                .ladder
+                .rungs
+                .iter()
+                .enumerate()
+                .filter(|(index, rung)| rung.treats(log.cause) && known.check(*index).is_ok());
+            let cures = usable.filter_map(|(index, rung)| Some((index, rung.step.cure(&scope, log)?)));
+            cures.filter(|(_, cure)| !known.touches_kept(&cure.setting.args)).collect()
+        });
+        let is_cured = !cures.is_empty();
+        for (rung, cure) in cures {
+            let evidence = log.evidence.as_ref().map_or(cure.why.clone(), |evidence| evidence.text.clone());
+            self.cures.take(&self.ladder, rung, cure.setting);
+            self.reasons.insert(rung, Reason { cause: log.cause, evidence, why: cure.why });
+        }
+        is_cured
     }
 
-    /// Keeps the cache figure of a launch whose cache was large enough.
-    pub(super) fn note_cache(&mut self, log: &Diagnosis) {
-        let kind = Kind::of_cache(log, &self.ground().setup(self.plan.iter().flatten()), &self.facts);
-        if matches!(kind, Kind::Cache { gib: Some(_), .. }) {
-            self.push(Need::new(Cause::KvCapacity, "", self.effective_plan(), kind));
-        }
+    /// Whether the last log has made a step withdraw the move that is in force.
+    fn withdraws_a_move(&mut self, note: &str) -> bool {
+        let withdrawn = self.with_known(|known| {
+            let scope = super::step::Scope { is_last_resort: true, ..known.scope(&self.cures) };
+            let is_withdrawn = |(index, taken): &(usize, &Move)| {
+                let rung = &self.ladder.rungs[*index];
+                let is_offered = rung.step.moves(&scope).is_ok_and(|moves| moves.contains(taken));
+                let is_listed = !rung.sizes_cache() && !self.cures.has(*index) && !taken.is_in(known.typed);
+                is_listed && !is_offered && rung.step.delegated(&scope).as_ref() != Some(taken)
+            };
+            self.plan.iter().filter(is_withdrawn).map(|(index, _)| index).collect::<Vec<_>>()
+        });
+        self.proven = self.proven.only(|rung| !withdrawn.contains(&rung));
+        let is_new = self.history.iter().rev().skip(1).all(|earlier| earlier.plan != self.plan);
+        self.notes.extend((!withdrawn.is_empty()).then(|| note.to_owned()));
+        !withdrawn.is_empty() && is_new
     }
 
-    fn push(&mut self, need: Need) {
-        if matches!(need.kind, Kind::Cache { .. }) {
-            self.needs.retain(|older| !(matches!(older.kind, Kind::Cache { .. }) && older.evidence.is_empty()));
-            let measured = self.needs.iter_mut().filter(|older| matches!(older.kind, Kind::Cache { .. }));
-            measured.for_each(|older| older.kind = Kind::OlderCache);
+    /// Whether the error names a setting that one of our steps made.
+    pub fn blames_a_step(&self, log: &Diagnosis) -> bool {
+        blame::named(&self.ladder, &self.plan, log).is_some()
+    }
+
+    fn undo_rejected(&mut self, log: &Diagnosis, before: Option<&Launched>) -> bool {
+        // We only ever shorten the user's length, so if ours is too long then theirs is too.
+        let is_too_long =
+            log.rejected_flag.as_deref() == Some(flag::CONTEXT) && evidence_of(log).contains("derived max_model_len");
+        if is_too_long && self.typed.flags().has(flag::CONTEXT) && self.flags().model() == self.typed.flags().model() {
+            return false;
         }
-        self.needs.push(need);
+        if let Some(rung) = blame::named(&self.ladder, &self.plan, log) {
+            // The refusal may have told the step where its bound is.
+            let has_bound = self.facts.seen.refuses_auto && self.flags().context() == Context::Auto
+                || log.figure(crate::detect::Figure::MediaItemTokens).is_some();
+            if !(has_bound && self.withdraws_a_move("vLLM refused that value, so another is tried")) {
+                self.ban(rung, "vLLM refused it");
+            }
+            return true;
+        }
+        if blame::is_not_ours(log) || self.suspected.len() >= MOST_GUESSED_REJECTIONS {
+            return false;
+        }
+        let error = evidence_of(log);
+        if let Some((innocent, _)) = self.suspected.last().filter(|(_, earlier)| *earlier == error) {
+            self.banned.remove(innocent);
+        }
+        let is_cleared = |rung| self.suspected.iter().any(|(suspect, _)| *suspect == rung);
+        let earlier = before.map(|launch| &launch.plan);
+        let Some(rung) = blame::suspect(&self.ladder, &self.plan, earlier, is_cleared) else { return false };
+        self.suspected.push((rung, error));
+        self.ban(rung, "it is the likeliest reason for this failure");
+        true
+    }
+
+    fn ban(&mut self, rung: usize, why: &str) {
+        self.banned.insert(rung);
+        (self.cures, self.proven) = (self.cures.without(rung), self.proven.without(rung));
+        self.notes.push(format!("undoing {}: {why}", self.ladder.rungs[rung].name()));
+    }
+
+    /// The dearest of our steps in force that changes the answers.
+    pub fn lossy_step(&self) -> Option<&str> {
+        self.lossy_rung().map(|rung| self.ladder.rungs[rung].name())
+    }
+
+    fn lossy_rung(&self) -> Option<usize> {
+        self.plan.rungs().rfind(|rung| self.ladder.rungs[*rung].about.is_lossy && self.is_our_doing(*rung))
+    }
+
+    /// The launch started, and answered nonsense. Its lossy step is undone, and the climb goes on without it.
+    pub fn after_nonsense(&mut self, log: &Diagnosis) -> Decision {
+        self.record(log);
+        self.lossy_rung().into_iter().for_each(|rung| self.ban(rung, "it spoiled the answers"));
+        let launches = self.launches;
+        match self.replan(log) {
+            Decision::Launch(next) if launches >= self.ladder.max_launches => {
+                Decision::Stop(Verdict::launches_used_up(launches, &next, log))
+            }
+            decision => decision,
+        }
     }
 
     fn replan(&mut self, log: &Diagnosis) -> Decision {
         self.is_replay = false;
-        let mut outcome = self.next_plan();
-        // What a record or a blind move took gives way where it blocks a cure.
-        let is_pin = |need: &Need| matches!(need.kind, Kind::Pinned(_));
-        if outcome.is_err() && self.needs.iter().any(is_pin) && self.needs.last().is_some_and(|need| !is_pin(need)) {
-            self.needs.retain(|need| !is_pin(need));
-            outcome = self.next_plan();
+        let mut outcome = self.next_plan(log);
+        // What a record took gives way where it blocks a cure.
+        if outcome.is_err() && !self.proven.is_empty() {
+            self.proven = Plan::default();
+            outcome = self.next_plan(log);
         }
         match outcome {
             Ok((plan, reasons)) => {
-                let latest = (!self.history.is_empty()).then(|| (log.cause, evidence_of(log)));
-                self.take(plan, reasons, latest.as_ref());
+                self.take_and_tell(plan, reasons);
                 self.launch()
             }
             Err(_) if log.cause == Cause::Other => {
                 // The step under suspicion cannot be done without, so no launch will put that to the test.
                 self.notes.clear();
-                Decision::Stop(advice::untreatable(log))
+                Decision::Stop(Verdict::untreatable(log))
             }
-            Err(missing_gib) => Decision::Stop(advice::out_of_steps(self.ground(), log, missing_gib, self.launches)),
+            Err(verdict) => Decision::Stop(verdict),
         }
     }
 
-    /// `occasion` stands in for the reason of a step whose need has no words of its own.
-    pub(super) fn take(&mut self, plan: Plan, reasons: Reasons, occasion: Option<&(Cause, String)>) {
-        for (index, rung) in self.ladder.rungs.iter().enumerate() {
-            if self.is_our_doing(index) && plan[index].is_none() && !self.banned.contains(&index) {
-                self.notes.push(format!("giving back {}: it is no longer needed", rung.name));
+    pub(super) fn next_plan(&self, log: &Diagnosis) -> Result<(Plan, Reasons), Verdict> {
+        self.with_situation(|situation| {
+            let has_failed = |candidate: &Candidate| {
+                let is_same = |plan: &Plan| {
+                    plan.over(self.typed.flags()) == candidate.plan.over(self.typed.flags())
+                        && plan.env() == candidate.plan.env()
+                };
+                self.history.iter().any(|launch| launch.log.cause != Cause::None && is_same(&launch.plan))
+            };
+            let search = |is_last_resort, may_use: &dyn Fn(usize) -> bool| {
+                Search::new(situation, is_last_resort, may_use).cheapest()
+            };
+            let is_good = |candidate: &Candidate| candidate.fits() && !has_failed(candidate);
+            // A server that has served keeps its context if another step treats the OOM.
+            let spares_context =
+                |rung: usize| self.ladder.rungs[rung].treats(Cause::RuntimeOom) || self.ladder.rungs[rung].is_implied;
+            let sparing = (log.cause == Cause::RuntimeOom).then(|| search(false, &spares_context)).filter(is_good);
+            let safe = sparing.or_else(|| Some(search(false, &|_| true)).filter(is_good));
+            let best = safe.unwrap_or_else(|| search(true, &|_| true));
+            let is_unified = self.facts.card.as_ref().is_some_and(|card| card.is_unified);
+            if has_failed(&best)
+                || !best.fits() && (best.is_sure_to_fail() || is_unified || self.facts.named_weights_gib.is_some())
+            {
+                return Err(Verdict::out_of_steps(situation, &best, log));
             }
-        }
-        self.reasons.retain(|index, _| plan[*index].is_some());
-        for (index, reason) in reasons {
-            // A step that a later failure has not pushed further keeps the reason for which it was taken.
-            let depth = |plan: &Plan| self.ground().depth(index, plan[index].as_ref());
-            let is_pushed = depth(&plan) > depth(&self.plan) + 1e-9 || !self.reasons.contains_key(&index);
-            if is_pushed && !reason.1.is_empty() {
-                self.reasons.insert(index, reason);
-            } else if let Some(occasion) = occasion {
-                self.reasons.entry(index).or_insert(occasion.clone());
-            }
-        }
-        if let Some(index) = self.ladder.position(&other_model::STEP).filter(|index| self.plan[*index] != plan[*index])
-        {
+            Ok((best.plan.clone(), reasons::of_plan(situation, &best.plan)))
+        })
+    }
+
+    pub(super) fn take_and_tell(&mut self, plan: Plan, reasons: Reasons) {
+        let is_given_back = |rung: &usize| self.is_our_doing(*rung) && !plan.has(*rung) && !self.banned.contains(rung);
+        let names = self.plan.rungs().filter(is_given_back).map(|rung| self.ladder.rungs[rung].name());
+        let notes: Vec<_> = names.map(|name| format!("giving back {name}: it is no longer needed")).collect();
+        self.notes.extend(notes);
+        self.take(plan, reasons);
+    }
+
+    fn take(&mut self, plan: Plan, reasons: Reasons) {
+        if plan.over(self.typed.flags()).model() != self.flags().model() {
             self.facts.forget_model();
-            let pin = Need::new(Cause::None, "", plan.clone(), Kind::Pinned(vec![(index, 1.0)]));
-            self.needs.extend(plan[index].is_some().then_some(pin));
         }
+        for (index, taken) in plan.iter() {
+            let rung = &self.ladder.rungs[index];
+            let is_outside_ledger = reasons.get(&index).is_some_and(|reason| rung.is_trusted_for(reason.cause));
+            if is_outside_ledger || rung.about.effect == Effect::Unknown || !taken.env.is_empty() {
+                self.cures.insert(index, taken.clone());
+            }
+        }
+        self.reasons.extend(reasons);
         self.plan = plan;
     }
 
@@ -352,81 +452,61 @@ impl Climb {
     }
 
     pub fn attempt(&self) -> Attempt {
-        let ground = self.ground();
-        let typed = ground.setup([]);
-        let change = |(index, taken): (usize, &Option<Move>)| {
-            let (taken, rung) = (taken.as_ref()?, &self.ladder.rungs[index]);
-            let (cause, evidence) =
-                self.reasons.get(&index).cloned().unwrap_or((Cause::None, "the ladder file asks for it".into()));
-            Some(Change {
-                step: rung.name.clone(),
-                args: taken.args.clone(),
-                env: taken.env.clone(),
-                was: advice::replaced_value(taken, ground, &typed),
-                gives_up: rung.gives_up().to_owned(),
-                cause,
-                evidence,
-            })
-        };
-        let changes: Vec<Change> = self.plan.iter().enumerate().filter_map(change).collect();
+        let changes = self.changes(&self.plan);
         Attempt {
             command: changes.iter().fold(self.typed.clone(), |command, change| command.with(&change.args)),
             changes,
         }
     }
 
-    /// Whether we, rather than the user, asked for `--max-model-len auto`.
-    pub fn fits_context_itself(&self) -> bool {
-        self.ground().flags(self.plan.iter().flatten()).context() == Context::Auto
-            && self.typed.flags().context() != Context::Auto
-    }
-
-    /// Turns a length that vLLM fitted below the floor into the failure that it is.
-    pub fn hold_to_floor(&self, log: &Diagnosis) -> Option<Diagnosis> {
-        let floor = self.ladder.min_context.min(self.facts.model_context().unwrap_or(u64::MAX));
-        let fitted =
-            log.figures.count(Figure::FittedLen).filter(|fitted| *fitted < floor && self.fits_context_itself())?;
-        let mut failure =
-            Diagnosis { cause: Cause::KvCapacity, phase: log.phase.min(Phase::FinalSizing), ..log.clone() };
-        failure.figures.set(Figure::EstimatedMaxLen, fitted as f64);
-        let text =
-            format!("vLLM fitted a context of {} tokens, below the floor of {}", thousands(fitted), thousands(floor));
-        failure.evidence = Some(Evidence { line: 0, text });
-        Some(failure)
+    fn changes(&self, plan: &Plan) -> Vec<Change> {
+        self.with_known(|known| {
+            let (typed, knobs) = (known.scope(&Plan::default()), known.knobs(plan));
+            let change = |(index, taken): (usize, &Move)| {
+                let (rung, reason) = (&self.ladder.rungs[index], self.reasons.get(&index));
+                Change {
+                    step: rung.name().into(),
+                    args: taken.args.clone(),
+                    env: taken.env.clone(),
+                    was: typed.replaced_value(taken),
+                    gives_up: rung.gives_up().into(),
+                    cause: reason.map_or(Cause::None, |reason| reason.cause),
+                    evidence: reason.map(|reason| reason.evidence.clone()).unwrap_or_default(),
+                    why: reason.map(|reason| reason.why.clone()).unwrap_or_default(),
+                    price: rung.step.price(&typed, &knobs).filter(|_| !taken.is_in(known.typed)),
+                }
+            };
+            plan.iter().map(change).collect()
+        })
     }
 
     /// The launch is serving. What follows is a new boot with its own count of launches.
     pub fn served(&mut self, log: &Diagnosis) {
-        self.learn(log);
-        self.launches = 0;
-        self.retries = 0;
-        self.refits = u32::MAX;
-        // These flags work, so a step taken while serving comes on top of them.
-        self.pin_steps(|rung| !rung.is(&raise_share::STEP) && !rung.is(&cap_context::STEP));
+        self.record(log);
+        (self.launches, self.retries, self.refits) = (0, 0, u32::MAX);
+        self.hold_plan();
     }
 
-    fn is_our_doing(&self, index: usize) -> bool {
-        self.plan[index].as_ref().is_some_and(|taken| !taken.is_in(self.typed.flags()))
+    /// What gave the cache more room, and a length that vLLM chose, are worked out anew each time.
+    fn hold_plan(&mut self) {
+        let is_auto = self.flags().context() == Context::Auto;
+        self.proven = self.plan.only(|rung| match self.ladder.rungs[rung].about.effect {
+            _ if !self.is_our_doing(rung) => false,
+            Effect::GrowsCache => false,
+            Effect::Shortens => !is_auto,
+            _ => true,
+        });
     }
 
-    /// Keeps these of the steps in force from being given back.
-    pub(super) fn pin_steps(&mut self, is_pinned: impl Fn(&Rung) -> bool) {
-        let taken =
-            (0..self.plan.len()).filter(|index| self.is_our_doing(*index) && is_pinned(&self.ladder.rungs[*index]));
-        let pins: Vec<_> = taken.map(|index| (index, self.ground().depth(index, self.plan[index].as_ref()))).collect();
-        self.needs
-            .extend((!pins.is_empty()).then(|| Need::new(Cause::None, "", self.plan.clone(), Kind::Pinned(pins))));
+    pub(super) fn is_our_doing(&self, rung: usize) -> bool {
+        self.plan.get(rung).is_some_and(|taken| !taken.is_in(self.typed.flags()))
     }
 
     /// Whether the changes in force are owed, at least in part, to another process on the card.
     pub fn is_owed_to_neighbour(&self) -> bool {
-        let has_changes = self.plan.iter().any(Option::is_some);
-        has_changes
-            && (self.facts.others_gib().max(self.neighbour_gib()) >= NEIGHBOUR_GIB
-                || self.reasons.values().any(|(cause, _)| *cause == Cause::GpuBusy))
+        let mut given_up = self.plan.rungs().filter(|rung| !self.ladder.rungs[*rung].is_implied);
+        let has_neighbour = self.facts.others_gib().max(self.neighbour_gib()) >= NEIGHBOUR_GIB;
+        given_up
+            .any(|rung| has_neighbour || self.reasons.get(&rung).is_some_and(|reason| reason.cause == Cause::GpuBusy))
     }
-}
-
-pub(super) fn evidence_of(log: &Diagnosis) -> String {
-    log.evidence.as_ref().map_or_else(|| "vLLM gave no reason".into(), |evidence| evidence.text.clone())
 }

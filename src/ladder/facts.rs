@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::setup::Setup;
-use super::usage::CacheCurve;
+use super::Demands;
 use crate::detect::{Cause, Diagnosis, Figure, Sign, Site};
-pub use crate::memory::Card;
-use crate::model::Model;
-use crate::sizing::Checkpoint;
+use crate::memory::{Card, Deployment, Knobs};
+use crate::model::{Modality, Model, Vision};
 use crate::vllm::{Context, Flags, Regime, Release, flag};
+
+/// Less than this on a card is a desktop or a driver, not a neighbour.
+pub const NEIGHBOUR_GIB: f64 = 1.0;
 
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
@@ -17,16 +18,19 @@ pub struct Facts {
     /// How many whole GPUs, from the first visible one on, are as free as the first.
     pub idle_gpus: Option<u64>,
     pub host_free_gib: Option<f64>,
-    pub checkpoint: Option<Checkpoint>,
     pub model: Option<Model>,
-    /// The user's allocator variables, by name.
-    pub allocator: BTreeMap<String, String>,
+    /// The weights that the model's name implies. Only advice may rest on them.
+    pub named_weights_gib: Option<f64>,
+    /// The user's values of the variables that steps set.
+    pub variables: BTreeMap<String, String>,
     /// Whether a variable fixes the CPU backend's cache size.
     pub has_cpu_cache_variable: bool,
     /// The cache that the flags of a record had when it was made.
     pub recorded_kv_tokens: Option<u64>,
     /// The release that it was made on.
     pub recorded_version: Option<String>,
+    /// The steps that have spoiled this model's answers.
+    pub spoiling_steps: BTreeSet<String>,
     pub seen: Seen,
 }
 
@@ -36,8 +40,6 @@ pub struct Seen {
     pub regime: Option<Regime>,
     pub signs: BTreeSet<Sign>,
     pub total_gib: Option<f64>,
-    /// Worked back from the weights and the cache, where no line states the total.
-    pub implied_total_gib: Option<f64>,
     pub others_gib: Option<f64>,
     pub default_share: Option<f64>,
     pub default_seqs: Option<u64>,
@@ -45,21 +47,16 @@ pub struct Seen {
     pub model_context: Option<u64>,
     /// Over all GPUs, with nothing offloaded or quantized by us.
     pub weights_gib: Option<f64>,
-    /// The most that one GPU has held of them.
-    pub loaded_gib: Option<f64>,
-    pub graphs_gib: Option<f64>,
-    pub curve: Option<CacheCurve>,
-    /// The cache that one Mamba sequence takes.
-    pub state_gib: Option<f64>,
+    pub vision: Option<Vision>,
+    /// The largest media item, where it must fit one batch.
+    pub media_item_tokens: Option<u64>,
     /// An offload that the host could not hold.
     pub offload_too_large_gib: Option<f64>,
     /// An offload beyond which nothing more left the card.
     pub most_offload_gib: Option<f64>,
-    /// What the allocator held without using it, where that caused an OOM.
-    pub fragmented_gib: f64,
-    /// Whether an allocation stayed as large when the part that its traceback named was made smaller.
-    pub sites_mislead: bool,
     pub refuses_auto: bool,
+    /// Whether the weights themselves did not fit.
+    pub failed_loading: bool,
 }
 
 impl Facts {
@@ -67,132 +64,101 @@ impl Facts {
         self.seen.signs.contains(&sign)
     }
 
-    pub fn known_regime(&self, flags: &Flags) -> Option<Regime> {
-        self.seen.regime.or_else(|| Some(self.release?.regime(flags)))
+    /// For a launch with these flags.
+    pub fn deployment(&self, flags: &Flags, demands: Option<&Demands>) -> Deployment<'_> {
+        let seen = &self.seen;
+        let is_fixed = seen.regime == Some(Regime::Extensible) && flags.has(flag::CACHE_BYTES);
+        Deployment {
+            release: self.release,
+            card: self.card.as_ref(),
+            model: self.model.as_ref(),
+            has_cpu_cache_variable: self.has_cpu_cache_variable,
+            typed_ranks: None,
+            target: demands.and_then(|demands| demands.target),
+            budget: demands.and_then(|demands| demands.budget),
+            regime: if is_fixed { Some(Regime::GraphsEstimated) } else { seen.regime },
+            is_v0: self.shows(Sign::V0Engine),
+            is_cpu: seen.regime == Some(Regime::Cpu),
+            is_unchunked: self.shows(Sign::Unchunked),
+            is_multimodal: self.shows(Sign::Multimodal),
+            logged_vision: seen.vision,
+            default_seqs: seen.default_seqs,
+            default_batch: seen.default_batch,
+            default_share: seen.default_share,
+            model_context: seen.model_context,
+            total_gib: seen.total_gib,
+            others_gib: seen.others_gib.map(|_| self.others_gib()),
+            weights_gib: seen.weights_gib.or(self.named_weights_gib),
+        }
     }
 
-    pub fn regime(&self, flags: &Flags) -> Regime {
-        self.known_regime(flags).unwrap_or(Regime::GraphsEstimated)
-    }
-
-    pub fn is_cpu(&self) -> bool {
-        self.seen.regime == Some(Regime::Cpu)
-    }
-
+    /// The share that vLLM takes when it is given none, where that is known.
     pub fn default_share(&self, flags: &Flags) -> Option<f64> {
-        let regime = self.regime(flags);
-        let by_release = || self.release.map(|release| release.default_share(regime));
-        if regime == Regime::Extensible { Some(1.0) } else { self.seen.default_share.or_else(by_release) }
+        let knobs = Knobs::read(flags, &self.deployment(flags, None), 1);
+        (knobs.knows_share && !flags.has(flag::SHARE)).then_some(knobs.share)
     }
 
     /// As CUDA or NVML stated it.
-    pub fn known_total_gib(&self) -> Option<f64> {
+    pub fn total_gib(&self) -> Option<f64> {
         self.seen.total_gib.or(self.card.as_ref().map(|card| card.total_gib))
     }
 
-    pub fn total_gib(&self) -> f64 {
-        let by_weights = self.seen.loaded_gib.map_or(0.0, |gib| gib / 0.7);
-        self.known_total_gib().or(self.seen.implied_total_gib).unwrap_or(by_weights.max(24.0))
-    }
-
+    /// NVML does not see every neighbour that vLLM does, and a neighbour may have grown since the last log.
     pub fn others_gib(&self) -> f64 {
-        self.seen.others_gib.or(self.card.as_ref().map(|card| card.others_gib)).unwrap_or(0.0)
-    }
-
-    /// Unknown releases count as recent.
-    pub fn since(&self, minor: u32) -> bool {
-        self.release.is_none_or(|release| release.since(minor))
+        self.seen.others_gib.unwrap_or(0.0).max(self.card.as_ref().map_or(0.0, |card| card.others_gib))
     }
 
     pub fn model_context(&self) -> Option<u64> {
-        self.seen.model_context.or_else(|| self.checkpoint.as_ref()?.architecture.context)
-    }
-
-    pub fn weights_gib(&self) -> Option<f64> {
-        self.seen.weights_gib.or_else(|| Some(self.checkpoint.as_ref()?.weights?.gib))
-    }
-
-    /// A test plugin can raise CUDA's errors on the CPU backend, whose weights then say nothing of the card.
-    pub fn knows_weights(&self) -> bool {
-        self.weights_gib().is_some() && (self.is_cpu() || !self.shows(Sign::Cpu))
-    }
-
-    pub fn is_v0(&self) -> bool {
-        self.shows(Sign::V0Engine) || !self.since(8)
-    }
-
-    pub fn site_of(&self, log: &Diagnosis) -> Option<Site> {
-        log.site.filter(|_| !self.seen.sites_mislead)
+        self.seen.model_context.or_else(|| Some(self.model.as_ref()?.length?.default))
     }
 
     pub fn is_multimodal(&self) -> bool {
-        self.shows(Sign::Multimodal) || self.checkpoint.as_ref().is_some_and(|model| model.architecture.is_multimodal)
+        self.shows(Sign::Multimodal) || self.model.as_ref().is_some_and(|model| model.is_multimodal)
     }
 
-    pub fn generates_text(&self, flags: &Flags) -> bool {
-        let by_log = || self.shows(Sign::Generative) && !self.shows(Sign::Unchunked) && !flags.asks_for_pooling();
-        self.checkpoint.as_ref().map_or_else(by_log, |model| model.generates_text)
+    pub fn is_quantized(&self, flags: &Flags) -> bool {
+        flags.has(flag::QUANTIZATION) || self.model.as_ref().is_some_and(|model| model.is_quantized)
     }
 
-    pub fn offload_frees_memory(&self) -> bool {
-        !self.is_cpu() && !self.card.as_ref().is_some_and(|card| card.is_unified)
+    /// Whether the number of sequences and batched tokens that vLLM takes by default is sure.
+    pub fn knows_batch_defaults(&self) -> bool {
+        self.seen.default_batch.is_some() || self.card.is_some() || self.shows(Sign::V0Engine) || self.shows(Sign::Cpu)
     }
 
-    /// Whether vLLM gives this card its larger defaults, and whether that is sure.
-    pub fn has_large_defaults(&self) -> (bool, bool) {
-        match (self.seen.default_batch, &self.card) {
-            _ if self.is_v0() || self.shows(Sign::Cpu) => (false, true),
-            (Some(batch), _) => (batch >= 8192, true),
-            (None, Some(card)) => {
-                (card.total_gib >= 70.0 && !card.name.contains("A100") && !card.is_unified, self.since(9))
-            }
-            (None, None) => (self.total_gib() >= 70.0, false),
-        }
+    /// What other processes held during the launch of this log, where the log shows it better than NVML.
+    pub fn others_in(&self, log: &Diagnosis) -> Option<f64> {
+        // The CPU backend's check comes after loading, so what it finds in use is mostly vLLM's own.
+        let others = log.others_gib().filter(|_| log.figure(Figure::KvRequestedGib).is_none());
+        others.filter(|gib| *gib > 0.3 || log.cause == Cause::GpuBusy || self.card.is_none())
     }
 
-    /// Takes in the log of a launch that ran with `flags`, which came to `setup`.
-    pub fn learn(&mut self, log: &Diagnosis, flags: &Flags, setup: &Setup) {
+    /// Takes in the log of a launch that ran with `flags`.
+    pub fn learn(&mut self, log: &Diagnosis, flags: &Flags) {
         self.release = log.release().or(self.release);
-        let stated_total = log.figure(Figure::TotalGib).filter(|total| *total > 0.0);
-        let others =
-            log.others_gib().filter(|others| *others > 0.3 || log.cause == Cause::GpuBusy || self.card.is_none());
-        let per_token = super::usage::request_by_checkpoint(1.0, setup, self);
+        let (others, regime) = (self.others_in(log), log.regime(self.release, flags));
         let seen = &mut self.seen;
-        seen.regime = log.regime(self.release, flags).or(seen.regime);
+        // A fixed cache turns the extensible one off, for this launch alone.
+        seen.regime = regime.filter(|regime| *regime == Regime::Cpu || !flags.has(flag::CACHE_BYTES)).or(seen.regime);
+        let was_checked = log.cause == Cause::GpuBusy && log.figure(Figure::Share).is_some();
+        if was_checked && seen.regime == Some(Regime::Extensible) && !flags.has(flag::CACHE_BYTES) {
+            seen.regime = Some(Regime::GraphsEstimated);
+        }
         // A launch may change engine, as when fp8 makes an old release fall back.
         seen.signs.retain(|sign| log.version.is_none() || ![Sign::V0Engine, Sign::Unchunked].contains(sign));
         seen.signs.extend(log.signs.iter().chain((log.site == Some(Site::MediaEncoder)).then_some(&Sign::Multimodal)));
-        seen.total_gib = stated_total.or(seen.total_gib);
+        seen.total_gib = log.figure(Figure::TotalGib).filter(|total| *total > 0.0).or(seen.total_gib);
         seen.others_gib = others.or(seen.others_gib);
-        seen.graphs_gib =
-            log.figure(Figure::GraphsGib).map(|gib| gib / setup.graph_share().max(0.1)).or(seen.graphs_gib);
         seen.learn_defaults(log, flags);
-        seen.learn_cache(log, setup, per_token);
-        if log.is_fragmented() && !setup.is_defragmented {
-            seen.fragmented_gib = log.figure(Figure::ReservedUnallocatedGib).unwrap_or(0.0);
-        }
-        if let Some(loaded) = log.figure(Figure::WeightsGib).filter(|_| seen.regime != Some(Regime::Cpu)) {
-            let offloaded = log.figure(Figure::OffloadedGib).unwrap_or(setup.offload_gib);
-            if offloaded > 0.0 && offloaded < setup.offload_gib - 0.5 {
-                seen.most_offload_gib = Some(offloaded.ceil());
-            }
-            seen.loaded_gib = Some(loaded.max(seen.loaded_gib.unwrap_or(0.0)));
-            // More offload than there are layers makes the weights look larger than they are.
-            let whole = (loaded + offloaded) / setup.weight_share();
-            seen.weights_gib = Some(seen.weights_gib.map_or(whole, |earlier| earlier.min(whole)));
-            let cache = log.figure(Figure::KvFirstGib).or(log.figure(Figure::KvAvailableGib));
-            if setup.fixed_cache_gib.is_none() && (cache.is_some() || seen.implied_total_gib.is_none()) {
-                let cache = cache.or(log.shows(Sign::EmptyCache).then_some(0.0));
-                seen.implied_total_gib = cache.map(|cache| ((loaded + cache + 1.5) / setup.share).max(2.0));
-            }
-        }
+        seen.learn_media(log);
+        let knobs = Knobs::read(flags, &self.deployment(flags, None), 1);
+        self.seen.learn_weights(log, &knobs);
     }
 
     /// Another checkpoint has taken the place of the user's.
     pub fn forget_model(&mut self) {
-        (self.checkpoint, self.model) = (None, None);
         let seen = &mut self.seen;
-        (seen.model_context, seen.weights_gib, seen.curve, seen.state_gib) = (None, None, None, None);
+        (self.model, self.named_weights_gib) = (None, None);
+        (seen.model_context, seen.weights_gib, seen.vision, seen.most_offload_gib) = (None, None, None, None);
     }
 }
 
@@ -208,18 +174,36 @@ impl Seen {
             let stated = log.figures.count(Figure::FittedFromLen).max(log.figures.count(Figure::MaxSeqLen));
             self.model_context = self.model_context.or(stated);
         }
+        let names_length = log.evidence.as_ref().is_some_and(|evidence| evidence.text.contains(flag::CONTEXT));
+        self.refuses_auto |= log.cause == Cause::FlagRejected && names_length && flags.context() == Context::Auto;
     }
 
-    fn learn_cache(&mut self, log: &Diagnosis, setup: &Setup, per_token: Option<f64>) {
-        if let Some(curve) = CacheCurve::from_log(log, setup, self.curve, per_token) {
-            self.curve = Some(curve);
+    fn learn_media(&mut self, log: &Diagnosis) {
+        self.media_item_tokens = log.figures.count(Figure::MediaItemTokens).or(self.media_item_tokens);
+        let run = log.figure(Figure::EncoderTokens).zip(log.figure(Figure::EncoderItems));
+        let modality = if log.shows(Sign::ProfiledVideo) { Modality::Video } else { Modality::Image };
+        // The typical tower is Qwen2's own.
+        if let Some((budget, items)) = run.filter(|_| self.vision.is_none() && !log.shows(Sign::Qwen2)) {
+            self.vision = Some(Vision::logged(modality, (budget / items.max(1.0)).max(1.0)));
         }
-        if let Some(blocks) = log.figure(Figure::MambaBlocks) {
-            let cache = self.curve.map_or(log.figure(Figure::KvAvailableGib), |curve| curve.available_gib(log, setup));
-            self.state_gib = Some(cache.unwrap_or(NOMINAL_STATE_CACHE_GIB) / blocks.max(1.0));
+    }
+
+    fn learn_weights(&mut self, log: &Diagnosis, knobs: &Knobs) {
+        self.failed_loading |= log.cause == Cause::Weights;
+        let is_ram_short = log.cause == Cause::HostMemory
+            && ![Sign::SharedMemory, Sign::SwapSpace, Sign::BuildKilled].iter().any(|sign| log.shows(*sign));
+        if is_ram_short && knobs.offload_gib > 0.0 {
+            self.offload_too_large_gib = Some(knobs.offload_gib);
         }
+        let Some(loaded) = log.figure(Figure::WeightsGib).filter(|_| knobs.regime != Regime::Cpu) else { return };
+        let offloaded = log.figure(Figure::OffloadedGib).unwrap_or(knobs.offload_gib);
+        let whole = (loaded + offloaded) / knobs.weight_share();
+        // More offload than there are layers makes the weights look larger than they are.
+        let excess = (whole - self.weights_gib.unwrap_or(whole)) * knobs.weight_share();
+        let moved = offloaded - excess.max(0.0);
+        if moved > 0.3 && moved < knobs.offload_gib - 0.5 && !knobs.offloads_experts_only {
+            self.most_offload_gib = Some(moved.ceil());
+        }
+        self.weights_gib = Some(self.weights_gib.map_or(whole, |earlier| earlier.min(whole)));
     }
 }
-
-/// Stands in for a Mamba cache whose size the log does not state. Only its ratio to the block count matters.
-pub const NOMINAL_STATE_CACHE_GIB: f64 = 40.0;

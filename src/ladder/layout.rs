@@ -34,7 +34,7 @@ impl Layout {
 
     /// From vLLM's own figures; `None` where they are too few to compare.
     pub fn measured(log: &Diagnosis, facts: &Facts, share: Option<f64>) -> Option<Self> {
-        let total = log.figure(Figure::TotalGib).or(facts.known_total_gib());
+        let total = log.figure(Figure::TotalGib).or(facts.total_gib());
         let others = log.others_gib().unwrap_or(facts.others_gib());
         let held = total.zip(log.figure(Figure::FreeGib)).map(|(total, free)| total - free - others);
         let weights = match log.figure(Figure::WeightsGib) {
@@ -52,10 +52,16 @@ impl Layout {
             _ => sized,
         };
         let stated = [Figure::ActivationsGib, Figure::GraphsGib].iter().filter_map(|figure| log.figure(*figure)).sum();
-        let budget = total.zip(share).filter(|(_, share)| *share < 1.0).map(|(total, share)| total * share);
+        // The extensible cache may stop short of its budget, at what is really free.
+        let fills_budget = !log.shows(Sign::Extensible);
+        let budget =
+            total.zip(share).filter(|(_, share)| *share < 1.0 && fills_budget).map(|(total, share)| total * share);
         // Without a cache figure, nothing shows that the budget was used up.
         let budget = budget.filter(|_| log.figure(Figure::KvAvailableGib).is_some());
         let working = held.or(budget).map_or(stated, |used| (beside_weights(used) - cache).max(0.0));
+        // A peak is counted beside the cache, and may use memory that is not lasting.
+        let room = total.map_or(working, |total| (total - others - weights.unwrap_or(0.0) - cache).max(0.0));
+        let working = working.min(room);
         (total.is_some() || working + cache > 0.0).then(|| Self::new(total, others, weights, working, cache))
     }
 }

@@ -1,37 +1,47 @@
 //! Decides what to launch next. Nothing here does I/O or reads a clock.
 //!
-//! Each failure becomes a [`need::Need`]. The [`planner`] then starts again from the user's flags and finds the
-//! cheapest plan that meets every need so far, which is also how a step that has become needless is given back.
-//! What no log states is drawn from [`beliefs`], and a [`gauge`] scores a plan against a need under each of them.
+//! After each failure the [`search`] starts again from the user's flags, and finds the plan whose dearest step is
+//! cheapest and that the ledger, corrected by all launches so far, expects to start. That is also how a step that has
+//! become needless is given back. Each module imports only those above it in this list.
+
+mod demands;
+mod facts;
+
+mod step;
+pub mod steps;
+
+mod change;
+mod rung;
+
+mod plan;
+mod situation;
+
+mod search;
 
 mod adopt;
 pub mod advice;
-mod beliefs;
 mod blame;
-mod change;
-mod choice;
-mod climb;
-mod facts;
-pub mod forecast;
-mod foresight;
-mod gauge;
-mod ground;
-mod guess;
 mod layout;
-mod need;
-mod planner;
+mod reasons;
+mod verdict;
+
+mod climb;
+
+pub mod forecast;
+mod miss;
 mod refit;
-mod setup;
-mod step;
-pub mod steps;
-mod undo;
-mod usage;
 
 pub use change::{Attempt, Change, PastLaunch};
-pub use climb::{Climb, Decision, Ending, NEIGHBOUR_GIB, Verdict};
-pub use facts::{Card, Facts};
+pub use climb::Climb;
+pub use demands::{Demands, WORTHWHILE_GAIN};
+pub use facts::{Facts, NEIGHBOUR_GIB};
 pub use layout::Layout;
-pub use step::{Ladder, Rung};
+pub use reasons::PassedOver;
+pub use rung::{Ladder, Rung};
+pub use step::Step;
+pub use verdict::{Decision, Ending, Verdict};
 
+#[cfg(test)]
+mod fleet_tests;
 #[cfg(test)]
 mod tests;

@@ -1,47 +1,45 @@
 //! Ends a launch that would work, where its measured cache shows one that gives up much less.
 
-use super::Climb;
-use super::blame::Launched;
-use super::need::Kind;
-use super::planner::WORTHWHILE_GAIN;
-use super::step::Plan;
-use super::steps::{cap_context, raise_share};
-use crate::detect::{Cause, Diagnosis, Figure};
+use super::plan::Plan;
+use super::step::Effect;
+use super::{Climb, WORTHWHILE_GAIN};
+use crate::detect::{Diagnosis, Figure};
+use crate::memory::{Budget, Knobs, Stage};
 use crate::text::thousands;
-use crate::vllm::Release;
+use crate::vllm::{Context, Release};
 
 const MOST_REFITS: u32 = 2;
 /// A warm start finds more cache than a cold one, but not this much more.
 const FREED_GIB: f64 = 1.5;
+/// `--ladder-budget needed` allows a quarter more cache than is needed.
+const MOST_OF_NEEDED: f64 = 1.25;
 
 impl Climb {
-    /// Given the measured cache of a launch that is still starting: a climb whose next launch is worth ending it for.
+    /// Given the measured cache of a launch: a climb whose next launch is worth ending it for.
     pub fn refit(&self, log: &Diagnosis) -> Option<Self> {
         let has_spare_launches = self.launches + 2 <= self.ladder.max_launches && self.refits < MOST_REFITS;
         let is_outgrown = self.lapse(log).is_some();
-        if self.is_replay && !is_outgrown || !has_spare_launches || self.plan.iter().all(Option::is_none) {
+        let has_budget = self.ladder.demands.budget.is_some();
+        if self.is_replay && !is_outgrown || !has_spare_launches || self.plan.is_empty() && !has_budget {
             return None;
         }
         let mut informed = self.clone();
         (informed.is_replay, informed.refits, informed.launches) = (false, self.refits + 1, self.launches + 1);
-        informed.needs.retain(|need| !(is_outgrown && matches!(need.kind, Kind::Pinned(_))));
-        informed.learn(log);
-        informed.note_cache(log);
-        informed.history.push(Launched { plan: self.plan.clone(), log: log.clone() });
+        informed.record(log);
+        if is_outgrown {
+            informed.proven = Plan::default();
+        }
         // The best plan may spend the room on a small saving elsewhere, and the context alone may still gain enough.
         let mut with_same_steps = informed.clone();
-        with_same_steps.pin_steps(|rung| !rung.is(&cap_context::STEP));
+        with_same_steps.proven = self.plan.only(|rung| self.ladder.rungs[rung].about.effect == Effect::Frees);
         let (plan, reasons, gain) = [&informed, &with_same_steps].into_iter().find_map(|climb| {
-            let (plan, reasons) = climb.next_plan().ok()?;
-            let is_freer = is_outgrown && plan != self.plan;
-            let gain = informed
-                .gain(&plan, log)
-                .or(is_freer.then(|| "more memory is free than when these flags were found".into()))?;
+            let (plan, reasons) = climb.next_plan(log).ok().filter(|(plan, _)| *plan != self.plan)?;
+            let freer = is_outgrown.then(|| "more memory is free than when these flags were found".into());
+            let gain = informed.overrun().or_else(|| informed.gain(&plan, log)).or(freer)?;
             Some((plan, reasons, gain))
         })?;
-        let note = format!("{gain}, which is worth one more launch");
-        informed.notes.push(note.clone());
-        informed.take(plan, reasons, Some(&(Cause::KvCapacity, note)));
+        informed.notes.push(format!("{gain}, which is worth one more launch"));
+        informed.take_and_tell(plan, reasons);
         Some(informed)
     }
 
@@ -62,20 +60,38 @@ impl Climb {
         }
     }
 
-    /// What `plan` gives back, if that is enough and it takes no dearer step.
+    /// How the launch in force exceeds the budget, which could not be sized before it.
+    fn overrun(&self) -> Option<String> {
+        let prediction = self.with_situation(|situation| situation.predict(&self.plan));
+        let (cache, needed) = (prediction.ledger.cache().likely, prediction.ledger.needed_cache().likely);
+        if self.ladder.demands.budget == Some(Budget::Needed) && cache > MOST_OF_NEEDED * needed && needed > 0.0 {
+            return Some(format!("the cache is {cache:.2} GiB, and the budget is the {needed:.2} that are needed"));
+        }
+        let over = -prediction.slack(Stage::Budget).filter(|slack| slack.hopeful < 0.0)?.likely;
+        Some(format!("the server would take about {over:.2} GiB more than its budget"))
+    }
+
+    /// What `plan` gives back, if that is enough and it goes no further along any dearer step.
     fn gain(&self, plan: &Plan, log: &Diagnosis) -> Option<String> {
-        let dearest = |plan: &Plan| plan.iter().rposition(Option::is_some);
-        if dearest(plan) > dearest(&self.plan).max(self.ladder.position(&raise_share::STEP)) {
-            return None;
+        let (now, next) =
+            self.with_situation(|situation| (situation.known.knobs(&self.plan), situation.known.knobs(plan)));
+        let now = Knobs { context: log.context().unwrap_or(now.context), knows_context: true, ..now };
+        for (index, rung) in self.ladder.rungs.iter().enumerate().rev() {
+            let is_further = match rung.step.depth(&now).zip(rung.step.depth(&next)) {
+                Some((now, next)) => plan.has(index) && next > now + 1e-9,
+                None => plan.has(index) && !self.plan.has(index),
+            };
+            if is_further && !rung.about.joins_for_gain && !rung.sizes_cache() {
+                return None;
+            }
+            let is_cut = self.plan.has(index) && self.flags().context() != Context::Auto && next.context > now.context;
+            if rung.about.effect == Effect::Shortens && is_cut && !plan.has(index) {
+                return Some(format!("the cache holds the whole context of {} tokens", thousands(next.context)));
+            }
+            if let Some(gain) = rung.step.regained(&now, &next).filter(|_| self.is_our_doing(index)) {
+                return Some(gain);
+            }
         }
-        let (now, next) = (self.ground().point(&self.plan).setup, self.ground().point(plan).setup);
-        let context = log.context().unwrap_or(now.context);
-        let offload_saved = now.offload_gib - next.offload_gib;
-        if next.knows_context && next.context as f64 >= WORTHWHILE_GAIN * context as f64 && offload_saved >= 0.0 {
-            let (longer, context) = (thousands(next.context), thousands(context));
-            return Some(format!("the cache has room for a context of {longer} tokens, not just {context}"));
-        }
-        (offload_saved >= (now.offload_gib * (1.0 - 1.0 / WORTHWHILE_GAIN)).max(2.0))
-            .then(|| format!("the card has room for {offload_saved:.1} GiB more of the weights"))
+        None
     }
 }

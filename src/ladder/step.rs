@@ -1,14 +1,13 @@
-//! What a step is, and how a ladder file configures one.
+//! What a step is. Each is one file in `steps/`, and nothing outside that folder knows one by name.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
 
-use super::Facts;
-use super::need::Need;
-use super::setup::Setup;
-use crate::config::Values;
-use crate::config::shape::Field;
-use crate::detect::Cause;
-use crate::vllm::Flags;
+use super::{Demands, Facts};
+use crate::detect::{Cause, Diagnosis, Figure};
+use crate::memory::{Deployment, Knobs, Prediction};
+use crate::vllm::{Feature, Flags, flag};
 
 /// One setting that a step can make.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,17 +17,16 @@ pub struct Move {
 }
 
 impl Move {
-    pub fn flag(name: &str, value: impl std::fmt::Display) -> Self {
-        Self { args: vec![format!("--{name}"), value.to_string()], env: BTreeMap::new() }
+    pub fn flag(name: &str, value: impl fmt::Display) -> Self {
+        Self { args: vec![format!("--{name}"), value.to_string()], ..Self::default() }
     }
 
     pub fn switch(name: &str) -> Self {
-        Self { args: vec![format!("--{name}")], env: BTreeMap::new() }
+        Self { args: vec![format!("--{name}")], ..Self::default() }
     }
 
-    /// Whether a command with these flags has this setting anyway.
-    pub fn is_in(&self, flags: &Flags) -> bool {
-        self.env.is_empty() && flags.with(&self.args) == *flags
+    pub fn variable(name: &str, value: impl fmt::Display) -> Self {
+        Self { env: [(name.to_owned(), value.to_string())].into(), ..Self::default() }
     }
 
     pub fn and(mut self, other: Self) -> Self {
@@ -36,131 +34,235 @@ impl Move {
         self.env.extend(other.env);
         self
     }
+
+    /// Whether a command with these flags has this setting anyway.
+    pub fn is_in(&self, flags: &Flags) -> bool {
+        self.env.is_empty() && flags.with(&self.args) == *flags
+    }
 }
 
-/// The move taken for each rung of the ladder, if any.
-pub type Plan = Vec<Option<Move>>;
+/// A step's settings, mildest first, or why it has none here.
+pub type Moves = Result<Vec<Move>, &'static str>;
 
-/// What a step may look at.
-pub struct Scope<'a> {
-    /// As the user gave them: the ceilings.
-    pub flags: &'a Flags,
-    pub typed: &'a Setup,
-    pub facts: &'a Facts,
-    pub limits: &'a Values,
-    pub min_context: u64,
-    pub keep: &'a BTreeSet<String>,
-}
-
-/// How well the planner can predict what a step saves.
+/// How the planner uses a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
-    /// By arithmetic, so it may be taken on an estimate.
-    Exact,
-    /// By rule of thumb, so it is taken only after a launch has shown the need.
-    Guessed,
-    /// Not at all, so it is assumed to cure its causes until a launch shows otherwise.
+    /// The ledger shows what each of its moves frees.
+    Frees,
+    /// The same, for the context, which a relaunch can fit again once the cache is measured.
+    Shortens,
+    /// It keeps the cache within the room that the other steps leave, and so is worked out after them.
+    ShrinksCache,
+    /// It gives the cache more of that room.
+    GrowsCache,
+    /// The ledger cannot see it, so it is taken to cure its causes until a launch shows otherwise.
     Unknown,
-    /// It moves the share, which helps one need at the cost of another.
-    Trades,
 }
 
-#[derive(Debug)]
-pub struct Step {
+#[derive(Clone, Copy, Debug)]
+pub struct About {
     pub name: &'static str,
     pub gives_up: &'static str,
     pub causes: &'static [Cause],
-    /// The flags that it sets. `--ladder-keep` on any of them turns it off.
+    /// The flags that it sets. `--ladder-keep` on any of them turns it off, or for the cache's size the moves that set it.
     pub flags: &'static [&'static str],
-    pub limits: &'static [Field],
     pub effect: Effect,
-    /// Every setting that it could make here, mildest first.
-    pub moves: fn(&Scope) -> Vec<Move>,
-    /// How far a setup has gone along this step, in units of one geometric move. `None` if it is on or off.
-    pub depth: Option<fn(&Setup, &Facts) -> f64>,
-    /// A finer condition than the cause.
-    pub helps: fn(&Need, &Facts) -> bool,
-    /// Whether its limits demand a move even when nothing has failed.
-    pub is_mandatory: fn(&Scope) -> bool,
-    /// Refuses limits that make no sense together.
-    pub check: fn(&Values) -> Result<(), String>,
     /// Steps that do not work together with this one.
     pub excludes: &'static [&'static str],
     /// Whether it can break a model in ways that no message names.
     pub is_risky: bool,
+    /// Whether it changes the answers, which must then be checked.
+    pub is_lossy: bool,
+    /// Whether it is so cheap that it is also taken for a quarter more context.
+    pub joins_for_gain: bool,
 }
 
-impl Step {
+impl About {
     pub const PLAIN: Self = Self {
         name: "",
         gives_up: "",
         causes: &[],
         flags: &[],
-        limits: &[],
-        effect: Effect::Guessed,
-        moves: |_| vec![],
-        depth: None,
-        helps: |_, _| true,
-        is_mandatory: |_| false,
-        check: |_| Ok(()),
+        effect: Effect::Frees,
         excludes: &[],
         is_risky: true,
+        is_lossy: false,
+        joins_for_gain: false,
     };
 }
 
-/// A step in its place on a ladder, with its limits.
-#[derive(Clone, Debug)]
-pub struct Rung {
-    pub step: &'static Step,
-    pub name: String,
-    pub limits: Values,
-    /// The ladder file's causes, which overrule the step's own.
-    pub causes: Option<Vec<Cause>>,
+/// What a step may look at.
+pub struct Scope<'a> {
+    /// The user's flags, with any moves that must stay. They are the ceilings.
+    pub flags: Flags,
+    /// The variables of those moves.
+    pub env: BTreeMap<String, String>,
+    pub knobs: Knobs,
+    pub deployment: Deployment<'a>,
+    pub facts: &'a Facts,
+    pub demands: &'a Demands,
+    /// Whether nothing fits otherwise, so that a step may go beyond what is safe to what is possible.
+    pub is_last_resort: bool,
 }
 
-impl Rung {
-    pub fn new(step: &'static Step, given: Values) -> Self {
-        let limits = Values::defaults(step.limits).under(given);
-        let causes = limits.list("causes").map(|names| names.iter().filter_map(|name| name.parse().ok()).collect());
-        Self { step, name: limits.text("name").unwrap_or(step.name).to_owned(), causes, limits }
+impl Scope<'_> {
+    pub fn needs(&self, feature: Feature) -> Result<(), &'static str> {
+        unless(!self.deployment.has(feature), "this release of vLLM lacks it")
     }
 
-    pub fn treats(&self, cause: Cause) -> bool {
-        self.causes.as_deref().unwrap_or(self.step.causes).contains(&cause)
+    pub fn capability(&self) -> Option<(u32, u32)> {
+        self.deployment.card?.capability
     }
 
-    pub fn gives_up(&self) -> &str {
-        self.limits.text("gives_up").unwrap_or(self.step.gives_up)
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.env.get(name).or(self.facts.variables.get(name)).map(String::as_str)
     }
 
-    pub fn clashes_with(&self, other: &Self) -> bool {
-        self.step.excludes.contains(&other.step.name) || other.step.excludes.contains(&self.step.name)
-    }
-
-    pub fn is(&self, step: &Step) -> bool {
-        self.step.name == step.name
+    /// The value that a move's flag has in these flags, or by default where that is sure.
+    pub fn replaced_value(&self, taken: &Move) -> Option<String> {
+        let (flags, knobs) = (Flags::parse(&taken.args), &self.knobs);
+        let (name, _) = flags.iter().next().filter(|_| flags.iter().count() == 1 && !taken.is_in(&self.flags))?;
+        let default = match name {
+            flag::CONTEXT => knobs.knows_context.then(|| knobs.context.to_string()),
+            flag::SHARE => knobs.knows_share.then(|| knobs.share.to_string()),
+            flag::SEQS => self.facts.knows_batch_defaults().then(|| knobs.seqs.to_string()),
+            flag::BATCH => self.facts.knows_batch_defaults().then(|| knobs.batch.to_string()),
+            _ => None,
+        };
+        self.flags.text(name).filter(|value| value.len() <= 16).map(str::to_owned).or(default)
     }
 }
 
-#[derive(Clone, Debug)]
-pub struct Ladder {
-    pub rungs: Vec<Rung>,
-    pub min_context: u64,
-    pub min_concurrency: f64,
-    pub keep: BTreeSet<String>,
-    pub max_launches: u32,
+pub fn unless(is_barred: bool, why: &'static str) -> Result<(), &'static str> {
+    if is_barred { Err(why) } else { Ok(()) }
 }
 
-impl Ladder {
-    pub fn position(&self, step: &Step) -> Option<usize> {
-        self.rungs.iter().position(|rung| rung.is(step))
+/// How large the cache may be under the other steps of a plan.
+pub struct Room<'a> {
+    /// The plan so far.
+    pub flags: &'a Flags,
+    pub prediction: &'a Prediction,
+    /// The most that leaves every later stage enough.
+    pub most_gib: f64,
+    /// The most that the budget allows; infinite without one.
+    pub budget_gib: f64,
+    /// The least that is sure to hold what it must.
+    pub wanted_gib: f64,
+    /// Whether a stage that this step treats lacks memory which the cache or the share has.
+    pub is_short: bool,
+}
+
+/// A move that cures a failure by itself, and then stays.
+pub struct Cure {
+    pub setting: Move,
+    pub why: String,
+}
+
+/// Two launches in a row, the second of which was the first with this step.
+pub struct Comparison<'a> {
+    pub before: &'a Diagnosis,
+    pub after: &'a Diagnosis,
+    /// Whether no other step changed, apart from the context.
+    pub is_alone: bool,
+}
+
+impl Comparison<'_> {
+    pub fn both(&self, figure: Figure) -> Option<(f64, f64)> {
+        self.before.figure(figure).zip(self.after.figure(figure))
     }
 
-    /// Everything about the ladder that a climb's result depends on.
-    pub fn fingerprint(&self) -> serde_json::Value {
-        let rung = |rung: &Rung| (rung.step.name, rung.limits.0.clone().into_iter().collect::<BTreeMap<_, _>>());
-        let rungs: Vec<_> = self.rungs.iter().map(rung).collect();
-        serde_json::json!([rungs, self.min_context, self.min_concurrency, self.keep])
+    pub fn is_same(&self, figure: Figure) -> bool {
+        self.both(figure).is_some_and(|(before, after)| (before - after).abs() < 0.004)
+    }
+
+    /// Whether the second launch failed just as the first did, figure for figure.
+    pub fn is_unchanged(&self) -> bool {
+        let same_cache = self.is_same(Figure::KvAvailableGib)
+            && self.after.figure(Figure::KvAvailableGib) != Some(0.0)
+            && self.after.figure(Figure::MambaBlocks).is_none()
+            && [Figure::EstimatedMaxLen, Figure::KvNeededGib]
+                .iter()
+                .all(|f| self.before.figure(*f) == self.after.figure(*f));
+        let same_oom =
+            [Figure::TriedGib, Figure::FreeGib, Figure::ReservedUnallocatedGib].iter().all(|f| self.is_same(*f));
+        self.before.cause == self.after.cause
+            && if self.after.cause == Cause::KvCapacity { same_cache } else { same_oom }
+    }
+}
+
+/// How long, and how often, the same flags get another chance while memory is being released.
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    pub timeout: Duration,
+    pub retries: u64,
+}
+
+/// A type that implements this holds the step's limits, as the ladder file gives them.
+pub trait Step: fmt::Debug + Send + Sync {
+    fn about(&self) -> About;
+
+    /// Every setting that it could make. A step that sizes the cache lists only its furthest.
+    fn moves(&self, _: &Scope) -> Moves {
+        Err("it cures a failure that has not occurred")
+    }
+
+    /// The setting of a step that sizes the cache.
+    fn sized(&self, _: &Scope, _: &Room) -> Option<Move> {
+        None
+    }
+
+    /// A move that leaves the value to vLLM, for when we would have to estimate it.
+    fn delegated(&self, _: &Scope) -> Option<Move> {
+        None
+    }
+
+    /// For a failure that the ledger has no item for. Before the first launch the log is empty.
+    fn cure(&self, _: &Scope, _: &Diagnosis) -> Option<Cure> {
+        None
+    }
+
+    /// The GiB that its cure would have given this failure.
+    fn frees(&self, _: &Diagnosis) -> f64 {
+        0.0
+    }
+
+    /// How far these knobs have gone along the step; `None` if it is only on or off.
+    fn depth(&self, _: &Knobs) -> Option<f64> {
+        None
+    }
+
+    /// Whether another machine's command, with these variables, has taken the step.
+    fn is_taken_in(&self, _: &Flags, _: &BTreeMap<String, String>) -> bool {
+        true
+    }
+
+    /// Why the step is to be undone, if it did no good.
+    fn is_useless(&self, launches: &Comparison) -> Option<&'static str> {
+        launches.is_unchanged().then_some("it changed nothing")
+    }
+
+    /// What going from one set of knobs to the other gives back of this step, if that is worth a launch.
+    fn regained(&self, _now: &Knobs, _next: &Knobs) -> Option<String> {
+        None
+    }
+
+    /// What it gives up, in figures.
+    fn price(&self, _: &Scope, _: &Knobs) -> Option<String> {
+        None
+    }
+
+    fn patience(&self) -> Option<Patience> {
+        None
+    }
+
+    /// The name and the price that the ladder file gives it.
+    fn custom_words(&self) -> (Option<&str>, Option<&str>) {
+        (None, None)
+    }
+
+    /// Refuses limits that make no sense together.
+    fn check(&self) -> Result<(), String> {
+        Ok(())
     }
 }
 
@@ -168,9 +270,4 @@ impl Ladder {
 pub fn halvings(start: u64, least: u64) -> impl Iterator<Item = u64> {
     let powers = (0..32).rev().map(|power| 1_u64 << power).filter(move |value| *value > least);
     powers.chain([least]).filter(move |value| *value < start)
-}
-
-/// The depth of a count that a geometric move cuts to a quarter.
-pub fn quarterings(count: f64) -> f64 {
-    -count.max(1.0).log(4.0)
 }

@@ -1,5 +1,6 @@
 //! What is known before the flags are read: from the host, and from logs, which outrank it.
 
+use super::goal::{self, Budget, Target};
 use crate::model::{Model, Vision};
 use crate::vllm::{Feature, Regime, Release};
 
@@ -24,6 +25,8 @@ pub struct Deployment<'a> {
     pub has_cpu_cache_variable: bool,
     /// The GPUs over which the user spread the weights. Unknown weights are taken to suit that many.
     pub typed_ranks: Option<u64>,
+    pub target: Option<Target>,
+    pub budget: Option<Budget>,
 
     // The rest is what logs have shown.
     pub regime: Option<Regime>,
@@ -31,6 +34,7 @@ pub struct Deployment<'a> {
     pub is_cpu: bool,
     pub is_unchunked: bool,
     pub is_multimodal: bool,
+    pub logged_vision: Option<Vision>,
     pub default_seqs: Option<u64>,
     pub default_batch: Option<u64>,
     pub default_share: Option<f64>,
@@ -58,7 +62,16 @@ impl Deployment<'_> {
 
     /// The model's vision tower, or a typical one where only a log says that there is one.
     pub fn vision(&self) -> Option<Vision> {
-        self.model.and_then(|model| model.vision).or(self.is_multimodal.then_some(Vision::TYPICAL))
+        let own = self.model.and_then(|model| model.vision);
+        let is_sure = |vision: &Vision| vision.is_sure || vision.max_pixels().is_some();
+        own.filter(is_sure).or(self.logged_vision).or(own).or(self.is_multimodal.then_some(Vision::TYPICAL))
+    }
+
+    /// The most that the server may take of a card of this size.
+    pub fn limit_gib(&self, card_gib: f64) -> Option<f64> {
+        let unified = self.card.filter(|card| card.is_unified);
+        let spared = unified.map(|card| card.total_gib - card.others_gib - goal::host_reserve_gib(card.total_gib));
+        self.budget.and_then(|budget| budget.gib(card_gib)).into_iter().chain(spared).reduce(f64::min)
     }
 
     pub fn offload_frees_memory(&self) -> bool {

@@ -17,7 +17,11 @@ impl Ledger {
         let loaded = loaded(knobs, deployment, card.gib.likely);
         let offloaded = offloaded(knobs, deployment).min(loaded.gib);
         let profile = Profile::new(knobs, deployment, loaded.gib.likely / knobs.weight_share());
-        Self {
+        let ledger = Self {
+            checks_free_memory: deployment.has(Feature::FreeMemoryCheck) && knobs.regime != Regime::Extensible,
+            limit_gib: deployment.limit_gib(card.gib.likely),
+            target: Item::NOTHING,
+            serving: Item::NOTHING,
             regime: knobs.regime,
             // An unknown release may give the whole card.
             share: Amount { high: if knobs.knows_share { knobs.share } else { 1.0 }, ..Amount::exact(knobs.share) },
@@ -38,7 +42,8 @@ impl Ledger {
             warmup: profile.warmup(),
             request: request(knobs.context, knobs, deployment),
             states: states(knobs, deployment),
-        }
+        };
+        Self { serving: Item::new(ledger.transient(), Source::Computed), ..ledger }
     }
 }
 

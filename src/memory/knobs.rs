@@ -1,10 +1,10 @@
 //! The settings that decide memory, read from the flags with vLLM's defaults filled in.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::Deployment;
 use crate::model::{self, CacheType, Load, Lora, MediaLimits, Paging, Speculation, Split};
-use crate::text::GIB;
+use crate::text::{GIB, thousands};
 use crate::vllm::{Context, Feature, Flags, Regime, flag, number};
 
 const DEFAULT_CAPTURE_LIMIT: u64 = 512;
@@ -220,13 +220,7 @@ fn media_limits(flags: &Flags, is_v0: bool) -> MediaLimits {
     if flags.is_on(flag::TEXT_ONLY) {
         return MediaLimits::NONE_ALLOWED;
     }
-    // Up to 0.9 the limits may be written `image=2,video=0`.
-    let pair = |pair: &str| {
-        pair.split_once('=').and_then(|(name, count)| Some((name.trim().to_owned(), count.trim().parse().ok()?)))
-    };
-    let pairs = flags.text(flag::MEDIA_LIMIT).filter(|text| !text.trim_start().starts_with('{'));
-    let limits: Map<String, Value> =
-        pairs.map_or_else(|| flags.json(flag::MEDIA_LIMIT), |pairs| pairs.split(',').filter_map(pair).collect());
+    let limits = flags.media_limits();
     let count =
         |name| limits.get(name).and_then(|limit| limit.as_u64().or(limit["count"].as_u64())).or(is_v0.then_some(1));
     let processor = Value::Object(flags.json("mm-processor-kwargs"));
@@ -237,5 +231,23 @@ fn media_limits(flags: &Flags, is_v0: bool) -> MediaLimits {
         has_size_options: limits.values().any(Value::is_object)
             || processor.as_object().is_some_and(|keys| keys.keys().any(|key| key != "max_pixels")),
         max_pixels: processor["max_pixels"].as_u64().or(processor["size"]["longest_edge"].as_u64()),
+    }
+}
+
+impl Knobs {
+    /// A setting of the user's that vLLM is expected to refuse.
+    pub fn refusal(&self, deployment: &Deployment) -> Option<String> {
+        if !(0.0..=1.0).contains(&self.share) {
+            return Some(format!("a share of {} is not between 0 and 1", self.share));
+        }
+        let (model, ranks) = (deployment.model?, self.split.tensor);
+        if !model.heads.is_multiple_of(ranks) {
+            return Some(format!(
+                "a tensor parallel size of {ranks} does not divide the model's {} heads",
+                model.heads
+            ));
+        }
+        let limit = Some(model.length?.limit).filter(|limit| self.context > *limit)?;
+        Some(format!("a context of {} is above the model's {}", thousands(self.context), thousands(limit)))
     }
 }

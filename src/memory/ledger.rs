@@ -7,6 +7,10 @@ use crate::vllm::Regime;
 const MARGIN_FLOOR_GIB: f64 = 1.0;
 const MARGIN_OF_TRANSIENT: f64 = 0.75;
 
+pub fn margin_gib(peak_gib: f64) -> f64 {
+    (peak_gib * MARGIN_OF_TRANSIENT).max(MARGIN_FLOOR_GIB)
+}
+
 /// Where a figure comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -53,6 +57,10 @@ pub struct Ledger {
     pub fixed_cache_gib: Option<f64>,
     /// V1 in 0.8 takes whatever else is on the card out of the share.
     pub charges_others: bool,
+    /// Whether vLLM refuses to start with less free than its share.
+    pub checks_free_memory: bool,
+    /// The most that this server may take of the card: the user's budget, or what unified memory can spare.
+    pub limit_gib: Option<f64>,
 
     pub card: Item,
     pub others: Item,
@@ -81,6 +89,10 @@ pub struct Ledger {
     pub request: Item,
     /// The cache that full graphs need for the Mamba states of all sequences. It overlaps `request`.
     pub states: Item,
+    /// The cache for all the requests of the user's target.
+    pub target: Item,
+    /// What requests take at their peak. It is the start's own peak until an OOM shows otherwise.
+    pub serving: Item,
 }
 
 impl Ledger {
@@ -143,6 +155,6 @@ impl Ledger {
 
     /// The least cache that lets the server start.
     pub fn needed_cache(&self) -> Amount {
-        self.request.gib.max(self.states.gib)
+        self.request.gib.max(self.states.gib).max(self.target.gib)
     }
 }

@@ -80,6 +80,15 @@ impl Vision {
         items: Items::Pixels { image: 12_845_056.0, video: None, per_token: 784.0 },
     };
 
+    /// A typical tower, with the largest item that a log states. An image is taken to be a quarter of such a video.
+    pub fn logged(modality: Modality, tokens: f64) -> Self {
+        let items = match modality {
+            Modality::Image => Items::Fixed { image: tokens, video: None },
+            Modality::Video => Items::Fixed { image: (tokens / 4.0).ceil(), video: Some(tokens) },
+        };
+        Self { items, ..Self::TYPICAL }
+    }
+
     /// `processor` is the model's `preprocessor_config.json`, or null.
     pub(super) fn read(config: &Config, processor: &Value) -> Option<Self> {
         let parts = [&config.whole["vision_config"], &config.whole["visual"]];

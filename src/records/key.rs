@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::config::{self, Settings};
 use crate::host::{self, Host, fingerprint};
-use crate::ladder::Ladder;
+use crate::ladder::{Ladder, Rung, steps};
 use crate::vllm::{Command, Flags, Given, number, secrets};
 
 /// Flags count unless one of their words is here, so that a flag we have never heard of changes the key.
@@ -44,8 +45,25 @@ const IDLE_VARIABLE_WORDS: &[&str] = &[
 pub fn key(command: &Command, host: &Host, ladder: &Ladder) -> String {
     let gpus: Vec<_> = host.presumed(command.flags()).iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
     let release = host.install.version.clone().unwrap_or_else(|| format!("{:?}", host.install.words));
-    let parts = json!([flags(command), variables(gpus.is_empty()), host.revision, release, gpus, ladder.fingerprint()]);
+    let parts = json!([flags(command), variables(gpus.is_empty()), host.revision, release, gpus, terms(ladder)]);
     fingerprint::hash(parts.to_string().as_bytes())
+}
+
+/// Everything about the ladder that a climb's result depends on, written as records of format 1 have always had it.
+fn terms(ladder: &Ladder) -> Value {
+    let entry = |rung: &Rung| {
+        let causes = rung.causes.as_ref().map(|causes| ("causes".to_owned(), json!(causes)));
+        (rung.about.name, rung.limits.clone().into_iter().chain(causes).collect::<BTreeMap<_, _>>())
+    };
+    let built_in: Vec<_> = Settings::new(config::Given::default()).ladder.listed().map(entry).collect();
+    let is_later_default = |entry: &(&str, _)| steps::LATER_NAMES.contains(&entry.0) && built_in.contains(entry);
+    let rungs: Vec<_> = ladder.listed().map(entry).filter(|entry| !is_later_default(entry)).collect();
+    let demands = &ladder.demands;
+    let mut terms = vec![json!(rungs), json!(demands.min_context), json!(demands.min_concurrency), json!(demands.keep)];
+    terms.extend(
+        demands.target.map(|target| json!(target)).into_iter().chain(demands.budget.map(|budget| json!(budget))),
+    );
+    terms.into()
 }
 
 fn flags(command: &Command) -> BTreeMap<String, Given> {

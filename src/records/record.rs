@@ -185,10 +185,10 @@ impl FlagSet {
                 cap_context::round_down((fitted as f64 * FITTED_MARGIN) as u64).max(min_context.min(fitted));
             let args = vec![format!("--{}", flag::CONTEXT), if is_whole { fitted } else { with_margin }.to_string()];
             command = command.with(&args);
-            changes.retain(|change| !(is_whole && change.step == cap_context::STEP.name));
+            changes.retain(|change| !(is_whole && change.args.iter().any(|word| word == "auto")));
             changes
                 .iter_mut()
-                .filter(|change| change.step == cap_context::STEP.name)
+                .filter(|change| change.args.iter().any(|word| word == "auto"))
                 .for_each(|change| change.args.clone_from(&args));
         }
         let default_share =

@@ -5,6 +5,7 @@ mod console;
 mod event;
 pub mod export;
 mod files;
+pub mod ledger;
 mod metrics;
 mod sentences;
 mod sink;
@@ -12,7 +13,7 @@ mod systemd;
 
 pub use event::{Event, Tried};
 pub use files::write_termination_log;
-pub use sentences::{describe_change, printable};
+pub use sentences::{describe_change, explain_change, printable};
 pub use sink::{Sink, Sinks};
 
 use crate::config::Settings;

@@ -19,7 +19,7 @@ pub fn of(event: &Event) -> Vec<String> {
         Event::Replay { source, changes } => {
             [format!("replaying {source}:")].into_iter().chain(prices(changes)).collect()
         }
-        Event::Change(change) => vec![describe_change(change)],
+        Event::Change(change) => explain_change(change),
         Event::Launch { launch, args, env, .. } => {
             let words: Vec<_> = args.iter().map(|word| shell::quote(word)).collect();
             let variables = env.iter().map(|(name, value)| format!("  with {name}={}", shell::quote(value)));
@@ -65,7 +65,13 @@ pub fn of(event: &Event) -> Vec<String> {
 pub fn describe_change(change: &Change) -> String {
     let was = change.was.as_ref().map(|value| format!(" (was {value})")).unwrap_or_default();
     let why = if change.cause == Cause::None { String::new() } else { format!(" for {}", change.cause) };
-    format!("{}{why}: {}{was}; gives up {}", change.step, change.setting(), change.gives_up)
+    let price = change.price.as_ref().map(|price| format!(": {price}")).unwrap_or_default();
+    format!("{}{why}: {}{was}; gives up {}{price}", change.step, change.setting(), change.gives_up)
+}
+
+/// The change, and under it the figures that called for it.
+pub fn explain_change(change: &Change) -> Vec<String> {
+    vec![describe_change(change), format!("  because {}", change.why)]
 }
 
 fn prices(changes: &[Change]) -> impl Iterator<Item = String> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::config::Settings;
-use crate::detect::Cause;
+use crate::detect::{Cause, Diagnosis};
 use crate::host::Host;
 use crate::host::install::Install;
 use crate::ladder::{Change, Climb};
@@ -46,7 +46,7 @@ impl Boot {
                     .unwrap_or_else(|| format!("other processes hold {:.1} GiB of the GPU", climb.facts.others_gib())),
             );
             if let Some(limit) = climb.patience(Cause::GpuBusy).filter(|_| will_launch) {
-                host.await_memory(flags, climb.facts.total_gib(), RELEASE_QUIET, limit).await;
+                host.await_memory(flags, climb.facts.total_gib().unwrap_or_default(), RELEASE_QUIET, limit).await;
                 host.update(flags, &mut climb.facts);
             }
         }
@@ -80,26 +80,27 @@ impl Boot {
         }
     }
 
-    /// What the climb so far rests on.
-    pub fn basis(&self) -> Basis {
+    /// What the climb so far rests on, with the log of a launch that it has not yet taken in.
+    pub fn basis(&self, last: Option<&Diagnosis>) -> Basis {
+        let last_neighbour = last.and_then(Diagnosis::neighbour_gib);
         let Present { free_gib, total_gib, files } = self.present();
-        let beside_neighbour = total_gib - self.climb.neighbour_gib();
+        let beside_neighbour = total_gib - self.climb.neighbour_gib().max(last_neighbour.unwrap_or(0.0));
         Basis {
             free_gib: free_gib.map(|free| text::round(free.min(beside_neighbour), 2)),
-            is_owed_to_neighbour: self.climb.is_owed_to_neighbour(),
+            is_owed_to_neighbour: self.climb.is_owed_to_neighbour() || last_neighbour.is_some(),
             files,
             lapsed: None,
         }
     }
 
     /// Stores the launches so far, so that a boot that follows an interruption goes on from them.
-    pub fn save_climb(&mut self, settings: &Settings) {
-        let launches = self.climb.past_launches();
+    pub fn save_climb(&mut self, settings: &Settings, last: Option<&Diagnosis>) {
+        let launches = self.climb.past_launches(last);
         if launches.is_empty() {
             return self.remembered.drop_climb();
         }
         let key = records::key(self.climb.typed(), &self.host, &settings.ladder);
-        let climb = SavedClimb { model: self.climb.typed().model_name(), basis: self.basis(), launches };
+        let climb = SavedClimb { model: self.climb.typed().model_name(), basis: self.basis(last), launches };
         self.remembered.save_climb(key, climb);
     }
 

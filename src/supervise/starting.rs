@@ -22,8 +22,8 @@ pub enum Start {
     /// With the client that got its answer, unless only the log says so.
     Ready(Option<Client>),
     Failed,
-    /// vLLM fitted a context that the user does not accept.
-    BelowFloor(Box<Diagnosis>),
+    /// It would start with less context or cache than the user accepts.
+    Missed(Box<Diagnosis>),
     /// The measured cache shows a better launch.
     Refit(Box<Climb>),
     Stalled(String),
@@ -124,8 +124,8 @@ impl Watch<'_> {
             (self.phase, self.last_told) = (log.phase, Instant::now());
             around.reporter.tell(Event::Phase { launch: launch.number, phase: log.phase });
         }
-        if let Some(failure) = self.climb.hold_to_floor(&log) {
-            return Some(Start::BelowFloor(Box::new(failure)));
+        if let Some(failure) = self.climb.miss(&log) {
+            return Some(Start::Missed(Box::new(failure)));
         }
         if let Some(better) = self.refit(launch, &log).await {
             return Some(Start::Refit(Box::new(better)));

@@ -118,6 +118,15 @@ impl Flags {
         self.text(flag).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
 
+    /// Up to 0.9 they may be written `image=2,video=0`.
+    pub fn media_limits(&self) -> Map<String, Value> {
+        let pair = |pair: &str| {
+            pair.split_once('=').and_then(|(name, count)| Some((name.trim().to_owned(), count.trim().parse().ok()?)))
+        };
+        let pairs = self.text(flag::MEDIA_LIMIT).filter(|text| !text.trim_start().starts_with('{'));
+        pairs.map_or_else(|| self.json(flag::MEDIA_LIMIT), |pairs| pairs.split(',').filter_map(pair).collect())
+    }
+
     pub fn model(&self) -> Option<&str> {
         self.text(flag::MODEL)
     }
@@ -127,10 +136,6 @@ impl Flags {
             Some(text) if text == "-1" || text.eq_ignore_ascii_case("auto") => Context::Auto,
             _ => self.count(flag::CONTEXT).map_or(Context::Unset, Context::Tokens),
         }
-    }
-
-    pub fn has_compressed_cache(&self) -> bool {
-        self.text(flag::CACHE_DTYPE).is_some_and(|dtype| !["auto", "float16", "bfloat16"].contains(&dtype))
     }
 
     /// How many GPUs the command occupies.

@@ -36,6 +36,10 @@ pub enum Feature {
     GraphSizesFlag,
     /// Layers with a sliding window keep only their window, beside layers that keep everything.
     HybridCache,
+    /// `--kv-cache-memory-bytes`.
+    CacheBytesFlag,
+    /// `--decode-context-parallel-size`.
+    DecodeContextParallel,
     /// An fp8 cache stays on the V1 engine on every card. Before, only Hopper did.
     Fp8CacheOnV1,
     /// A media tower is not loaded when all its modalities have a limit of 0.
@@ -46,6 +50,16 @@ pub enum Feature {
     CompileCopiesEmbeddings,
     /// The experts' workspace stays allocated between passes.
     LastingExpertWorkspace,
+    /// `--mamba-ssm-cache-dtype float16`.
+    Float16States,
+    /// `--cpu-offload-params`, and an offload that works without pinned memory.
+    SelectiveOffload,
+    /// `--kv-cache-dtype int8_per_token_head`.
+    PerTokenHeadCache,
+    /// `--mamba-ssm-cache-dtype bfloat16`.
+    Bfloat16States,
+    /// `VLLM_WSL2_ENABLE_PIN_MEMORY`.
+    PinningUnderWsl,
     /// Quantizing on load no longer needs room for all the 16-bit weights first.
     QuantizesByLayer,
     /// Weights that are quantized on load are not offloaded.
@@ -95,15 +109,24 @@ impl Feature {
             Self::V1Engine | Self::JsonMediaLimits => (8, 0),
             Self::FreeMemoryCheck | Self::LargeCardDefaults | Self::GraphSizesFlag => (9, 0),
             Self::HybridCache => (9, 1),
+            Self::CacheBytesFlag | Self::DecodeContextParallel => (10, 2),
+            Self::Float16States => (14, 0),
+            Self::Bfloat16States => (23, 0),
             Self::Fp8CacheOnV1 | Self::SkipsUnusedTowers => (11, 0),
             Self::MaxCaptureFlag => (11, 1),
             Self::CompileCopiesEmbeddings => (12, 0),
             Self::LastingExpertWorkspace => (13, 0),
             Self::QuantizesByLayer => (15, 0),
-            Self::OffloadSkipsQuantized | Self::TextOnlyFlag | Self::SortlessSampler => (17, 0),
+            Self::OffloadSkipsQuantized | Self::TextOnlyFlag | Self::SortlessSampler | Self::SelectiveOffload => {
+                (17, 0)
+            }
             Self::ExpandableWithSleep => (18, 0),
-            Self::GraphEstimate | Self::SoundAutoLength | Self::CpuShare | Self::Fp8WeightsOnTuring => (20, 0),
-            Self::AsyncBatchInFlight => (27, 0),
+            Self::GraphEstimate
+            | Self::SoundAutoLength
+            | Self::CpuShare
+            | Self::Fp8WeightsOnTuring
+            | Self::PerTokenHeadCache => (20, 0),
+            Self::AsyncBatchInFlight | Self::PinningUnderWsl => (27, 0),
             Self::V2Runner => (28, 0),
             Self::HugeCardDefaults | Self::UnscaledYarn | Self::HostTables | Self::HybridPrefixCaching => (30, 0),
             Self::Fp8PerTensorName | Self::PreloadInBudget => (32, 0),
@@ -137,10 +160,6 @@ impl Release {
         (release >= Self(0, 2, 0)).then_some(release)
     }
 
-    pub fn since(self, minor: u32) -> bool {
-        self >= Self(0, minor, 0)
-    }
-
     /// The regime to expect on a GPU until a log shows the real one.
     pub fn regime(self, flags: &Flags) -> Regime {
         let extensible_is_off = flags.has(flag::CACHE_BYTES)
@@ -160,14 +179,5 @@ impl Release {
             _ if self.has(Feature::GraphEstimate) => 0.92,
             _ => 0.9,
         }
-    }
-
-    /// Whether start-up is refused when less is free than the share asks for.
-    pub fn checks_free_memory(self, regime: Regime) -> bool {
-        self.has(Feature::FreeMemoryCheck) && regime != Regime::Extensible
-    }
-
-    pub fn has_sound_auto_length(self) -> bool {
-        self.has(Feature::SoundAutoLength)
     }
 }

@@ -1,21 +1,13 @@
-use crate::detect::Cause::{Activations, KvCapacity, UnknownOom};
-use crate::ladder::step::{Effect, Move, Scope, Step, quarterings};
-use crate::vllm::{Context, flag};
+use super::prelude::*;
+use crate::ladder::WORTHWHILE_GAIN;
+use crate::memory::Budget;
+use crate::text::thousands;
+use crate::vllm::{Context, Flags};
 
-pub static STEP: Step = Step {
-    name: "cap_context",
-    gives_up: "long prompts",
-    // It helps the profiling run only where that follows the context, which the memory model knows.
-    causes: &[KvCapacity, Activations, UnknownOom],
-    flags: &[flag::CONTEXT],
-    effect: Effect::Exact,
-    moves,
-    depth: Some(|setup, _| {
-        if setup.knows_context { quarterings(setup.context as f64) } else { quarterings(setup.context as f64) - 1.0 }
-    }),
-    is_risky: false,
-    ..Step::PLAIN
-};
+/// Shortens the context, which also helps the profiling run where that follows the length.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CapContext {}
 
 /// The round length at or below `tokens`.
 pub fn round_down(tokens: u64) -> u64 {
@@ -27,16 +19,66 @@ pub fn round_down(tokens: u64) -> u64 {
     tokens / grain * grain
 }
 
-fn moves(scope: &Scope) -> Vec<Move> {
-    let floor = scope.min_context;
-    let lengths = match scope.flags.context() {
-        Context::Auto => vec![],
-        // Anything above the floor might also be above the model's own limit.
-        _ if !scope.typed.knows_context => vec![floor],
-        _ => {
-            let shorter = |tokens: &u64| (*tokens > floor).then(|| round_down(tokens - 1).max(floor));
-            std::iter::successors(Some(scope.typed.context.min(1 << 32)), shorter).skip(1).collect()
+/// vLLM refuses a context below either of these.
+fn least_accepted(flags: &Flags) -> u64 {
+    let of_draft = flags.json("speculative-config").get("max_model_len").and_then(serde_json::Value::as_u64);
+    flags.count("long-prefill-token-threshold").max(of_draft).unwrap_or(0)
+}
+
+impl Step for CapContext {
+    fn about(&self) -> About {
+        About {
+            name: "cap_context",
+            gives_up: "long prompts",
+            causes: &[KvCapacity, Activations, UnknownOom],
+            flags: &[flag::CONTEXT],
+            effect: Effect::Shortens,
+            is_risky: false,
+            ..About::PLAIN
         }
-    };
-    lengths.into_iter().map(|tokens| Move::flag(flag::CONTEXT, tokens)).collect()
+    }
+
+    fn moves(&self, scope: &Scope) -> Moves {
+        unless(scope.flags.context() == Context::Auto, "vLLM already fits the context")?;
+        let floor = scope.demands.context_floor().max(least_accepted(&scope.flags));
+        // Anything above the floor might also be above the model's own limit.
+        if !scope.knobs.knows_context {
+            return Ok(vec![Move::flag(flag::CONTEXT, floor)]);
+        }
+        unless(scope.knobs.context <= floor, "the context is at its floor")?;
+        let shorter = |tokens: &u64| (*tokens > floor).then(|| round_down(tokens - 1).max(floor));
+        let lengths = std::iter::successors(Some(scope.knobs.context.min(1 << 32)), shorter).skip(1);
+        Ok(lengths.map(|tokens| Move::flag(flag::CONTEXT, tokens)).collect())
+    }
+
+    /// `auto` fills the cache with one request, and could exceed a length that the user gave.
+    fn delegated(&self, scope: &Scope) -> Option<Move> {
+        let (facts, demands) = (scope.facts, scope.demands);
+        let is_sound =
+            facts.release.is_some_and(|release| release.has(Feature::SoundAutoLength)) && !facts.seen.refuses_auto;
+        let is_free = scope.flags.context() == Context::Unset && least_accepted(&scope.flags) == 0;
+        let wants_longest = demands.min_concurrency <= 1.0 && demands.budget != Some(Budget::Needed);
+        (is_sound && is_free && wants_longest).then(|| Move::flag(flag::CONTEXT, "auto"))
+    }
+
+    fn depth(&self, knobs: &Knobs) -> Option<f64> {
+        Some(if knobs.knows_context { -(knobs.context as f64) } else { f64::MIN })
+    }
+
+    fn is_useless(&self, _: &Comparison) -> Option<&'static str> {
+        None
+    }
+
+    fn regained(&self, now: &Knobs, next: &Knobs) -> Option<String> {
+        let (longer, context) = (thousands(next.context), thousands(now.context));
+        (next.knows_context && next.context as f64 >= WORTHWHILE_GAIN * now.context as f64)
+            .then(|| format!("the cache has room for a context of {longer} tokens, not just {context}"))
+    }
+
+    fn price(&self, scope: &Scope, knobs: &Knobs) -> Option<String> {
+        let (left, whole) = (knobs.context, scope.knobs.context);
+        (knobs.knows_context && scope.knobs.knows_context).then(|| {
+            format!("{} of {} tokens are left ({}%)", thousands(left), thousands(whole), 100 * left / whole.max(1))
+        })
+    }
 }

@@ -1,41 +1,61 @@
-use crate::config::Values;
-use crate::config::shape::{Field, Kind, Shape};
-use crate::ladder::step::{Effect, Move, Scope, Step};
+use super::prelude::*;
+use super::{LATER_NAMES, NAMES};
+use crate::scalar::{self, Text, Variables, Word};
 
-pub static STEP: Step = Step {
-    name: "custom",
-    gives_up: "what your ladder file intends",
-    limits: &[
-        Field::scalar("name", Kind::Text, "What to call this step").required(),
-        Field::new("args", Shape::List(&Shape::Scalar(Kind::Word)), "vLLM arguments, one word an item"),
-        Field::new("env", Shape::Variables, "Environment variables"),
-        super::CAUSES.required(),
-        Field::scalar("gives_up", Kind::Text, "Its price, for the summary"),
-    ],
-    effect: Effect::Unknown,
-    moves,
-    check,
-    ..Step::PLAIN
-};
-
-fn moves(scope: &Scope) -> Vec<Move> {
-    let taken = Move { args: scope.limits.list("args").unwrap_or_default(), env: scope.limits.variables("env") };
-    if taken.is_in(scope.flags) { vec![] } else { vec![taken] }
+/// Any flags and variables, for the causes that you name.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Custom {
+    /// What to call this step
+    name: Text,
+    /// vLLM arguments, one word an item
+    #[serde(default, deserialize_with = "scalar::given", skip_serializing_if = "Option::is_none")]
+    args: Option<Vec<Word>>,
+    /// Environment variables
+    #[serde(default, deserialize_with = "scalar::given", skip_serializing_if = "Option::is_none")]
+    env: Option<Variables>,
+    /// Its price, for the summary
+    #[serde(default, deserialize_with = "scalar::given", skip_serializing_if = "Option::is_none")]
+    gives_up: Option<Text>,
 }
 
-fn check(limits: &Values) -> Result<(), String> {
-    let args = limits.list("args").unwrap_or_default();
-    let has_value_inside =
-        |word: &&String| word.starts_with('-') && word.split('=').next().is_some_and(|name| name.contains(' '));
-    match (args.first(), args.iter().find(has_value_inside)) {
-        (None, _) if limits.variables("env").is_empty() => {
-            Err("this step changes nothing; give it `args` or `env`".into())
+impl Custom {
+    fn setting(&self) -> Move {
+        Move {
+            args: self.args.iter().flatten().map(|word| word.0.clone()).collect(),
+            env: self.env.iter().flat_map(|env| &env.0).map(|(name, value)| (name.clone(), value.0.clone())).collect(),
         }
-        (Some(first), _) if !first.starts_with('-') => Err(format!("`args` must begin with a flag, not `{first}`")),
-        (_, Some(word)) => Err(format!("`{word}` is two words; make the value its own item")),
-        _ if limits.text("name").and_then(super::named).is_some() => {
-            Err("a built-in step has this name; choose another".into())
+    }
+}
+
+impl Step for Custom {
+    fn about(&self) -> About {
+        About { name: "custom", gives_up: "what your ladder file intends", effect: Effect::Unknown, ..About::PLAIN }
+    }
+
+    fn moves(&self, scope: &Scope) -> Moves {
+        let setting = self.setting();
+        let has_env = setting.env.iter().all(|(name, value)| scope.env.get(name) == Some(value));
+        unless(has_env && scope.flags.with(&setting.args) == scope.flags, "the command has it already")?;
+        Ok(vec![setting])
+    }
+
+    fn custom_words(&self) -> (Option<&str>, Option<&str>) {
+        (Some(&self.name.0), self.gives_up.as_ref().map(|words| words.0.as_str()))
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let (Move { args, env }, name) = (self.setting(), self.name.0.as_str());
+        let has_value_inside =
+            |word: &&String| word.starts_with('-') && word.split('=').next().is_some_and(|name| name.contains(' '));
+        match (args.first(), args.iter().find(has_value_inside)) {
+            (None, _) if env.is_empty() => Err("this step changes nothing; give it `args` or `env`".into()),
+            (Some(first), _) if !first.starts_with('-') => Err(format!("`args` must begin with a flag, not `{first}`")),
+            (_, Some(word)) => Err(format!("`{word}` is two words; make the value its own item")),
+            _ if NAMES.contains(&name) && !LATER_NAMES.contains(&name) => {
+                Err("a built-in step has this name; choose another".into())
+            }
+            _ => Ok(()),
         }
-        _ => Ok(()),
     }
 }

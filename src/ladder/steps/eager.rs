@@ -1,14 +1,31 @@
-use crate::detect::Cause::{GraphCapture, KvCapacity, UnknownOom, Warmup};
-use crate::ladder::step::{Move, Step};
-use crate::vllm::flag;
+use super::prelude::*;
 
-pub static STEP: Step = Step {
-    name: "eager",
-    gives_up: "decode speed",
-    causes: &[GraphCapture, Warmup, KvCapacity, UnknownOom],
-    flags: &[flag::EAGER],
-    moves: |scope| if scope.typed.is_eager { vec![] } else { vec![Move::switch(flag::EAGER)] },
-    helps: |_, facts| !facts.is_cpu(),
-    is_risky: false,
-    ..Step::PLAIN
-};
+/// Runs without compiled code and CUDA graphs.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Eager {}
+
+impl Step for Eager {
+    fn about(&self) -> About {
+        About {
+            name: "eager",
+            gives_up: "decode speed",
+            causes: &[GraphCapture, Warmup, KvCapacity, UnknownOom],
+            flags: &[flag::EAGER],
+            is_risky: false,
+            ..About::PLAIN
+        }
+    }
+
+    fn moves(&self, scope: &Scope) -> Moves {
+        unless(scope.knobs.is_eager || scope.deployment.is_cpu, "no graphs are captured")?;
+        let is_adaptive =
+            scope.flags.json("speculative-config").get("enable_adaptive_verification") == Some(&true.into());
+        unless(is_adaptive, "adaptive verification needs graphs")?;
+        Ok(vec![Move::switch(flag::EAGER)])
+    }
+
+    fn regained(&self, now: &Knobs, next: &Knobs) -> Option<String> {
+        (now.is_eager && !next.is_eager).then(|| "the card has room for CUDA graphs".into())
+    }
+}

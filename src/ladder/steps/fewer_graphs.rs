@@ -1,61 +1,70 @@
+use std::collections::BTreeMap;
+
 use serde_json::{Map, Value};
 
-use crate::config::shape::{Field, Kind};
-use crate::detect::Cause::{GraphCapture, KvCapacity, UnknownOom, Warmup};
-
-use crate::ladder::step::{Move, Scope, Step, halvings, quarterings};
-use crate::vllm::{Flags, flag, number};
-
-pub static STEP: Step = Step {
-    name: "fewer_graphs",
-    gives_up: "speed at large batches",
-    causes: &[GraphCapture, KvCapacity, Warmup, UnknownOom],
-    flags: &[flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES, flag::COMPILATION],
-    limits: &[Field::scalar("min", Kind::Count(1, 65_536), "The smallest limit on the captured batch").or("8")],
-    moves,
-    depth: Some(|setup, _| quarterings(setup.capture_limit as f64)),
-    excludes: &["eager"],
-    ..Step::PLAIN
-};
+use super::prelude::*;
+use crate::scalar::Count;
+use crate::vllm::{Flags, number};
 
 /// The keys of the compilation config that bound the capture. vLLM refuses a mix of the old and the new.
 const OLD_KEYS: [&str; 2] = ["cudagraph_capture_sizes", "max_cudagraph_capture_size"];
 const NEW_LIMITS: [&str; 2] = ["max_prefill_cudagraph_capture_tokens", "max_decode_cudagraph_capture_requests"];
 
+/// Captures CUDA graphs only for smaller batches.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct FewerGraphs {
+    /// The smallest limit on the captured batch
+    min: Count<1, 65_536>,
+}
+
+impl Default for FewerGraphs {
+    fn default() -> Self {
+        Self { min: Count(8) }
+    }
+}
+
+impl Step for FewerGraphs {
+    fn about(&self) -> About {
+        About {
+            name: "fewer_graphs",
+            gives_up: "speed at large batches",
+            causes: &[GraphCapture, KvCapacity, Warmup, UnknownOom],
+            flags: &[flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES, flag::COMPILATION],
+            excludes: &["eager"],
+            ..About::PLAIN
+        }
+    }
+
+    fn moves(&self, scope: &Scope) -> Moves {
+        unless(scope.knobs.is_v0, "the V0 engine captures up to the number of sequences")?;
+        unless(scope.knobs.capture_limit == 0, "no graphs are captured")?;
+        // A captured decode step must hold one sequence with its drafted tokens.
+        let least = self.min.0.max(scope.knobs.draft_tokens + 1);
+        Ok(halvings(scope.knobs.capture_limit, least).map(|limit| capped(scope, limit)).collect())
+    }
+
+    fn depth(&self, knobs: &Knobs) -> Option<f64> {
+        Some(-(knobs.capture_limit as f64))
+    }
+
+    fn is_taken_in(&self, flags: &Flags, _: &BTreeMap<String, String>) -> bool {
+        let has_flag =
+            [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES].iter().any(|name| flags.has(name));
+        has_flag || flags.json(flag::COMPILATION).keys().any(|key| is_size_key(key))
+    }
+
+    fn price(&self, _: &Scope, knobs: &Knobs) -> Option<String> {
+        Some(format!("batches of more than {} run without graphs", knobs.capture_limit))
+    }
+}
+
 fn is_size_key(key: &str) -> bool {
     OLD_KEYS.contains(&key) || key.contains("_cudagraph_capture_")
 }
 
-/// The largest captured batch that the flags set.
-pub fn limit(flags: &Flags) -> Option<u64> {
-    let words = [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES]
-        .into_iter()
-        .flat_map(|name| flags.values(name));
-    let config = flags.json(flag::COMPILATION);
-    let configured = config.iter().filter(|(key, _)| is_size_key(key)).flat_map(|(_, value)| sizes(value));
-    words.filter_map(|word| number::integer(word)).chain(configured).max()
-}
-
-pub fn are_off(flags: &Flags) -> bool {
-    let mode = flags.json(flag::COMPILATION).get("cudagraph_mode").cloned().unwrap_or_default();
-    mode == 0
-        || mode.as_str().is_some_and(|mode| mode.eq_ignore_ascii_case("none"))
-        || flags.text("optimization-level") == Some("0")
-}
-
 fn sizes(value: &Value) -> Vec<u64> {
-    value
-        .as_array()
-        .map_or_else(|| value.as_u64().into_iter().collect(), |items| items.iter().filter_map(Value::as_u64).collect())
-}
-
-fn moves(scope: &Scope) -> Vec<Move> {
-    // V0 captures up to the sequence count, and has no other limit.
-    if scope.typed.is_v0 {
-        return vec![];
-    }
-    let least = scope.limits.count("min").unwrap_or(1);
-    halvings(scope.typed.capture_limit, least).map(|limit| capped(scope, limit)).collect()
+    value.as_array().into_iter().flatten().filter_map(Value::as_u64).collect()
 }
 
 /// Lowers the limit in whichever forms the user has used, else in this release's own.
@@ -88,16 +97,13 @@ fn capped(scope: &Scope, limit: u64) -> Move {
             }
         }
     } else if !is_configured && taken.args.is_empty() {
-        match scope.facts.release {
-            Some(release) if !release.since(9) => {
-                let powers = (0..16).map(|power| 1 << power).collect();
-                is_configured = config.insert(OLD_KEYS[0].into(), up_to(powers).into()).is_none();
-            }
-            Some(release) if release < crate::vllm::Release(0, 11, 1) => {
-                return Move::flag(flag::OLD_CAPTURE_SIZES, limit);
-            }
-            _ => return Move::flag(flag::MAX_CAPTURE, limit),
+        if scope.deployment.has(Feature::MaxCaptureFlag) {
+            return Move::flag(flag::MAX_CAPTURE, limit);
+        } else if scope.deployment.has(Feature::GraphSizesFlag) {
+            return Move::flag(flag::OLD_CAPTURE_SIZES, limit);
         }
+        config.insert(OLD_KEYS[0].into(), up_to((0..16).map(|power| 1 << power).collect()).into());
+        is_configured = true;
     }
     if is_configured { taken.and(Move::flag(flag::COMPILATION, Value::Object(config))) } else { taken }
 }

@@ -1,37 +1,82 @@
-use crate::config::shape::{Field, Kind};
-use crate::detect::Cause;
-use crate::ladder::step::{Effect, Move, Scope, Step};
-use crate::vllm::flag;
+use std::collections::BTreeMap;
 
-pub static STEP: Step = Step {
-    name: "fp8_cache",
-    gives_up: "a little accuracy",
-    causes: &[Cause::KvCapacity, Cause::UnknownOom],
-    flags: &[flag::CACHE_DTYPE],
-    limits: &[Field::scalar("dtype", Kind::Text, "The 8-bit cache type").or("fp8")],
-    effect: Effect::Exact,
-    moves,
-    check: |limits| match limits.text("dtype") {
-        Some(dtype) if !dtype.starts_with("fp8") => {
-            Err(format!("`{dtype}` is not an fp8 type, such as `fp8` or `fp8_e5m2`"))
+use super::prelude::*;
+use crate::detect::{Figure, Sign};
+use crate::scalar::Text;
+use crate::vllm::Flags;
+
+/// Stores the cache in 8 bits.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Fp8Cache {
+    /// The 8-bit cache type
+    dtype: Text,
+}
+
+impl Default for Fp8Cache {
+    fn default() -> Self {
+        Self { dtype: Text("fp8".into()) }
+    }
+}
+
+pub fn check_uncompressed(scope: &Scope) -> Result<(), &'static str> {
+    unless(scope.knobs.cache_type.is_compressed(), "the cache is compressed already")?;
+    unless(scope.flags.has("num-gpu-blocks-override"), "the cache is fixed in blocks")
+}
+
+impl Step for Fp8Cache {
+    fn about(&self) -> About {
+        About {
+            name: "fp8_cache",
+            gives_up: "a little accuracy",
+            causes: &[KvCapacity, UnknownOom],
+            flags: &[flag::CACHE_DTYPE],
+            is_lossy: true,
+            ..About::PLAIN
         }
-        _ => Ok(()),
-    },
-    ..Step::PLAIN
-};
+    }
 
-fn moves(scope: &Scope) -> Vec<Move> {
-    let facts = scope.facts;
-    let model = facts.checkpoint.as_ref().map(|model| &model.architecture);
-    let is_supported = facts.card.as_ref().and_then(|card| card.capability).is_none_or(|capability| match capability {
-        // Elsewhere 0.8 to 0.10 fall back to the V0 engine, which is another server than the user asked for.
-        _ if !facts.since(11) && facts.since(8) => capability.0 == 9,
-        // Latent attention needs the Triton back end, which has fp8 from 8.9.
-        _ if model.is_some_and(|model| model.latent.is_some()) => capability >= (8, 9),
-        _ => capability >= (8, 0),
-    });
-    let is_compressed = scope.typed.is_cache_compressed || model.is_some_and(|model| model.has_fp8_cache);
-    let counts_blocks = scope.flags.has("num-gpu-blocks-override");
-    let dtype = scope.limits.text("dtype").filter(|_| is_supported && !is_compressed && !counts_blocks);
-    dtype.map(|dtype| Move::flag(flag::CACHE_DTYPE, dtype)).into_iter().collect()
+    fn moves(&self, scope: &Scope) -> Moves {
+        check_uncompressed(scope)?;
+        let (deployment, model) = (&scope.deployment, scope.deployment.model);
+        // A checkpoint that has scales turns the fp8 cache on by itself.
+        let is_qwen2 = model.map_or(scope.facts.shows(Sign::Qwen2), |model| model.family.starts_with("qwen2"));
+        unless(is_qwen2, "Qwen2 and 2.5 answer nonsense with an fp8 cache that has no scales")?;
+        let is_supported = scope.capability().is_none_or(|capability| match capability {
+            // Elsewhere these releases fall back to the V0 engine, which is another server than the user asked for.
+            _ if deployment.has(Feature::V1Engine) && !deployment.has(Feature::Fp8CacheOnV1) => capability.0 == 9,
+            // Latent attention needs the Triton back end, which has fp8 from 8.9.
+            _ if model.is_some_and(|model| model.has_latent_attention) => capability >= (8, 9),
+            _ => capability >= (8, 0),
+        });
+        unless(!is_supported, "this release has no fp8 cache on this card")?;
+        Ok(vec![Move::flag(flag::CACHE_DTYPE, &self.dtype.0)])
+    }
+
+    fn is_taken_in(&self, flags: &Flags, _: &BTreeMap<String, String>) -> bool {
+        flags.text(flag::CACHE_DTYPE).is_some_and(|dtype| dtype.starts_with("fp8"))
+    }
+
+    fn is_useless(&self, launches: &Comparison) -> Option<&'static str> {
+        let needs_as_much = launches.is_same(Figure::MaxSeqLen)
+            && launches.both(Figure::KvNeededGib).is_some_and(|(before, after)| after > 0.95 * before);
+        let is_same_figure = launches.before.shows(Sign::AfterWarmup) == launches.after.shows(Sign::AfterWarmup);
+        let holds_fewer = launches.both(Figure::EstimatedMaxLen).is_some_and(|(before, after)| after < before);
+        match () {
+            () if needs_as_much => Some("it changed nothing"),
+            () if holds_fewer && is_same_figure && launches.is_alone => Some("its backend took more than it saved"),
+            () => None,
+        }
+    }
+
+    fn regained(&self, now: &Knobs, next: &Knobs) -> Option<String> {
+        (now.cache_type != next.cache_type).then(|| "the cache is large enough at full precision".into())
+    }
+
+    fn check(&self) -> Result<(), String> {
+        match self.dtype.0.as_str() {
+            dtype if dtype.starts_with("fp8") => Ok(()),
+            dtype => Err(format!("`{dtype}` is not an fp8 type, such as `fp8` or `fp8_e5m2`")),
+        }
+    }
 }

@@ -1,71 +1,53 @@
-use serde_json::{Map, Value};
+use super::media_limits::{MODALITIES, capped};
+use super::prelude::*;
+use crate::scalar::Count;
 
-use crate::config::shape::{Field, Kind};
-use crate::detect::Cause::{Activations, KvCapacity, UnknownOom};
+/// vLLM's limit where none is given.
+const UNLIMITED: u64 = 999;
 
-use crate::ladder::step::{Move, Scope, Step, quarterings};
-use crate::vllm::{Flags, flag};
-
-pub static STEP: Step = Step {
-    name: "limit_media",
-    gives_up: "many-image prompts",
-    causes: &[Activations, KvCapacity, UnknownOom],
-    flags: &[flag::MEDIA_LIMIT],
-    limits: &[Field::scalar("min", Kind::Count(1, 999), "The fewest items of each kind in a prompt").or("1")],
-    moves,
-    depth: Some(|setup, _| quarterings(setup.media_limit.unwrap_or(16) as f64)),
-    ..Step::PLAIN
-};
-
-const MODALITIES: [&str; 3] = ["image", "video", "audio"];
-
-/// Up to 0.9 the limits may be written `image=2,video=0`.
-fn given(flags: &Flags) -> Map<String, Value> {
-    let pair = |pair: &str| {
-        pair.split_once('=').and_then(|(name, count)| Some((name.trim().to_owned(), count.trim().parse().ok()?)))
-    };
-    let pairs = flags.text(flag::MEDIA_LIMIT).filter(|text| !text.trim_start().starts_with('{'));
-    pairs.map_or_else(|| flags.json(flag::MEDIA_LIMIT), |pairs| pairs.split(',').filter_map(pair).collect())
+/// Allows fewer media items in a prompt. It helps only on V0, or with small items and few sequences.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct LimitMedia {
+    /// The fewest items of each kind in a prompt
+    min: Count<1, 999>,
 }
 
-fn count(limit: &Value) -> Option<u64> {
-    limit.as_u64().or(limit["count"].as_u64())
+impl Default for LimitMedia {
+    fn default() -> Self {
+        Self { min: Count(1) }
+    }
 }
 
-/// The most items of one kind that the flags allow. Images dominate, so without a limit on them there is none.
-pub fn limit(flags: &Flags) -> Option<u64> {
-    if flags.is_on(flag::TEXT_ONLY) {
-        return Some(0);
-    }
-    let limits = given(flags);
-    count(limits.get("image")?)?;
-    let unlimited = MODALITIES.iter().any(|name| !limits.contains_key(*name));
-    limits.values().filter_map(count).max().map(|most| most.max(u64::from(unlimited)))
+fn most_items(knobs: &Knobs) -> u64 {
+    knobs.media.image.unwrap_or(UNLIMITED).max(knobs.media.video.unwrap_or(0))
 }
 
-/// Holds every modality to `most`, keeping the user's lower counts and other options.
-pub fn capped(scope: &Scope, most: u64) -> Move {
-    let mut limits = given(scope.flags);
-    for name in MODALITIES {
-        limits.entry(name).or_insert(most.into());
+impl Step for LimitMedia {
+    fn about(&self) -> About {
+        About {
+            name: "limit_media",
+            gives_up: "many-image prompts",
+            causes: &[Activations, KvCapacity, UnknownOom],
+            flags: &[flag::MEDIA_LIMIT],
+            ..About::PLAIN
+        }
     }
-    for limit in limits.values_mut() {
-        let lowered = count(limit).unwrap_or(most).min(most).into();
-        if limit.is_object() { limit["count"] = lowered } else { *limit = lowered }
-    }
-    if scope.facts.since(8) {
-        return Move::flag(flag::MEDIA_LIMIT, Value::Object(limits));
-    }
-    Move::flag(
-        flag::MEDIA_LIMIT,
-        limits.iter().map(|(name, count)| format!("{name}={count}")).collect::<Vec<_>>().join(","),
-    )
-}
 
-fn moves(scope: &Scope) -> Vec<Move> {
-    let default = if scope.typed.is_v0 { 1 } else { 999 };
-    let start = scope.typed.media_limit.unwrap_or(default);
-    let least = scope.limits.count("min").unwrap_or(1);
-    let counts = [4].into_iter().filter(|count| *count > least).chain([least]);
-    counts.filter(|count| *count < start && scope.facts.is_multimodal()).map(|count| capped(scope, count)).collect()
+    fn moves(&self, scope: &Scope) -> Moves {
+        unless(!scope.facts.is_multimodal(), "the model takes no media")?;
+        let counts = [4].into_iter().filter(|count| *count > self.min.0).chain([self.min.0]);
+        Ok(counts
+            .filter(|count| *count < most_items(&scope.knobs))
+            .map(|count| capped(scope, MODALITIES, count))
+            .collect())
+    }
+
+    fn depth(&self, knobs: &Knobs) -> Option<f64> {
+        Some(-(most_items(knobs) as f64))
+    }
+
+    fn price(&self, _: &Scope, knobs: &Knobs) -> Option<String> {
+        Some(format!("a prompt with more than {} items of one kind is refused", most_items(knobs)))
+    }
 }

@@ -1,48 +1,85 @@
-use crate::config::shape::{Field, Kind};
-use crate::detect::Cause::{GpuBusy, GraphCapture, KvAllocation, RuntimeOom, UnknownOom, Warmup};
-use crate::ladder::need::Need;
-use crate::ladder::step::{Effect, Move, Scope, Step};
-use crate::vllm::flag;
+use super::prelude::*;
+use crate::memory::Stage;
+use crate::scalar::{self, Positive};
+use crate::text::GIB;
 
-pub static STEP: Step = Step {
-    name: "lower_share",
-    gives_up: "some cache",
-    causes: &[GpuBusy, KvAllocation, GraphCapture, Warmup, RuntimeOom, UnknownOom],
-    flags: &[flag::SHARE, flag::CACHE_BYTES],
-    limits: &[
-        Field::scalar("min", Kind::Positive(1.0), "The lowest share").or("0.05"),
-        Field::scalar("max", Kind::Positive(1.0), "A cap on the share that holds from the first launch on"),
-    ],
-    effect: Effect::Trades,
-    moves,
-    depth: Some(|setup, _| {
-        -setup.share * 20.0 - setup.fixed_cache_gib.filter(|gib| *gib > 0.0).map_or(0.0, |gib| gib.log2() * 4.0)
-    }),
-    helps: Need::yields_to_share,
-    is_mandatory: |scope| scope.limits.number("max").is_some_and(|cap| cap < scope.typed.share),
-    check: |limits| match limits.number("min").zip(limits.number("max")) {
-        Some((min, max)) if min > max => Err("`min` is above `max`".into()),
-        _ => Ok(()),
-    },
-    is_risky: false,
-    ..Step::PLAIN
-};
+/// A fixed cache is not cut below this part of the user's size.
+const LEAST_OF_FIXED: u64 = 25;
 
-fn moves(scope: &Scope) -> Vec<Move> {
-    let (lowest, cap) = (scope.limits.number("min").unwrap_or(0.0), scope.limits.number("max").unwrap_or(1.0));
-    let shares = (1..100).rev().map(|percent| f64::from(percent) / 100.0);
-    let shares = shares.filter(|share| (lowest..=cap).contains(share) && *share < scope.typed.share - 1e-9);
-    let Some(bytes) = scope.flags.count(flag::CACHE_BYTES) else {
-        return shares.map(|share| Move::flag(flag::SHARE, share)).collect();
-    };
-    // With a fixed cache the share matters only to the free-memory check; after that the size itself must go down.
-    let free = (scope.facts.total_gib() - scope.facts.others_gib() - 0.8) / scope.facts.total_gib();
-    let is_checked = !scope.facts.is_cpu() && scope.facts.known_total_gib().is_some() && scope.facts.others_gib() > 0.0;
-    let needs_share = is_checked && free < scope.typed.share || cap < scope.typed.share;
-    let share =
-        shares.filter(|_| needs_share && !scope.keep.contains(flag::SHARE)).find(|share| *share <= free || !is_checked);
-    let share = share.map(|share| Move::flag(flag::SHARE, share));
-    let sizes = (2..50).rev().map(|part| (bytes / 50 * part) >> 20 << 20).filter(|size| *size > 0);
-    let smaller = sizes.map(|size| share.clone().unwrap_or_default().and(Move::flag(flag::CACHE_BYTES, size)));
-    share.clone().into_iter().chain(smaller).collect()
+/// Gives the cache less of the card, to make room for a neighbour or for what comes after the cache.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct LowerShare {
+    /// The lowest share
+    min: Positive<1>,
+    /// A cap on the share that holds from the first launch on
+    #[serde(default, deserialize_with = "scalar::given", skip_serializing_if = "Option::is_none")]
+    max: Option<Positive<1>>,
+}
+
+impl Default for LowerShare {
+    fn default() -> Self {
+        Self { min: Positive(0.05), max: None }
+    }
+}
+
+/// The whole percent at or below `share`.
+pub fn round_down(share: f64) -> f64 {
+    (share * 100.0 + 1e-6).floor() / 100.0
+}
+
+/// A cache of whole MiB.
+pub fn fixed_cache(gib: f64) -> Move {
+    Move::flag(flag::CACHE_BYTES, ((gib * GIB) as u64 >> 20).max(1) << 20)
+}
+
+impl Step for LowerShare {
+    fn about(&self) -> About {
+        About {
+            name: "lower_share",
+            gives_up: "some cache",
+            causes: &[GpuBusy, KvAllocation, GraphCapture, Warmup, RuntimeOom, UnknownOom],
+            flags: &[flag::SHARE, flag::CACHE_BYTES],
+            effect: Effect::ShrinksCache,
+            is_risky: false,
+            ..About::PLAIN
+        }
+    }
+
+    fn moves(&self, scope: &Scope) -> Moves {
+        let size =
+            scope.flags.count(flag::CACHE_BYTES).map(|bytes| Move::flag(flag::CACHE_BYTES, bytes / LEAST_OF_FIXED));
+        Ok(vec![Move::flag(flag::SHARE, self.min.0).and(size.unwrap_or_default())])
+    }
+
+    fn sized(&self, scope: &Scope, room: &Room) -> Option<Move> {
+        let (prediction, ledger) = (room.prediction, &room.prediction.ledger);
+        let is_too_large = room.is_short && room.most_gib < ledger.cache().likely;
+        let is_checked = room.is_short && prediction.slack(Stage::FreeCheck).is_some();
+        // With a fixed cache the share matters only to the check of free memory.
+        let limits = [
+            self.max.map(|cap| cap.0),
+            is_checked.then(|| round_down(prediction.checked_share())),
+            (is_too_large && ledger.fixed_cache_gib.is_none()).then(|| round_down(ledger.share_for(room.most_gib))),
+        ];
+        let share = limits.into_iter().flatten().fold(1.0, f64::min).max(self.min.0);
+        let is_lower = share < prediction.knobs.share - 1e-9 || self.max.is_some() && !prediction.knobs.knows_share;
+        let may_lower = is_lower && share < 1.0 && !scope.demands.keep.contains(flag::SHARE);
+        let share = may_lower.then(|| Move::flag(flag::SHARE, share.min(prediction.knobs.share)));
+        let typed_bytes = scope.flags.count(flag::CACHE_BYTES).filter(|_| is_too_large);
+        let size = typed_bytes.map(|bytes| fixed_cache(room.most_gib.max((bytes / LEAST_OF_FIXED) as f64 / GIB)));
+        share.into_iter().chain(size).reduce(Move::and)
+    }
+
+    fn depth(&self, knobs: &Knobs) -> Option<f64> {
+        Some(-knobs.share - knobs.fixed_cache_gib.unwrap_or(0.0))
+    }
+
+    fn is_useless(&self, _: &Comparison) -> Option<&'static str> {
+        None
+    }
+
+    fn check(&self) -> Result<(), String> {
+        if self.max.is_some_and(|max| self.min.0 > max.0) { Err("`min` is above `max`".into()) } else { Ok(()) }
+    }
 }

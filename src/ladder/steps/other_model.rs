@@ -1,34 +1,49 @@
-use crate::config::shape::{Field, Kind};
-use crate::detect::Cause::{Activations, GraphCapture, KvCapacity, UnknownOom, Warmup, Weights};
-use crate::ladder::step::{Effect, Move, Scope, Step};
-use crate::vllm::flag;
+use std::collections::BTreeMap;
 
-pub static STEP: Step = Step {
-    name: "other_model",
-    gives_up: "the model",
-    causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
-    flags: &[flag::MODEL],
-    limits: &[
-        Field::scalar("model", Kind::Text, "The checkpoint to serve instead").required(),
-        Field::scalar("revision", Kind::Text, "Its revision"),
-    ],
-    effect: Effect::Unknown,
-    moves,
-    ..Step::PLAIN
-};
+use super::prelude::*;
+use crate::scalar::{self, Text};
+use crate::vllm::Flags;
 
-fn moves(scope: &Scope) -> Vec<Move> {
-    let Some(model) = scope.limits.text("model").filter(|model| Some(*model) != scope.flags.model()) else {
-        return vec![];
-    };
-    let mut taken = Move::flag(flag::MODEL, model);
-    // Clients go on asking for the name that they know.
-    if let Some(original) = scope.flags.model().filter(|_| !scope.flags.has(flag::SERVED_NAME)) {
-        taken = taken.and(Move::flag(flag::SERVED_NAME, original));
+/// Serves another checkpoint under the same name.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct OtherModel {
+    /// The checkpoint to serve instead
+    model: Text,
+    /// Its revision
+    #[serde(default, deserialize_with = "scalar::given", skip_serializing_if = "Option::is_none")]
+    revision: Option<Text>,
+}
+
+impl Step for OtherModel {
+    fn about(&self) -> About {
+        About {
+            name: "other_model",
+            gives_up: "the model",
+            causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
+            flags: &[flag::MODEL],
+            effect: Effect::Unknown,
+            ..About::PLAIN
+        }
     }
-    // The user's revision names a commit of the other repository.
-    if let Some(revision) = scope.limits.text("revision").or(scope.flags.has("revision").then_some("main")) {
-        taken = taken.and(Move::flag("revision", revision));
+
+    fn moves(&self, scope: &Scope) -> Moves {
+        let flags = &scope.flags;
+        unless(flags.model() == Some(&self.model.0), "it is the model already")?;
+        let mut taken = Move::flag(flag::MODEL, &self.model.0);
+        // Clients go on asking for the name that they know.
+        if let Some(original) = flags.model().filter(|_| !flags.has(flag::SERVED_NAME)) {
+            taken = taken.and(Move::flag(flag::SERVED_NAME, original));
+        }
+        // The user's revision names a commit of the other repository.
+        let revision = self.revision.as_ref().map(|revision| revision.0.as_str());
+        if let Some(revision) = revision.or(flags.has("revision").then_some("main")) {
+            taken = taken.and(Move::flag("revision", revision));
+        }
+        Ok(vec![taken])
     }
-    vec![taken]
+
+    fn is_taken_in(&self, _: &Flags, _: &BTreeMap<String, String>) -> bool {
+        false
+    }
 }

@@ -1,35 +1,47 @@
-use crate::config::shape::{Field, Kind};
-use crate::detect::Cause::{Activations, GraphCapture, KvCapacity, UnknownOom, Warmup, Weights};
-use crate::ladder::step::{Effect, Move, Scope, Step};
-use crate::vllm::flag;
+use super::prelude::*;
+use crate::scalar::{self, Text};
 
-pub static STEP: Step = Step {
-    name: "quantize",
-    gives_up: "accuracy",
-    causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
-    flags: &[flag::QUANTIZATION],
-    limits: &[Field::scalar(
-        "method",
-        Kind::Text,
-        "The value of `--quantization`; by default this release's name for fp8",
-    )],
-    effect: Effect::Exact,
-    moves,
-    // Up to 0.14 the 16-bit weights are loaded whole first.
-    helps: |need, facts| need.cause != Weights || facts.since(15),
-    ..Step::PLAIN
-};
+/// Quantizes 16-bit weights while they load.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Quantize {
+    /// The value of `--quantization`; by default this release's name for fp8
+    #[serde(default, deserialize_with = "scalar::given", skip_serializing_if = "Option::is_none")]
+    method: Option<Text>,
+}
 
-fn moves(scope: &Scope) -> Vec<Move> {
-    let facts = scope.facts;
-    let is_quantized = scope.flags.has(flag::QUANTIZATION)
-        || facts.checkpoint.as_ref().is_some_and(|model| model.architecture.is_quantized);
-    let least_capability = if facts.since(20) { (7, 5) } else { (8, 0) };
-    let is_supported =
-        facts.card.as_ref().and_then(|card| card.capability).is_none_or(|capability| capability >= least_capability);
-    if is_quantized || !is_supported || facts.is_cpu() || scope.typed.offload_gib > 0.0 {
-        return vec![];
+impl Step for Quantize {
+    fn about(&self) -> About {
+        let is_sized = self.method.as_ref().is_none_or(|method| crate::model::bytes_on_load(&method.0).is_some());
+        About {
+            name: "quantize",
+            gives_up: "accuracy",
+            causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
+            flags: &[flag::QUANTIZATION],
+            effect: if is_sized { Effect::Frees } else { Effect::Unknown },
+            is_lossy: true,
+            ..About::PLAIN
+        }
     }
-    let fp8 = if facts.release.is_some_and(|release| release.since(32)) { "fp8_per_tensor" } else { "fp8" };
-    vec![Move::flag(flag::QUANTIZATION, scope.limits.text("method").unwrap_or(fp8))]
+
+    fn moves(&self, scope: &Scope) -> Moves {
+        let deployment = &scope.deployment;
+        unless(scope.facts.is_quantized(&scope.flags), "the weights are quantized already")?;
+        unless(deployment.model.is_some_and(|model| model.is_preloaded), "the weights are preloaded")?;
+        unless(scope.knobs.offload_gib > 0.0, "it does not work with offload")?;
+        let least = if deployment.has(Feature::Fp8WeightsOnTuring) { (7, 5) } else { (8, 0) };
+        unless(
+            deployment.is_cpu || scope.capability().is_some_and(|capability| capability < least),
+            "this card lacks it",
+        )?;
+        let loads_whole = !deployment.has(Feature::QuantizesByLayer) && scope.facts.seen.failed_loading;
+        unless(loads_whole, "this release loads all the 16-bit weights first")?;
+        let has_new_name = deployment.release.is_some_and(|release| release.has(Feature::Fp8PerTensorName));
+        let fp8 = if has_new_name { "fp8_per_tensor" } else { "fp8" };
+        Ok(vec![Move::flag(flag::QUANTIZATION, self.method.as_ref().map_or(fp8, |method| &method.0))])
+    }
+
+    fn regained(&self, now: &Knobs, next: &Knobs) -> Option<String> {
+        (now.quantized_bytes.is_some() && next.quantized_bytes.is_none()).then(|| "the weights fit at 16 bits".into())
+    }
 }

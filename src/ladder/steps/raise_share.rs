@@ -1,36 +1,64 @@
-use crate::config::shape::{Field, Kind};
-use crate::detect::Cause;
-use crate::ladder::step::{Effect, Move, Scope, Step};
-use crate::ladder::usage::CONTEXT_GIB;
-use crate::vllm::flag;
+use std::collections::BTreeMap;
 
-pub static STEP: Step = Step {
-    name: "raise_share",
-    gives_up: "headroom",
-    causes: &[Cause::KvCapacity],
-    flags: &[flag::SHARE],
-    limits: &[Field::scalar("max", Kind::Positive(1.0), "The highest share").or("0.95")],
-    effect: Effect::Trades,
-    moves,
-    depth: Some(|setup, _| setup.share * 20.0),
-    is_risky: false,
-    ..Step::PLAIN
-};
+use super::lower_share::round_down;
+use super::prelude::*;
+use crate::scalar::Positive;
+use crate::vllm::Flags;
 
-fn moves(scope: &Scope) -> Vec<Move> {
-    let facts = scope.facts;
-    // Until a release or a log rules it out, the default may be 1.0, which 0.95 would lower.
-    let knows_default = facts.known_regime(scope.flags).is_some() || facts.seen.curve.is_some();
-    if scope.flags.has(flag::SHARE) || scope.typed.fixed_cache_gib.is_some() || !knows_default {
-        return vec![];
+/// Gives the cache more of the card than vLLM's default does.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct RaiseShare {
+    /// The highest share
+    max: Positive<1>,
+}
+
+impl Default for RaiseShare {
+    fn default() -> Self {
+        Self { max: Positive(0.95) }
     }
-    let outside = if scope.typed.charges_others { 0.0 } else { facts.others_gib() + CONTEXT_GIB };
-    let free = 1.0 - outside / facts.total_gib();
-    let highest = scope.limits.number("max").unwrap_or(0.0).min(free);
-    let lowest = facts.default_share(scope.flags).unwrap_or(0.92);
-    let shares = (1..=100).map(|percent| f64::from(percent) / 100.0);
-    shares
-        .filter(|share| *share > lowest + 1e-9 && *share <= highest)
-        .map(|share| Move::flag(flag::SHARE, share))
-        .collect()
+}
+
+impl Step for RaiseShare {
+    fn about(&self) -> About {
+        About {
+            name: "raise_share",
+            gives_up: "headroom",
+            causes: &[KvCapacity],
+            flags: &[flag::SHARE],
+            effect: Effect::GrowsCache,
+            is_risky: false,
+            joins_for_gain: true,
+            ..About::PLAIN
+        }
+    }
+
+    fn moves(&self, scope: &Scope) -> Moves {
+        unless(scope.flags.has(flag::SHARE), "your share is a ceiling")?;
+        unless(scope.knobs.fixed_cache_gib.is_some(), "the cache is fixed")?;
+        // Without a release, only a log can rule out a default of 1.0, which this step would lower.
+        let knows_default = scope.knobs.knows_share || scope.facts.shows(crate::detect::Sign::CacheTooSmall);
+        unless(!knows_default, "vLLM's default share is unknown")?;
+        unless(scope.knobs.share >= self.max.0, "vLLM's default share is as high already")?;
+        Ok(vec![Move::flag(flag::SHARE, self.max.0)])
+    }
+
+    fn sized(&self, _: &Scope, room: &Room) -> Option<Move> {
+        let (prediction, ledger) = (room.prediction, &room.prediction.ledger);
+        let checked = if ledger.checks_free_memory { prediction.checked_share() } else { 1.0 };
+        let wanted = (ledger.share_for(room.wanted_gib) * 100.0).ceil() / 100.0;
+        let share = round_down(wanted.min(ledger.share_for(room.most_gib)).min(checked).min(self.max.0));
+        let default = if prediction.knobs.knows_share { prediction.knobs.share } else { 0.92 };
+        let is_free = !room.flags.has(flag::SHARE) && ledger.fixed_cache_gib.is_none();
+        (is_free && share > default + 1e-9).then(|| Move::flag(flag::SHARE, share))
+    }
+
+    fn depth(&self, knobs: &Knobs) -> Option<f64> {
+        Some(knobs.share)
+    }
+
+    /// Another machine's share is taken only to lower ours.
+    fn is_taken_in(&self, _: &Flags, _: &BTreeMap<String, String>) -> bool {
+        false
+    }
 }

@@ -1,29 +1,49 @@
-use crate::config::shape::{Field, Kind};
-use crate::detect::Cause::{Activations, KvCapacity, RuntimeOom, UnknownOom, Warmup};
-use crate::ladder::step::{Move, Scope, Step, halvings, quarterings};
-use crate::vllm::flag;
+use super::prelude::*;
+use crate::scalar::Count;
+use crate::text::thousands;
 
-pub static STEP: Step = Step {
-    name: "smaller_batches",
-    gives_up: "prefill speed",
-    causes: &[Activations, KvCapacity, Warmup, RuntimeOom, UnknownOom],
-    flags: &[flag::BATCH],
-    limits: &[Field::scalar("min", Kind::Count(1, 1 << 24), "The fewest tokens in a batch").or("1024")],
-    moves,
-    depth: Some(|setup, _| quarterings(setup.batch as f64)),
-    ..Step::PLAIN
-};
+/// Puts fewer tokens through the model at once, which shrinks the forward pass.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SmallerBatches {
+    /// The fewest tokens in a batch
+    min: Count<1, { 1 << 24 }>,
+}
 
-fn moves(scope: &Scope) -> Vec<Move> {
-    let (typed, facts) = (scope.typed, scope.facts);
-    // V0 stops chunking when the context is cut to 32K, and unchunked a batch must hold a whole request.
-    let may_be_unchunked = !typed.is_chunked || typed.is_v0 && !scope.flags.is_on("enable-chunked-prefill");
-    if may_be_unchunked && !typed.knows_context {
-        return vec![];
+impl Default for SmallerBatches {
+    fn default() -> Self {
+        Self { min: Count(1024) }
     }
-    let least =
-        scope.limits.count("min").unwrap_or(1).max(typed.seqs).max(if may_be_unchunked { typed.context } else { 0 });
-    let is_sure = scope.flags.has(flag::BATCH) || facts.has_large_defaults().1;
-    let start = if is_sure { typed.batch } else { typed.batch.min(2049) };
-    halvings(start, least).map(|tokens| Move::flag(flag::BATCH, tokens)).collect()
+}
+
+impl Step for SmallerBatches {
+    fn about(&self) -> About {
+        About {
+            name: "smaller_batches",
+            gives_up: "prefill speed",
+            causes: &[Activations, KvCapacity, Warmup, RuntimeOom, UnknownOom],
+            flags: &[flag::BATCH],
+            ..About::PLAIN
+        }
+    }
+
+    fn moves(&self, scope: &Scope) -> Moves {
+        let (knobs, facts) = (&scope.knobs, scope.facts);
+        // V0 stops chunking when the context is cut to 32K, and unchunked a batch must hold a whole request.
+        let may_be_unchunked = !knobs.is_chunked || knobs.is_v0 && !scope.flags.is_on("enable-chunked-prefill");
+        unless(may_be_unchunked && !knobs.knows_context, "a batch must hold a whole request")?;
+        let bounds = [self.min.0, knobs.seqs, facts.seen.media_item_tokens.unwrap_or(0)];
+        let least = bounds.into_iter().chain(may_be_unchunked.then_some(knobs.context)).max().unwrap_or(1);
+        let is_sure = scope.flags.has(flag::BATCH) || facts.knows_batch_defaults();
+        let start = if is_sure { knobs.batch } else { knobs.batch.min(2049) };
+        Ok(halvings(start, least).map(|tokens| Move::flag(flag::BATCH, tokens)).collect())
+    }
+
+    fn depth(&self, knobs: &Knobs) -> Option<f64> {
+        Some(-(knobs.batch as f64))
+    }
+
+    fn price(&self, _: &Scope, knobs: &Knobs) -> Option<String> {
+        Some(format!("a prompt is read {} tokens at a time", thousands(knobs.batch)))
+    }
 }

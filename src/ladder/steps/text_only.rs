@@ -1,23 +1,38 @@
-use super::limit_media;
-use crate::detect::Cause::{Activations, KvCapacity, UnknownOom};
-use crate::ladder::step::{Move, Scope, Step};
-use crate::vllm::flag;
+use std::collections::BTreeMap;
 
-pub static STEP: Step = Step {
-    name: "text_only",
-    gives_up: "images, video and audio",
-    causes: &[Activations, KvCapacity, UnknownOom],
-    flags: &[flag::TEXT_ONLY, flag::MEDIA_LIMIT],
-    moves,
-    excludes: &["limit_media"],
-    ..Step::PLAIN
-};
+use super::media_limits::{MODALITIES, capped};
+use super::prelude::*;
+use crate::model::MediaLimits;
+use crate::vllm::Flags;
 
-fn moves(scope: &Scope) -> Vec<Move> {
-    match scope.typed.media_limit {
-        _ if !scope.facts.is_multimodal() => vec![],
-        Some(0) => vec![],
-        _ if scope.facts.since(17) => vec![Move::switch(flag::TEXT_ONLY)],
-        _ => vec![limit_media::capped(scope, 0)],
+/// Serves a multimodal model without its media.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TextOnly {}
+
+impl Step for TextOnly {
+    fn about(&self) -> About {
+        About {
+            name: "text_only",
+            gives_up: "images, video and audio",
+            causes: &[Activations, KvCapacity, UnknownOom],
+            flags: &[flag::TEXT_ONLY, flag::MEDIA_LIMIT],
+            excludes: &["limit_media", "no_video", "fewer_pixels"],
+            ..About::PLAIN
+        }
+    }
+
+    fn moves(&self, scope: &Scope) -> Moves {
+        unless(
+            !scope.facts.is_multimodal() || scope.knobs.media == MediaLimits::NONE_ALLOWED,
+            "the model takes no media",
+        )?;
+        unless(scope.demands.keep.contains(flag::MEDIA_LIMIT), "`--ladder-keep` keeps the media limits")?;
+        let has_flag = scope.deployment.has(Feature::TextOnlyFlag);
+        Ok(vec![if has_flag { Move::switch(flag::TEXT_ONLY) } else { capped(scope, MODALITIES, 0) }])
+    }
+
+    fn is_taken_in(&self, flags: &Flags, _: &BTreeMap<String, String>) -> bool {
+        flags.is_on(flag::TEXT_ONLY)
     }
 }

@@ -1,16 +1,34 @@
-//! Changes no flag. The climb retries, and the driver watches the memory come back.
+use super::prelude::*;
+use crate::ladder::step::Patience;
+use crate::scalar::{Count, Seconds};
 
-use crate::config::shape::{Field, Kind};
-use crate::detect::Cause::{Activations, GpuBusy, GraphCapture, KvAllocation, KvCapacity, UnknownOom, Warmup, Weights};
-use crate::ladder::step::Step;
+/// Changes no flag: tries again while another process is releasing memory.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Wait {
+    /// The longest wait while memory is being released
+    timeout: Seconds,
+    /// Launches with unchanged flags
+    retries: Count<0, 10>,
+}
 
-pub static STEP: Step = Step {
-    name: "wait",
-    gives_up: "seconds",
-    causes: &[GpuBusy, Weights, Activations, KvCapacity, KvAllocation, GraphCapture, Warmup, UnknownOom],
-    limits: &[
-        Field::scalar("timeout", Kind::Duration, "The longest wait while memory is being released").or("30s"),
-        Field::scalar("retries", Kind::Count(0, 10), "Launches with unchanged flags").or("2"),
-    ],
-    ..Step::PLAIN
-};
+impl Default for Wait {
+    fn default() -> Self {
+        Self { timeout: Seconds(30.0), retries: Count(2) }
+    }
+}
+
+impl Step for Wait {
+    fn about(&self) -> About {
+        About {
+            name: "wait",
+            gives_up: "seconds",
+            causes: &[GpuBusy, Weights, Activations, KvCapacity, KvAllocation, GraphCapture, Warmup, UnknownOom],
+            ..About::PLAIN
+        }
+    }
+
+    fn patience(&self) -> Option<Patience> {
+        Some(Patience { timeout: self.timeout.duration(), retries: self.retries.0 })
+    }
+}

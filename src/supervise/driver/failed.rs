@@ -37,7 +37,7 @@ impl Driver<'_> {
         match self.boot.climb.after_failure(log, was_released) {
             Decision::Stop(verdict) => Break(self.pronounce(verdict, launch.exit_code())),
             launch @ Decision::Launch(_) => {
-                self.save_climb().await;
+                self.save_climb(None).await;
                 Continue(launch)
             }
         }
@@ -49,18 +49,13 @@ impl Driver<'_> {
         log.evidence.iter_mut().for_each(|evidence| evidence.text = redactor.redact(&evidence.text));
         if log.cause.is_device_memory() {
             // We may be ended before the next decision, which waits for the card.
-            let mut informed = self.boot.climb.clone();
-            informed.after_failure(&log, false);
-            let before = std::mem::replace(&mut self.boot.climb, informed);
-            self.save_climb().await;
-            self.boot.climb = before;
+            self.save_climb(Some(&log)).await;
         }
         let transcript = redactor.redact(&launch.relay.observed().transcript.text());
         let saved = self.boot.remembered.folder.save_log(launch.number, transcript).await;
         let path = saved.map(|path| path.display().to_string());
         let Diagnosis { cause, phase, figures, evidence, .. } = log.clone();
         let evidence = evidence.map(|evidence| evidence.text);
-        self.told_evidence.extend(evidence.clone());
         self.around.reporter.tell(Event::Failed {
             launch: launch.number,
             cause,
@@ -88,7 +83,7 @@ impl Driver<'_> {
                 host.await_memory(&flags, before, quiet, RETURN_LIMIT).await;
                 let is_short = cause == Cause::GpuBusy && !failure.is_some_and(|log| log.shows(Sign::ProfilingRace));
                 if let Some(limit) = climb.patience(cause).filter(|_| is_short) {
-                    host.await_memory(&flags, climb.facts.total_gib(), RELEASE_QUIET, limit).await;
+                    host.await_memory(&flags, climb.facts.total_gib().unwrap_or(before), RELEASE_QUIET, limit).await;
                 }
             }
             host.update(&flags, &mut climb.facts);

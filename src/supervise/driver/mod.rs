@@ -3,7 +3,6 @@
 mod failed;
 mod ready;
 
-use std::collections::HashSet;
 use std::io::ErrorKind;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
@@ -47,17 +46,8 @@ pub async fn drive(
         None => (stopped(&mut around, false), None),
         Some(boot) => {
             let attempt = boot.climb.attempt();
-            let mut driver = Driver {
-                goal,
-                boot,
-                around: &mut around,
-                told_evidence: attempt.changes.iter().map(|change| change.evidence.clone()).collect(),
-                attempt,
-                began,
-                launches: 0,
-                tried: vec![],
-                found: None,
-            };
+            let mut driver =
+                Driver { goal, boot, around: &mut around, attempt, began, launches: 0, tried: vec![], found: None };
             let code = driver.run().await;
             let Driver { mut boot, found, .. } = driver;
             let Surroundings { signals, reporter, .. } = &mut around;
@@ -100,8 +90,6 @@ struct Driver<'a> {
     /// Of this boot. A relaunch after the server has served begins another.
     launches: u32,
     tried: Vec<Tried>,
-    /// A change whose evidence is not among these rests on an estimate, which must be told too.
-    told_evidence: HashSet<String>,
     found: Option<Record>,
 }
 
@@ -110,8 +98,7 @@ impl Driver<'_> {
         let mut decision = self.boot.climb.first();
         loop {
             for note in self.boot.climb.take_notes() {
-                self.around.reporter.note(&note);
-                self.told_evidence.insert(note);
+                self.around.reporter.note(note);
             }
             let step = match decision {
                 Decision::Launch(attempt) => self.launch(attempt).await,
@@ -153,10 +140,10 @@ impl Driver<'_> {
             Start::Ready(client) => self.on_ready(launch, client).await,
             Start::Stop(signal) => self.stop(launch, signal, false).await,
             Start::Failed => self.on_failure(launch, None).await,
-            Start::BelowFloor(failure) => self.on_failure(launch, Some(*failure)).await,
+            Start::Missed(failure) => self.on_failure(launch, Some(*failure)).await,
             Start::Refit(better) => {
                 self.boot.climb = *better;
-                self.save_climb().await;
+                self.save_climb(None).await;
                 self.end(&mut launch).await?;
                 self.await_memory(None).await?;
                 Continue(Decision::Launch(self.boot.climb.attempt()))
@@ -184,11 +171,7 @@ impl Driver<'_> {
         let is_new = |change: &&Change| {
             !self.attempt.changes.iter().any(|earlier| (&earlier.step, &earlier.args) == (&change.step, &change.args))
         };
-        let occasion = if self.launches == 0 && !self.around.has_served { "before launching" } else { "by estimate" };
         for change in attempt.changes.iter().filter(is_new) {
-            if self.told_evidence.insert(change.evidence.clone()) {
-                reporter.note(format!("{occasion}: {}", change.evidence));
-            }
             reporter.tell(Event::Change(change.without_secrets()));
         }
         self.launches += 1;
@@ -212,11 +195,11 @@ impl Driver<'_> {
     }
 
     /// After a server has been up, its record is what the next boot starts from.
-    async fn save_climb(&mut self) {
+    async fn save_climb(&mut self, failure: Option<&Diagnosis>) {
         if !self.around.has_served {
             // A first launch downloads the model, and the key changes with that.
             self.boot.host.identify_files(self.boot.climb.typed()).await;
-            self.boot.save_climb(&self.around.settings);
+            self.boot.save_climb(&self.around.settings, failure);
         }
     }
 

@@ -9,7 +9,6 @@ use super::{Driver, Goal, Step};
 use crate::detect::{Diagnosis, Figure, Sign};
 use crate::exit;
 use crate::host::files;
-use crate::ladder::steps::cap_context;
 use crate::ladder::{Change, Layout};
 use crate::records::{self, FlagSet, Hardware, Record, SCHEMA, Served, Time};
 use crate::report::Event;
@@ -21,7 +20,7 @@ use crate::supervise::prove;
 use crate::supervise::serving::{self, End};
 use crate::supervise::signals::Request;
 use crate::supervise::starting::seconds_since;
-use crate::vllm::{Context, flag, secrets};
+use crate::vllm::{Context, Flags, flag, secrets};
 
 /// With less cache than this many full-length requests, two long ones preempt each other.
 const TIGHT_CONCURRENCY: f64 = 1.5;
@@ -49,7 +48,7 @@ impl Driver<'_> {
                 Some(None) => {}
             }
         }
-        if let Some(failure) = self.boot.climb.hold_to_floor(&log) {
+        if let Some(failure) = self.boot.climb.miss(&log) {
             return self.on_failure(launch, Some(failure)).await;
         }
         if self.goal == Goal::Find {
@@ -83,7 +82,7 @@ impl Driver<'_> {
         }
         climb.served(log);
         let mut flag_set =
-            FlagSet::reproducing(&self.attempt, served, &climb.facts, self.around.settings.ladder.min_context);
+            FlagSet::reproducing(&self.attempt, served, &climb.facts, self.around.settings.ladder.demands.min_context);
         if launch.api_key().is_some() {
             flag_set.require_key();
         }
@@ -111,7 +110,7 @@ impl Driver<'_> {
         // On a first boot the revision is known only now.
         boot.host.identify_files(boot.climb.typed()).await;
         boot.host.release_driver();
-        let (typed, install, basis) = (boot.climb.typed(), &boot.host.install, boot.basis());
+        let (typed, install, basis) = (boot.climb.typed(), &boot.host.install, boot.basis(None));
         let record = Record {
             schema: SCHEMA,
             key: records::key(typed, &boot.host, &settings.ladder),
@@ -138,8 +137,8 @@ impl Driver<'_> {
 
     fn warn_of_tight_cache(&self, served: Served) {
         let by_tokens = served.kv_tokens.zip(served.context).map(|(tokens, context)| tokens as f64 / context as f64);
-        let (asked, reporter) = (self.around.settings.ladder.min_concurrency, &self.around.reporter);
-        let is_cut = self.attempt.changes.iter().any(|change| change.step == cap_context::STEP.name);
+        let (asked, reporter) = (self.around.settings.ladder.demands.min_concurrency, &self.around.reporter);
+        let is_cut = self.attempt.changes.iter().any(|change| Flags::parse(&change.args).has(flag::CONTEXT));
         match served.concurrency.or(by_tokens) {
             // vLLM rounds its figure.
             Some(times) if times + 0.005 < asked && asked > 1.0 => reporter.warn(format!(
@@ -162,13 +161,8 @@ impl Driver<'_> {
         let flags = self.flags();
         if let Some(client) = launch.client.clone().filter(|client| client.endpoint.speaks_http()) {
             let name = flags.text(flag::SERVED_NAME).or(flags.model()).unwrap_or_default();
-            let may_generate = self
-                .boot
-                .climb
-                .facts
-                .checkpoint
-                .as_ref()
-                .map_or(!flags.asks_for_pooling(), |model| model.generates_text);
+            let may_generate =
+                self.boot.climb.facts.model.as_ref().map_or(!flags.asks_for_pooling(), |model| model.generates_text);
             let proof = timeout(self.around.settings.stall_timeout, prove::prove(&client, name, may_generate));
             tokio::pin!(proof);
             let outcome = loop {

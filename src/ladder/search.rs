@@ -1,0 +1,305 @@
+//! Finds the plan whose dearest step is cheapest, and that takes no more of any step than it must.
+//!
+//! 1. Going down the ladder, take each step that treats a stage in trouble to its limit, until no stage is short.
+//! 2. Pass over the steps that would barely dent what the dearest one has to do anyway.
+//! 3. Going back up, give back as much of each step as leaves every stage enough.
+//! 4. Add a cheap step that gains a quarter more context, and let vLLM fit a length that we could only estimate.
+
+use super::WORTHWHILE_GAIN;
+use super::plan::Plan;
+use super::situation::Situation;
+use super::step::{Effect, Move, Room, Scope};
+use crate::memory::{Prediction, Slack, Stage};
+
+/// Less than this is rounding.
+const NOISE_GIB: f64 = 0.002;
+/// A step is passed over if it frees less than this part of what the dearest one does.
+const BARELY: f64 = 0.15;
+
+/// How many moves of each rung are taken. For a rung that sizes the cache, 1 turns it on.
+type Depths = Vec<usize>;
+
+#[derive(Clone)]
+pub struct Candidate {
+    depths: Depths,
+    pub plan: Plan,
+    pub prediction: Prediction,
+}
+
+pub struct Search<'a> {
+    situation: &'a Situation<'a>,
+    scope: Scope<'a>,
+    /// `None` for a rung that has nothing to offer.
+    moves: Vec<Option<Vec<Move>>>,
+    /// The stages that have failed, or that were short at some point on the way down. Steps are sized for these.
+    troubled: Vec<Stage>,
+}
+
+/// The figure that decides whether a stage needs another step. A dearer step is a lasting price, so at first we hope
+/// a little. Each miss costs a launch, so after one we stop, and after more we take care.
+fn deciding(slack: Slack) -> f64 {
+    match slack.failures + usize::from(slack.is_measured) {
+        0 => slack.likely + 0.25 * (slack.hopeful - slack.likely),
+        1 if !slack.is_measured => slack.likely,
+        1 | 2 => f64::midpoint(slack.likely, slack.careful),
+        _ => slack.careful,
+    }
+}
+
+impl Candidate {
+    fn short_stages(&self) -> impl Iterator<Item = Stage> {
+        self.prediction.slacks().filter(|(_, slack)| deciding(*slack) < -NOISE_GIB).map(|(stage, _)| stage)
+    }
+
+    pub fn fits(&self) -> bool {
+        self.short_stages().next().is_none()
+    }
+
+    fn shortfall(&self) -> f64 {
+        self.prediction.slacks().map(|(_, slack)| -deciding(slack).min(0.0)).sum()
+    }
+
+    /// Whether it falls short even if every item is at its lowest.
+    pub fn is_sure_to_fail(&self) -> bool {
+        self.prediction.slacks().any(|(_, slack)| slack.best < -NOISE_GIB)
+    }
+
+    pub fn missing_gib(&self) -> f64 {
+        self.prediction.slacks().map(|(_, slack)| -slack.likely).fold(0.0, f64::max)
+    }
+}
+
+impl<'a> Search<'a> {
+    /// Only the rungs that `may_use` accepts are looked at.
+    pub fn new(situation: &'a Situation<'a>, is_last_resort: bool, may_use: impl Fn(usize) -> bool) -> Self {
+        let known = situation.known;
+        let scope = Scope { is_last_resort, ..known.scope(known.held) };
+        let moves = |rung| may_use(rung).then(|| known.moves(rung, &scope).ok()).flatten();
+        let moves = (0..known.ladder.rungs.len()).map(moves).collect();
+        Self { situation, scope, moves, troubled: situation.calibration.failures().iter().flatten().copied().collect() }
+    }
+
+    fn effect(&self, rung: usize) -> Effect {
+        self.situation.known.ladder.rungs[rung].about.effect
+    }
+
+    fn limit(&self, rung: usize) -> usize {
+        let sizes_cache = self.situation.known.ladder.rungs[rung].sizes_cache();
+        self.moves[rung].as_ref().map_or(0, |moves| if sizes_cache { 1 } else { moves.len() })
+    }
+
+    /// The user's command, with only what the ladder file and the budget demand of any launch.
+    pub fn least(&self) -> Candidate {
+        let depths =
+            (0..self.moves.len()).map(|rung| usize::from(self.effect(rung) == Effect::ShrinksCache) * self.limit(rung));
+        self.evaluate(depths.collect(), false)
+    }
+
+    /// The cheapest plan that fits; or else, of the plans that go furthest, the cheapest.
+    pub fn cheapest(&mut self) -> Candidate {
+        let utmost = self.descend();
+        let sized = self.give_back(self.pass_over(utmost), 0..self.moves.len());
+        self.delegate(self.add_gains(sized))
+    }
+
+    fn descend(&mut self) -> Candidate {
+        let mut best = self.least();
+        self.note_trouble(&best);
+        for reach in 0..self.moves.len() {
+            if best.fits() {
+                break;
+            }
+            if self.effect(reach) == Effect::ShrinksCache && self.limit(reach) > 0 {
+                best = self.with(&best, reach, 1);
+                self.note_trouble(&best);
+            }
+            // A step may put a stage in trouble that an earlier one treats.
+            for rung in (0..=reach).rev() {
+                let is_called_for = self.troubled.iter().any(|stage| self.situation.treats(rung, *stage));
+                if is_called_for && best.depths[rung] < self.limit(rung) && !best.fits() {
+                    let next = self.with(&best, rung, self.limit(rung));
+                    // One that does nothing yet may help later, as when two peaks are equally high.
+                    if next.shortfall() <= best.shortfall() + NOISE_GIB {
+                        self.note_trouble(&next);
+                        best = next;
+                    }
+                }
+            }
+        }
+        best
+    }
+
+    fn note_trouble(&mut self, candidate: &Candidate) {
+        let new: Vec<_> = candidate.short_stages().filter(|stage| !self.troubled.contains(stage)).collect();
+        self.troubled.extend(new);
+    }
+
+    fn pass_over(&self, utmost: Candidate) -> Candidate {
+        let is_listed =
+            |rung: &usize| utmost.depths[*rung] > 0 && !self.situation.known.ladder.rungs[*rung].sizes_cache();
+        let mut taken = (0..self.moves.len()).rev().filter(is_listed);
+        let Some(dearest) = taken.next().filter(|rung| self.limit(*rung) > 1 && utmost.fits()) else { return utmost };
+        let sized = self.give_back(utmost.clone(), dearest..dearest + 1);
+        let tightest = |candidate: &Candidate| {
+            let troubled = candidate.prediction.slacks().filter(|(stage, _)| self.troubled.contains(stage));
+            troubled.map(|(_, slack)| slack.likely).fold(f64::INFINITY, f64::min)
+        };
+        let loss = |rung| tightest(&sized) - tightest(&self.with(&sized, rung, 0));
+        let (mut allowance, mut leaner) = (BARELY * loss(dearest), utmost.clone());
+        for rung in taken {
+            let dent = loss(rung).max(0.0);
+            let without = self.with(&leaner, rung, 0);
+            if dent <= allowance && self.is_enough(&without, &sized, dearest) {
+                (allowance, leaner) = (allowance - dent, without);
+            }
+        }
+        leaner
+    }
+
+    fn give_back(&self, mut best: Candidate, rungs: std::ops::Range<usize>) -> Candidate {
+        for rung in rungs.rev().filter(|rung| self.effect(*rung) != Effect::ShrinksCache) {
+            // Dropping the step is tried first, since one such as fp8 has a cost of its own.
+            let (before, mut too_little, mut depth) = (best.clone(), 0, 0);
+            while too_little < best.depths[rung] {
+                let milder = self.with(&before, rung, depth);
+                if self.is_enough(&milder, &before, rung) {
+                    best = milder
+                } else {
+                    too_little = depth + 1
+                }
+                depth = usize::midpoint(too_little, best.depths[rung]);
+            }
+        }
+        best
+    }
+
+    /// Whether every stage still has enough, or is at least no shorter than before, when this rung is made milder.
+    fn is_enough(&self, milder: &Candidate, before: &Candidate, rung: usize) -> bool {
+        let sizing = |candidate: &Candidate, stage, slack: Slack| match self.effect(rung) {
+            _ if stage != Stage::Capacity => slack.careful,
+            Effect::Shortens => slack.close - self.for_concurrency(candidate),
+            _ => slack.careful,
+        };
+        milder.prediction.slacks().all(|(stage, now)| {
+            let then = before.prediction.slack(stage);
+            let is_kept = |now: f64, then: Option<f64>| now >= then.unwrap_or(0.0).min(0.0) - NOISE_GIB;
+            let is_sized = is_kept(sizing(milder, stage, now), then.map(|then| sizing(before, stage, then)));
+            is_kept(deciding(now), then.map(deciding)) && (is_sized || !self.troubled.contains(&stage))
+        })
+    }
+
+    /// The cache for the further requests that a cut context must leave room for.
+    fn for_concurrency(&self, candidate: &Candidate) -> f64 {
+        let is_cut = candidate.prediction.knobs.context < self.scope.knobs.context;
+        let further = if is_cut { (self.scope.demands.min_concurrency - 1.0).max(0.0) } else { 0.0 };
+        further * candidate.prediction.ledger.request.gib.likely
+    }
+
+    fn shortening(&self) -> Option<usize> {
+        (0..self.moves.len()).find(|rung| self.effect(*rung) == Effect::Shortens && self.limit(*rung) > 0)
+    }
+
+    fn add_gains(&self, mut best: Candidate) -> Candidate {
+        let Some(context) = self.shortening().filter(|rung| best.depths[*rung] > 0) else { return best };
+        for (index, rung) in self.situation.known.ladder.rungs.iter().enumerate() {
+            let may_join = rung.about.joins_for_gain && self.situation.treats(index, Stage::Capacity);
+            if may_join && best.depths[index] < self.limit(index) {
+                let joined = self.give_back(self.with(&best, index, self.limit(index)), context..context + 1);
+                if joined.prediction.knobs.context as f64 >= WORTHWHILE_GAIN * best.prediction.knobs.context as f64 {
+                    best = joined;
+                }
+            }
+        }
+        best
+    }
+
+    /// Leaves the length to vLLM, where the cache is in doubt and profiling does not grow with the length.
+    pub fn delegate(&self, best: Candidate) -> Candidate {
+        let ladder = self.situation.known.ladder;
+        let is_in_doubt = |slack: Slack| {
+            let is_close = slack.is_measured && slack.hopeful - slack.likely < 0.02 && slack.close == slack.careful;
+            !is_close && (slack.careful < 0.0 || self.shortening().is_some_and(|rung| best.plan.has(rung)))
+        };
+        let rung = self.shortening().filter(|rung| self.situation.treats(*rung, Stage::Capacity));
+        let rung = rung.filter(|_| best.prediction.slack(Stage::Capacity).is_some_and(is_in_doubt));
+        let Some((rung, auto)) = rung.and_then(|rung| Some((rung, ladder.rungs[rung].step.delegated(&self.scope)?)))
+        else {
+            return best;
+        };
+        let mut plan = best.plan.clone();
+        plan.take(ladder, rung, auto);
+        let prediction = self.situation.predict(&plan);
+        let (ours, theirs) = (&prediction.ledger, &best.prediction.ledger);
+        let grows =
+            ours.working().likely > theirs.working().likely + 0.02 || ours.peak().likely > theirs.peak().likely + 0.02;
+        if grows || ours.fixed_cache_gib.is_some() { best } else { Candidate { plan, prediction, ..best } }
+    }
+
+    fn with(&self, base: &Candidate, rung: usize, depth: usize) -> Candidate {
+        let mut depths = base.depths.clone();
+        depths[rung] = depth;
+        self.evaluate(depths, true)
+    }
+
+    /// Without `may_treat`, a rung that sizes the cache does only what it must for any launch.
+    fn evaluate(&self, depths: Depths, may_treat: bool) -> Candidate {
+        let known = self.situation.known;
+        let taken = || depths.iter().enumerate().filter(|(_, depth)| **depth > 0).map(|(rung, depth)| (rung, *depth));
+        let mut plan = known.held.clone();
+        for (rung, depth) in taken().filter(|(rung, _)| !known.ladder.rungs[*rung].sizes_cache()) {
+            self.moves[rung].iter().for_each(|moves| plan.take(known.ladder, rung, moves[depth - 1].clone()));
+        }
+        let mut flags = plan.over(known.typed);
+        let mut prediction = self.situation.predict_flags(&flags);
+        for (rung, _) in taken().filter(|(rung, _)| known.ladder.rungs[*rung].sizes_cache()) {
+            let room = self.room(&flags, &prediction, |stage| may_treat && self.situation.treats(rung, stage));
+            let sized = known.ladder.rungs[rung].step.sized(&self.scope, &room);
+            if let Some(sized) = sized.filter(|sized| !known.touches_kept(&sized.args)) {
+                plan.take(known.ladder, rung, sized);
+                flags = plan.over(known.typed);
+                prediction = self.situation.predict_flags(&flags);
+            }
+        }
+        // What a step frees outside the ledger may cure its stage and any that no launch has reached.
+        let is_untried = |rung: &usize| plan.get(*rung) != known.held.get(*rung);
+        for rung in plan.rungs().filter(is_untried) {
+            if self.troubled.iter().any(|stage| self.situation.is_trusted_for(rung, *stage)) {
+                let is_open = |stage: &Stage| {
+                    self.situation.is_trusted_for(rung, *stage) || self.situation.failure_in(*stage).is_none()
+                };
+                Stage::ALL.into_iter().filter(is_open).for_each(|stage| prediction.waive(stage));
+            }
+        }
+        Candidate { depths, plan, prediction }
+    }
+
+    fn room<'b>(
+        &self,
+        flags: &'b crate::vllm::Flags,
+        prediction: &'b Prediction,
+        treats: impl Fn(Stage) -> bool,
+    ) -> Room<'b> {
+        let ledger = &prediction.ledger;
+        let cache = ledger.cache().likely;
+        let beside_cache = |figure: fn(Slack) -> f64| {
+            let stages = Stage::ALL.into_iter().filter(|stage| ledger.holds_cache(*stage) && *stage != Stage::Budget);
+            let slacks = stages
+                .filter_map(|stage| prediction.estimate(stage).filter(|slack| slack.counts || stage != Stage::Serve));
+            cache + slacks.map(figure).fold(f64::INFINITY, f64::min)
+        };
+        let lacking = Stage::NEED_CACHE.iter().filter_map(|stage| prediction.slack(*stage));
+        let wanted_gib = cache - lacking.map(|slack| slack.careful).fold(f64::INFINITY, f64::min);
+        let mut most_gib = beside_cache(|slack| slack.careful);
+        // Where the context can go no lower, some risk to a later stage is better than a dearer step.
+        if prediction.knobs.context <= self.scope.demands.context_floor() {
+            most_gib = most_gib.max(wanted_gib.min(beside_cache(deciding)));
+        }
+        let budget_gib = prediction.slack(Stage::Budget).map_or(f64::INFINITY, |slack| cache + slack.careful);
+        let is_short = prediction.slacks().any(|(stage, slack)| {
+            let is_helped = stage == Stage::FreeCheck || ledger.holds_cache(stage) && stage != Stage::Budget;
+            let figure = if slack.failures > 0 || stage == Stage::FreeCheck { slack.careful } else { deciding(slack) };
+            is_helped && figure < 0.0 && treats(stage)
+        });
+        Room { flags, prediction, most_gib: most_gib.min(budget_gib), budget_gib, wanted_gib, is_short }
+    }
+}

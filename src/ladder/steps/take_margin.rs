@@ -1,0 +1,72 @@
+use std::collections::BTreeMap;
+
+use super::lower_share::{fixed_cache, round_down};
+use super::prelude::*;
+use crate::memory::{Budget, Stage};
+use crate::vllm::{Flags, Regime};
+
+/// What stays free beside the measured peak. It is a guess, which the simulated card has borne out under load.
+const KEPT_GIB: f64 = 0.2;
+/// vLLM's default share once the cache is fixed.
+const FIXED_SHARE: f64 = 0.92;
+
+/// Fixes the cache's size, to use part of the margin that the extensible cache leaves free.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TakeMargin {}
+
+impl Step for TakeMargin {
+    fn about(&self) -> About {
+        About {
+            name: "take_margin",
+            gives_up: "vLLM's safety margin against running out under load",
+            causes: &[KvCapacity],
+            flags: &[flag::CACHE_BYTES, flag::SHARE],
+            effect: Effect::GrowsCache,
+            is_risky: false,
+            ..About::PLAIN
+        }
+    }
+
+    fn moves(&self, scope: &Scope) -> Moves {
+        unless(scope.knobs.regime != Regime::Extensible, "only the extensible cache has such a margin")?;
+        unless(scope.demands.budget == Some(Budget::Needed), "the budget fixes the cache")?;
+        Ok(vec![fixed_cache(1024.0)])
+    }
+
+    fn sized(&self, _: &Scope, room: &Room) -> Option<Move> {
+        let (prediction, ledger) = (room.prediction, &room.prediction.ledger);
+        let slack = prediction.slack(Stage::Capacity).filter(|_| ledger.regime == Regime::Extensible)?;
+        let cache = slack.likely + ledger.request.gib.likely;
+        let taken = ledger.weights.gib.likely + ledger.working().likely;
+        let within_share = ledger.budget().likely - taken;
+        let within_card = ledger.free().likely - taken - KEPT_GIB - (slack.likely - slack.careful) / 2.0;
+        let most = within_share.min(within_card).min(room.budget_gib);
+        // In whole MiB, and so rounded up first.
+        let size = most.min(ledger.needed_cache().high * 1.005 + 0.002);
+        let is_needed = room.wanted_gib > ledger.cache().likely && most > cache.max(0.0) + 0.1;
+        // A fixed cache brings back the check of free memory.
+        let share = round_down(prediction.checked_share()).min(prediction.knobs.share);
+        let needs_share = share < if room.flags.has(flag::SHARE) { prediction.knobs.share } else { FIXED_SHARE };
+        is_needed
+            .then(|| fixed_cache(size).and(if needs_share { Move::flag(flag::SHARE, share) } else { Move::default() }))
+    }
+
+    fn depth(&self, knobs: &Knobs) -> Option<f64> {
+        Some(knobs.fixed_cache_gib.unwrap_or(0.0))
+    }
+
+    fn is_taken_in(&self, _: &Flags, _: &BTreeMap<String, String>) -> bool {
+        false
+    }
+
+    fn is_useless(&self, _: &Comparison) -> Option<&'static str> {
+        None
+    }
+
+    fn price(&self, _: &Scope, _: &Knobs) -> Option<String> {
+        Some(format!(
+            "as little as {KEPT_GIB} GiB stay free beside the peak, not 1 or more; `--ladder-prove load` tests it"
+        ))
+    }
+}

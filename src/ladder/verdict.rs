@@ -1,0 +1,138 @@
+//! What a climb decides, and the words for when it can do no more.
+
+use super::advice;
+use super::plan::Plan;
+use super::search::Candidate;
+use super::situation::Situation;
+use super::{Attempt, Change, NEIGHBOUR_GIB};
+use crate::detect::{Cause, Diagnosis, Sign};
+use crate::memory::{Stage, Target};
+use crate::text::{self, thousands};
+use crate::vllm::{Context, Flags, flag};
+
+#[derive(Clone, Debug)]
+pub enum Decision {
+    Launch(Attempt),
+    Stop(Verdict),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    DoesNotFit,
+    TryLater,
+    /// Not ours to treat: vLLM's exit code stands.
+    VllmsOwn,
+}
+
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    pub ending: Ending,
+    pub reason: String,
+    pub missing_gib: Option<f64>,
+    pub hints: Vec<String>,
+}
+
+impl Verdict {
+    pub(super) fn new(ending: Ending, reason: impl Into<String>, hints: Vec<String>) -> Self {
+        Self { ending, reason: reason.into(), missing_gib: None, hints }
+    }
+
+    /// A failure that no change of flags treats.
+    pub(super) fn untreatable(log: &Diagnosis) -> Self {
+        let (ending, reason) = match log.cause {
+            Cause::HostMemory if log.shows(Sign::SharedMemory) => (Ending::TryLater, "/dev/shm ran out"),
+            Cause::HostMemory => (Ending::TryLater, "host memory ran out"),
+            Cause::GpuBusy => (Ending::TryLater, "another process is using the GPU"),
+            _ if log.shows(Sign::PortTaken) => (Ending::TryLater, "another process has the port"),
+            Cause::FlagRejected => (Ending::VllmsOwn, "vLLM refused one of your settings"),
+            _ => (Ending::VllmsOwn, "vLLM failed for a reason other than memory"),
+        };
+        Self::new(ending, reason, advice::beyond_the_ladder(log))
+    }
+
+    pub(super) fn launches_used_up(launches: u32, next: &Attempt, log: &Diagnosis) -> Self {
+        let hint = format!("raise `--ladder-max-launches`; the next would have had {}", changed_flags(next));
+        let reason = format!("the limit of {} is used up", text::launches(launches));
+        Self::new(Ending::DoesNotFit, reason, [vec![hint], advice::beyond_the_ladder(log)].concat())
+    }
+
+    pub(super) fn for_one_node(alone: Decision) -> Self {
+        let reason = "this is one node of several, and cannot change its flags alone";
+        match alone {
+            Decision::Launch(next) => {
+                let is_busy = next.changes.iter().all(|change| change.cause == Cause::GpuBusy);
+                let hint = format!("restart every node with {}", changed_flags(&next));
+                Self::new(if is_busy { Ending::TryLater } else { Ending::DoesNotFit }, reason, vec![hint])
+            }
+            Decision::Stop(verdict) => Self { reason: format!("{reason}; {}", verdict.reason), ..verdict },
+        }
+    }
+
+    /// `utmost` is the plan that goes furthest.
+    pub(super) fn out_of_steps(situation: &Situation, utmost: &Candidate, log: &Diagnosis) -> Self {
+        let (others, missing) = (situation.known.facts.others_gib(), utmost.missing_gib());
+        let is_over_budget = situation.known.ladder.demands.budget.is_some()
+            && utmost.prediction.ledger.limit_gib.is_some_and(|limit| limit < utmost.prediction.ledger.free().likely);
+        let blames_neighbour =
+            log.cause == Cause::GpuBusy || others >= NEIGHBOUR_GIB && missing <= others && !is_over_budget;
+        let target = situation.known.ladder.demands.target;
+        let subject = target.map_or("it".into(), |target| format!("the target of {target}"));
+        let reason = match (blames_neighbour, situation.launches.len()) {
+            (true, _) if others > 0.0 => {
+                format!("{subject} does not fit while other processes hold {others:.1} GiB of the card")
+            }
+            (true, _) => format!("{subject} does not fit while another process holds memory"),
+            _ if is_over_budget => format!("{subject} does not fit within `--ladder-budget`"),
+            (false, 0) => format!("{subject} cannot fit, whichever steps are taken"),
+            (false, _) => format!("{subject} does not fit, and no step is left that would help"),
+        };
+        let nearest = target.and_then(|target| nearest_target(situation, utmost, target));
+        let hints =
+            [Vec::from_iter(nearest), advice::what_would_fit(situation, utmost, log), advice::beyond_the_ladder(log)];
+        Self {
+            missing_gib: (missing > 0.0).then(|| text::round(missing, 2).max(0.01)),
+            ..Self::new(if blames_neighbour { Ending::TryLater } else { Ending::DoesNotFit }, reason, hints.concat())
+        }
+    }
+}
+
+fn changed_flags(attempt: &Attempt) -> String {
+    let settings: Vec<_> = attempt.changes.iter().map(Change::setting).collect();
+    if settings.is_empty() { "the same flags".into() } else { format!("`{}`", settings.join(" ")) }
+}
+
+/// The most requests at the target's length, and the longest at its count, that the furthest plan's cache would hold.
+fn nearest_target(situation: &Situation, utmost: &Candidate, target: Target) -> Option<String> {
+    let cache = utmost.prediction.slack(Stage::Target)?.careful + utmost.prediction.ledger.target.gib.likely;
+    let plan: &Plan = &utmost.plan;
+    let requests = (cache / situation.request_gib(target.tokens, plan)?) as u64;
+    let is_held =
+        |tokens: &u64| situation.request_gib(*tokens, plan).is_some_and(|gib| gib * target.requests as f64 <= cache);
+    let lengths: Vec<u64> = (1..target.tokens.min(1 << 24) / 256).map(|part| part * 256).collect();
+    let longest = lengths.partition_point(is_held).checked_sub(1).map(|index| lengths[index]);
+    let by_count = (1..target.requests).contains(&requests).then(|| format!("{requests}x{}", target.tokens));
+    let nearest: Vec<_> =
+        by_count.into_iter().chain(longest.map(|tokens| format!("{}x{tokens}", target.requests))).collect();
+    (!nearest.is_empty())
+        .then(|| format!("the nearest targets that would fit, with every step at its limit: {}", nearest.join(" and ")))
+}
+
+impl Target {
+    /// The user's own flag that rules this target out.
+    pub fn forbidden_by(self, flags: &Flags) -> Option<String> {
+        let context = if let Context::Tokens(tokens) = flags.context() { Some(tokens) } else { None };
+        let limits = [
+            (flag::CONTEXT, context, self.tokens),
+            (flag::SEQS, flags.count(flag::SEQS), self.requests),
+            ("max-num-active-seqs", flags.count("max-num-active-seqs"), self.requests),
+            (flag::BATCH, flags.count(flag::BATCH), self.requests),
+        ];
+        let (name, given, wanted) =
+            limits.into_iter().find(|(_, given, wanted)| given.is_some_and(|given| given < *wanted))?;
+        Some(format!(
+            "`--{name} {}` rules out the target of {self}, which needs at least {}",
+            given?,
+            thousands(wanted)
+        ))
+    }
+}

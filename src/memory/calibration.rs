@@ -1,0 +1,181 @@
+//! Goes through the launches so far, correcting the ledger and noting the bounds that each has set on each stage.
+
+use super::corrections::Corrections;
+use super::observed::CacheFigure;
+use super::part::Part;
+use super::prediction::{Bound, Prediction, Variants};
+use super::{Deployment, Item, Knobs, Ledger, Observed, Stage};
+use crate::detect::{Cause, Figure, Sign};
+
+// An OOM shows only what its last allocation lacked, so the whole shortfall is guessed. None of these is measured.
+/// A peak is a few allocations of about the size of the one that failed.
+const OF_TRIED: f64 = 0.5;
+/// Before the cache exists, an item's estimate is seldom further off than this.
+const OF_ITEM: f64 = 0.15;
+/// After it, a capture fails in one of many small allocations, and a margin costs only cache.
+const OF_ITEM_BESIDE_CACHE: f64 = 0.5;
+const LEAST_GIB: f64 = 0.1;
+const LEAST_BESIDE_CACHE_GIB: f64 = 0.3;
+const LEAST_WHILE_SERVING_GIB: f64 = 0.75;
+/// One request that asks for too much must not take more than this part of the card from all others.
+const MOST_WHILE_SERVING: f64 = 0.1;
+/// Weights that nothing states are taken to overflow the card by this part of it.
+const OF_CARD_FOR_WEIGHTS: f64 = 0.35;
+/// Each repeat of a failure multiplies the guess.
+const GROWTH: f64 = 2.5;
+
+#[derive(Clone, Debug, Default)]
+pub struct Calibration {
+    corrections: Corrections,
+    bounds: Vec<(Stage, Bound)>,
+    /// For each launch, the ledger that its bounds refer to.
+    launches: Vec<Variants>,
+    failures: Vec<Option<Stage>>,
+}
+
+impl Calibration {
+    pub fn new(launches: &[Observed]) -> Self {
+        let mut this = Self::default();
+        this.corrections.guessed_weights_gib = guessed_weights(launches);
+        for (index, launch) in launches.iter().enumerate() {
+            let repeats = launches[..index].iter().filter(|earlier| earlier.log.cause == launch.log.cause).count();
+            this.take(index, launch, repeats);
+        }
+        let variants = |launch: &Observed| Variants::of(&this.ledger(&launch.knobs, &launch.deployment));
+        this.launches = launches.iter().map(variants).collect();
+        this
+    }
+
+    /// The stage in which each launch failed.
+    pub fn failures(&self) -> &[Option<Stage>] {
+        &self.failures
+    }
+
+    pub fn ledger(&self, knobs: &Knobs, deployment: &Deployment) -> Ledger {
+        self.corrections.ledger(knobs, deployment)
+    }
+
+    /// The cache for one request of any length.
+    pub fn request(&self, tokens: u64, knobs: &Knobs, deployment: &Deployment) -> Item {
+        self.corrections.request(tokens, knobs, deployment)
+    }
+
+    pub fn predict(&self, knobs: Knobs, deployment: &Deployment) -> Prediction {
+        let mut ledger = self.ledger(&knobs, deployment);
+        // A guess at what a request needs is no reason to cut, until a cache has proved too small.
+        if !ledger.request.is_known() && !self.failures.contains(&Some(Stage::Capacity)) {
+            (ledger.request.gib, ledger.target.gib) = (Item::NOTHING.gib, Item::NOTHING.gib);
+        }
+        Prediction::new(knobs, &ledger, &self.bounds, &self.launches)
+    }
+
+    fn take(&mut self, index: usize, launch: &Observed, repeats: usize) {
+        let cache = self.corrections.take_figures(launch);
+        if let Some(gib) = cache.filter(|_| launch.knobs.fixed_cache_gib.is_none()) {
+            let bound = Bound::Measured { launch: index, figure: launch.cache_figure(), gib };
+            self.bounds.retain(|(_, earlier)| !matches!(earlier, Bound::Measured { .. }));
+            self.bounds.extend(Stage::NEED_CACHE.map(|stage| (stage, bound)));
+        }
+        let failed = self.likeliest_failure(launch, repeats);
+        for stage in Stage::ALL.into_iter().filter(|stage| launch.passed(*stage) && Some(*stage) != failed) {
+            let is_measured = stage.needs_cache() && cache.is_some();
+            let ledger = self.ledger(&launch.knobs, &launch.deployment);
+            if !ledger.has(stage) || is_measured || stage == Stage::Capacity && !ledger.request.is_known() {
+                continue;
+            }
+            if ledger.spare(stage).likely < 0.0 {
+                self.corrections.explain(launch, |ledger| ledger.spare(stage).likely, 0.0, stage.culprits());
+            }
+            self.bounds.push((stage, Bound::Passed { launch: index }));
+        }
+        let failed = failed.filter(|stage| self.take_failure(index, launch, *stage, cache));
+        self.failures.push(failed);
+    }
+
+    /// Of the suspects, the one with the least to spare.
+    fn likeliest_failure(&self, launch: &Observed, repeats: usize) -> Option<Stage> {
+        let (ledger, suspects) = (self.ledger(&launch.knobs, &launch.deployment), launch.suspects(repeats));
+        let possible = suspects.iter().copied().filter(|stage| ledger.has(*stage));
+        // The first stage that is short is the one that a start would not get past.
+        let first_short = Stage::ALL
+            .into_iter()
+            .find(|stage| suspects.contains(stage) && ledger.has(*stage) && ledger.spare(*stage).likely < 0.0);
+        let tightest = possible.min_by(|a, b| ledger.spare(*a).likely.total_cmp(&ledger.spare(*b).likely));
+        first_short.or(tightest).or(suspects.first().copied())
+    }
+
+    /// Returns whether the failure still stands, which it does not if enough has been freed since.
+    fn take_failure(&mut self, index: usize, launch: &Observed, stage: Stage, cache: Option<f64>) -> bool {
+        let ledger = self.ledger(&launch.knobs, &launch.deployment);
+        let spare = ledger.spare(stage).likely;
+        let repeats = self.failures.iter().filter(|earlier| **earlier == Some(stage)).count();
+        let (least, guess) = shortfall(launch, stage, &ledger);
+        let guess = guess * GROWTH.powi(repeats as i32);
+        let guess = if stage == Stage::Serve { guess.min(MOST_WHILE_SERVING * ledger.card.gib.likely) } else { guess };
+        let (least, guess) = ((least.min(guess) - launch.freed_gib).max(0.0), guess - launch.freed_gib);
+        if guess <= 0.0 {
+            return false;
+        }
+        let is_foreseen = spare < -least && stage != Stage::Serve;
+        let is_measured = stage.needs_cache() && cache.is_some();
+        let is_known = ledger.card.is_known() && (ledger.weights.is_known() || stage == Stage::FreeCheck);
+        let bound = if is_foreseen && (is_measured || is_known && (repeats == 0 || spare < -guess)) {
+            Bound::Failed { launch: index, least, likely: -spare, margin: 0.0, is_measured }
+        } else {
+            if spare > -guess && !is_measured || stage == Stage::Serve {
+                self.corrections.explain(launch, |ledger| ledger.spare(stage).likely, -guess, stage.culprits());
+            }
+            let margin = if stage == Stage::Serve || stage == Stage::Load { 0.0 } else { guess / 2.0 };
+            Bound::Failed { launch: index, least, likely: guess, margin, is_measured: false }
+        };
+        self.bounds.push((stage, bound));
+        true
+    }
+}
+
+/// The least that a failed stage lacked, and a guess at all of it.
+fn shortfall(launch: &Observed, stage: Stage, ledger: &Ledger) -> (f64, f64) {
+    let log = launch.log;
+    let least = log.lacked_gib().unwrap_or(0.0);
+    let by_tried = OF_TRIED * log.figure(Figure::TriedGib).unwrap_or(0.0);
+    let item = match stage.culprits() {
+        [Part::Weights] => 0.2 * ledger.weights.gib.likely,
+        [part] => ledger.item(*part).gib.likely,
+        _ => 0.0,
+    };
+    let needed = ledger.cache().likely - ledger.spare(stage).likely;
+    match stage {
+        Stage::FreeCheck if log.figure(Figure::FreeGib).is_some() => (0.0, LEAST_GIB),
+        Stage::FreeCheck => (0.0, 0.1 * ledger.card.gib.likely),
+        _ if stage.needs_cache() && log.shows(Sign::EmptyCache) && launch.cache_gib().is_none() => {
+            let is_first = launch.cache_figure() == CacheFigure::First;
+            let later = if is_first { ledger.first_cache().likely - ledger.cache().likely } else { 0.0 };
+            (needed, needed + later + LEAST_BESIDE_CACHE_GIB)
+        }
+        _ if stage.needs_cache() && log.has_cache_figure() => (0.0, (0.05 * needed).max(0.01)),
+        _ if stage.needs_cache() => (0.0, (0.5 * needed).max(0.01)),
+        Stage::Serve => (least, least + by_tried.max(LEAST_WHILE_SERVING_GIB)),
+        _ if ledger.holds_cache(stage) => {
+            (least, least + by_tried.max(OF_ITEM_BESIDE_CACHE * item).max(LEAST_BESIDE_CACHE_GIB))
+        }
+        _ => (least, least + by_tried.max(OF_ITEM * item).max(LEAST_GIB)),
+    }
+}
+
+/// One GPU's weights without any step, where only the launches in which they did not fit tell of them.
+fn guessed_weights(launches: &[Observed]) -> Option<f64> {
+    let mut guess: Option<f64> = None;
+    let (mut repeats, mut unplaced) = (0, 0);
+    for launch in launches {
+        let failed_loading = launch.suspects(unplaced) == [Stage::Load] && launch.freed_gib.is_finite();
+        unplaced += usize::from(launch.log.cause == Cause::UnknownOom);
+        let ledger = Ledger::estimate(&launch.knobs, &launch.deployment);
+        if failed_loading && !ledger.weights.is_known() {
+            let overflow = OF_CARD_FOR_WEIGHTS * ledger.card.gib.likely * GROWTH.powi(repeats);
+            let loaded = ledger.free().likely + launch.knobs.offload_gib + overflow;
+            guess = Some(guess.unwrap_or(0.0).max(loaded / launch.knobs.weight_share()));
+            repeats += 1;
+        }
+    }
+    guess
+}

@@ -1,0 +1,218 @@
+//! How launches correct the ledger. A figure replaces its estimate, and what is then left unexplained is shared
+//! among the items, each by as much as it was unsure.
+
+use super::part::Part;
+use super::{Amount, Deployment, Item, Knobs, Ledger, Observed, Source, estimate};
+use crate::detect::{Figure, Sign};
+
+/// How far a measured item may be off under other knobs.
+const CARRIED_OVER: Amount = Amount::new(0.7, 1.0, 1.15);
+/// No item is lowered below this part of its estimate, so that it can still be raised again.
+const LEAST_FACTOR: f64 = 0.1;
+/// vLLM prints GiB with two decimals.
+const ROUNDING_GIB: f64 = 0.01;
+
+#[derive(Clone, Copy, Debug)]
+struct Correction {
+    factor: f64,
+    offset: f64,
+    measured_in: Option<u32>,
+}
+
+/// The cache for one request, as a line through the estimate: Mamba states and padding do not follow the length.
+#[derive(Clone, Copy, Debug)]
+struct RequestLine {
+    fixed_gib: f64,
+    scale: f64,
+    measured_in: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Corrections {
+    parts: [Correction; Part::ALL.len()],
+    /// A card whose size nothing states, as the launches imply it.
+    implied_card_gib: Option<f64>,
+    /// Weights that nothing states, from the launches in which they did not fit.
+    pub guessed_weights_gib: Option<f64>,
+    /// A cache that the user fixed in other terms than bytes.
+    fixed_cache_gib: Option<f64>,
+    request: Option<RequestLine>,
+    /// The cache for one sequence's Mamba states.
+    state: Option<(f64, u32)>,
+}
+
+impl Default for Corrections {
+    fn default() -> Self {
+        Self {
+            parts: [Correction { factor: 1.0, offset: 0.0, measured_in: None }; Part::ALL.len()],
+            implied_card_gib: None,
+            guessed_weights_gib: None,
+            fixed_cache_gib: None,
+            request: None,
+            state: None,
+        }
+    }
+}
+
+impl Corrections {
+    fn estimate(&self, knobs: &Knobs, deployment: &Deployment) -> Ledger {
+        let Some(guess) = self.guessed_weights_gib else { return Ledger::estimate(knobs, deployment) };
+        let card = Ledger::estimate(knobs, deployment).card;
+        let ledger = Ledger::estimate(knobs, &Deployment { weights_gib: Some(guess), ..*deployment });
+        Ledger { card, weights: Item { source: Source::Unknown, ..ledger.weights }, ..ledger }
+    }
+
+    pub fn ledger(&self, knobs: &Knobs, deployment: &Deployment) -> Ledger {
+        let mut ledger = self.estimate(knobs, deployment);
+        for (part, correction) in Part::ALL.into_iter().zip(self.parts) {
+            let item = ledger.item_mut(part);
+            item.gib = (item.gib * correction.factor + Amount::exact(correction.offset)).max(Amount::ZERO);
+            if let Some(launch) = correction.measured_in {
+                let range = if part.scales() { CARRIED_OVER } else { Amount::exact(1.0) };
+                *item = Item::new(range * item.gib.likely, Source::Measured(launch));
+            }
+        }
+        if let Some(gib) = self.implied_card_gib.filter(|_| !ledger.card.is_known()) {
+            ledger.card = Item::new(Amount::exact(gib), Source::Logs);
+            ledger.limit_gib = deployment.limit_gib(gib);
+        }
+        if ledger.fixed_cache_gib == Some(0.0) {
+            ledger.fixed_cache_gib = self.fixed_cache_gib.or(Some(0.0));
+        }
+        if let Some((gib, launch)) = self.state {
+            let seqs = if knobs.has_full_graphs { knobs.seqs as f64 } else { 0.0 };
+            ledger.states = Item::new(Amount::exact(gib * seqs), Source::Measured(launch));
+        }
+        if self.request.is_some() {
+            ledger.request = self.request(knobs.context, knobs, deployment);
+        }
+        if let Some(target) = deployment.target {
+            let one = self.request(target.tokens, knobs, deployment);
+            ledger.target = Item { gib: one.gib * target.requests as f64, ..one };
+        }
+        ledger
+    }
+
+    /// The cache for one request of any length.
+    pub fn request(&self, tokens: u64, knobs: &Knobs, deployment: &Deployment) -> Item {
+        let estimate = estimate::request(tokens, knobs, deployment);
+        self.request.map_or(estimate, |line| {
+            let gib = line.fixed_gib + line.scale * estimate.gib.likely;
+            Item::new(Amount::exact(gib.max(0.0)), Source::Measured(line.measured_in))
+        })
+    }
+
+    fn ledger_of(&self, launch: &Observed) -> Ledger {
+        self.ledger(&launch.knobs, &launch.deployment)
+    }
+
+    /// Takes in every figure of a launch, and returns its cache where the log tells it in any terms.
+    pub fn take_figures(&mut self, launch: &Observed) -> Option<f64> {
+        let log = launch.log;
+        if let Some(gib) = log.figure(Figure::WeightsGib).filter(|_| !launch.deployment.is_cpu) {
+            self.replace(launch, Part::Weights, gib);
+        }
+        if let Some(gib) = log.figure(Figure::GraphsGib).filter(|gib| *gib > 0.0) {
+            self.replace(launch, Part::Graphs, gib);
+        }
+        if let Some(gib) = log.figure(Figure::ActivationsGib).filter(|_| log.shows(Sign::AfterWarmup)) {
+            self.explain(launch, |ledger| ledger.transient().likely, gib, Part::PEAKS);
+        }
+        let stated = launch.cache_gib();
+        self.take_request(launch, stated);
+        let by_tokens = launch
+            .requests_held()
+            .map(|(tokens, count)| count * self.request(tokens, &launch.knobs, &launch.deployment).gib.likely);
+        let cache = stated.or(by_tokens);
+        match (cache, launch.knobs.fixed_cache_gib) {
+            (Some(gib), None) => {
+                let figure = launch.cache_figure();
+                self.explain(launch, |ledger| figure.of(ledger).likely, gib, Part::BESIDE_THE_CACHE);
+            }
+            (Some(gib), Some(_)) => self.fixed_cache_gib = Some(gib),
+            (None, _) => {}
+        }
+        // The bare assertion says only that there are fewer blocks than sequences, so the bracket is halved.
+        let halved = log.shows(Sign::TooFewStates).then_some(launch.knobs.seqs as f64 / 2.0);
+        if let Some(blocks) = log.figure(Figure::MambaBlocks).or(halved) {
+            let gib = cache.unwrap_or(self.ledger_of(launch).cache().likely).max(ROUNDING_GIB);
+            self.state = Some((gib / blocks.max(1.0), launch.number));
+        }
+        cache
+    }
+
+    fn replace(&mut self, launch: &Observed, part: Part, gib: f64) {
+        let now = self.ledger_of(launch).item(part).gib.likely;
+        if now > 0.0 || !part.scales() {
+            self.shift(part, now, gib);
+            self.parts[part as usize].measured_in = Some(launch.number);
+        }
+    }
+
+    fn shift(&mut self, part: Part, from: f64, to: f64) {
+        let correction = &mut self.parts[part as usize];
+        match part {
+            Part::Card => self.implied_card_gib = Some(to),
+            _ if part.scales() => correction.factor *= to / from,
+            _ => correction.offset += to - from,
+        }
+    }
+
+    /// The line goes through the length that the cache holds, since that is where the next launch will be.
+    fn take_request(&mut self, launch: &Observed, cache_gib: Option<f64>) {
+        let point = |tokens, gib: f64| {
+            let estimate = estimate::request(tokens, &launch.knobs, &launch.deployment).gib.likely;
+            (estimate > 0.0 && gib > 0.0).then_some((estimate, gib))
+        };
+        let log = launch.log;
+        let needed = log.figures.count(Figure::MaxSeqLen).zip(log.figure(Figure::KvNeededGib));
+        let needed = needed.and_then(|(tokens, gib)| point(tokens, gib));
+        let held = launch.requests_held().zip(cache_gib).and_then(|((tokens, count), gib)| point(tokens, gib / count));
+        let Some((estimate, gib)) = held.or(needed) else { return };
+        let second = held.and(needed).filter(|(other, _)| *other > 1.2 * estimate);
+        let fixed_gib = match second {
+            Some((other, other_gib)) => gib - estimate * (other_gib - gib) / (other - estimate),
+            None => self.request.map_or(0.0, |line| line.fixed_gib),
+        };
+        let fixed_gib = if (-ROUNDING_GIB..gib).contains(&fixed_gib) { fixed_gib } else { 0.0 };
+        self.request = Some(RequestLine { fixed_gib, scale: (gib - fixed_gib) / estimate, measured_in: launch.number });
+    }
+
+    /// Moves `parts`, and a card or weights that nothing states, until `quantity` is `value` for this launch.
+    /// Nothing moves if they cannot get it there.
+    pub fn explain(&mut self, launch: &Observed, quantity: impl Fn(&Ledger) -> f64, value: f64, parts: &[Part]) {
+        let (estimate, start) = (self.estimate(&launch.knobs, &launch.deployment), self.ledger_of(launch));
+        let parts: Vec<(Part, f64)> = (Part::ALL.into_iter())
+            .filter(|part| parts.contains(part) || *part == Part::Card && self.implied_card_gib.is_none())
+            .filter(|part| *part != Part::Card || !estimate.card.is_known())
+            .map(|part| (part, if part == Part::Card { estimate.card.gib } else { start.item(part).gib }))
+            .map(|(part, range)| {
+                (part, (range.high - range.low).max(if parts.len() == 1 { ROUNDING_GIB } else { 0.0 }))
+            })
+            .filter(|(part, width)| *width > 0.0 && (start.item(*part).gib.likely > 0.0 || !part.scales()))
+            .collect();
+        // A positive `reach` takes more memory: the items grow, and the card shrinks.
+        let moved = |reach: f64| {
+            let mut ledger = start;
+            for (part, width) in &parts {
+                let likely = &mut ledger.item_mut(*part).gib.likely;
+                let change = if *part == Part::Card { -reach * width } else { reach * width };
+                *likely = (*likely + change).max(LEAST_FACTOR * *likely);
+            }
+            ledger
+        };
+        let is_above = |reach: f64| quantity(&moved(reach)) > value;
+        let crossings = (-8..16).flat_map(|power| [2_f64.powi(power), -(2_f64.powi(power))]);
+        let was_above = is_above(0.0);
+        let Some(mut far) = crossings.into_iter().find(|reach| is_above(*reach) != was_above) else { return };
+        let mut near = 0.0;
+        for _ in 0..32 {
+            let middle = f64::midpoint(near, far);
+            *(if is_above(middle) == was_above { &mut near } else { &mut far }) = middle;
+        }
+        let end = moved(far);
+        for (part, _) in &parts {
+            self.shift(*part, start.item(*part).gib.likely, end.item(*part).gib.likely);
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! What one launch's log says about the stages: which it passed, where it failed, and the cache that it measured.
+
+use super::ledger::margin_gib;
+use super::{Amount, Deployment, Knobs, Ledger, Stage};
+use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign, Site};
+use crate::vllm::Regime;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Observed<'a> {
+    /// Counted from 1.
+    pub number: u32,
+    pub knobs: Knobs,
+    /// As it was during this launch.
+    pub deployment: Deployment<'a>,
+    pub log: &'a Diagnosis,
+    /// What has since been freed for this failure, in ways that the ledger has no item for.
+    pub freed_gib: f64,
+}
+
+/// vLLM states the extensible cache twice: after profiling, and after the warm-up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheFigure {
+    First,
+    Final,
+}
+
+impl CacheFigure {
+    pub fn of(self, ledger: &Ledger) -> Amount {
+        match self {
+            Self::First => ledger.first_cache(),
+            Self::Final => ledger.cache(),
+        }
+    }
+}
+
+impl Observed<'_> {
+    fn is_extensible(&self) -> bool {
+        self.knobs.regime == Regime::Extensible
+    }
+
+    fn is_up(&self) -> bool {
+        self.log.phase == Phase::Serving || self.log.phase == Phase::EngineUp && self.log.cause == Cause::None
+    }
+
+    fn is_warm(&self) -> bool {
+        let has_grown = self.log.shows(Sign::AfterWarmup) || self.log.figure(Figure::KvTokens).is_some();
+        self.is_up() || self.is_extensible() && has_grown
+    }
+
+    fn failed_in_trial(&self) -> bool {
+        let is_before_sizing = self.knobs.regime == Regime::GraphsEstimated
+            && self.log.shows(Sign::LogsProgress)
+            && !self.log.has_cache_figure();
+        self.log.cause == Cause::GraphCapture && (self.log.shows(Sign::TrialCapture) || is_before_sizing)
+    }
+
+    pub(super) fn passed(&self, stage: Stage) -> bool {
+        let (log, cause) = (self.log, self.log.cause);
+        let was_capturing = cause == Cause::Warmup || cause == Cause::GraphCapture && !self.failed_in_trial();
+        let is_sized = self.is_up()
+            || was_capturing
+            || log.has_cache_figure()
+            || matches!(cause, Cause::KvCapacity | Cause::KvAllocation);
+        let is_profiled = is_sized || cause == Cause::GraphCapture;
+        let site = log.site.filter(|_| cause == Cause::Activations);
+        let is_allocated = self.is_up() || !self.is_extensible() && was_capturing;
+        match stage {
+            Stage::FreeCheck => log.phase >= Phase::Weights,
+            Stage::Load => is_profiled || log.figure(Figure::WeightsGib).is_some() || cause == Cause::Activations,
+            Stage::Encoder => is_profiled || site == Some(Site::Sampler),
+            Stage::Forward => is_profiled || site == Some(Site::Sampler),
+            Stage::Sampler => is_profiled,
+            Stage::TrialCapture => is_sized,
+            Stage::Capacity | Stage::States => {
+                is_allocated || cause != Cause::KvCapacity && log.figure(Figure::KvTokens).is_some()
+            }
+            Stage::Allocation => is_allocated,
+            Stage::Capture | Stage::Warmup => self.is_warm(),
+            Stage::Target | Stage::Serve | Stage::Budget => false,
+        }
+    }
+
+    /// The stages in which it may have failed. `repeats` counts the earlier failures of the same cause.
+    pub fn suspects(&self, repeats: usize) -> &'static [Stage] {
+        use Stage::{Allocation, Capture, Encoder, Forward, Load, Sampler, TrialCapture, Warmup};
+        let log = self.log;
+        let lacks_states = log.figure(Figure::MambaBlocks).is_some() || log.shows(Sign::TooFewStates);
+        match (log.cause, log.phase) {
+            (Cause::GpuBusy, _) if log.figure(Figure::KvRequestedGib).is_some() => &[Allocation],
+            // No setting helps where even the CUDA context does not fit, or a neighbour spoiled the measurement.
+            (Cause::GpuBusy, _) if log.shows(Sign::CudaOom) || log.shows(Sign::ProfilingRace) => &[],
+            (Cause::GpuBusy, _) => &[Stage::FreeCheck],
+            (Cause::Weights, _) | (Cause::UnknownOom, Phase::Weights) => &[Load],
+            (Cause::Activations, _) => match log.site {
+                Some(Site::MediaEncoder) => &[Encoder],
+                Some(Site::Model) => &[Forward],
+                Some(Site::Sampler) => &[Sampler],
+                None => &[Forward, Encoder, Sampler],
+            },
+            (Cause::KvCapacity, _) if log.shows(Sign::MissedTarget) => &[Stage::Target],
+            (Cause::KvCapacity, _) if lacks_states => &[Stage::States],
+            (Cause::KvCapacity, _) => &[Stage::Capacity],
+            (Cause::KvAllocation, _) => &[Allocation],
+            (Cause::GraphCapture, _) if self.failed_in_trial() => &[TrialCapture],
+            (Cause::GraphCapture, _) => &[Capture],
+            (Cause::Warmup, _) => &[Warmup],
+            (Cause::RuntimeOom, _) => &[Stage::Serve],
+            (Cause::UnknownOom, Phase::Profiling) => &[Forward, Encoder, Sampler, TrialCapture],
+            (Cause::UnknownOom, phase) if phase >= Phase::KvSizing => &[Allocation, Capture, Warmup],
+            // With nothing to go by, each repeat moves the blame to an earlier stage, whose cure is dearer.
+            (Cause::UnknownOom, _) => match repeats {
+                0 => &[Load, Forward, Encoder, Sampler, Allocation, Capture, Warmup],
+                1 => &[Load, Forward, Encoder, Sampler],
+                _ => &[Load],
+            },
+            (Cause::HostMemory | Cause::FlagRejected | Cause::Other | Cause::None, _) => &[],
+        }
+    }
+
+    /// Which of vLLM's two figures the log's last one is.
+    pub(super) fn cache_figure(&self) -> CacheFigure {
+        if self.is_extensible() && !self.is_warm() { CacheFigure::First } else { CacheFigure::Final }
+    }
+
+    /// That figure in GiB, which is negative by as much as is missing for any cache.
+    pub(super) fn cache_gib(&self) -> Option<f64> {
+        let figure = |figure| self.log.figure(figure);
+        if let Some(fixed) = self.knobs.fixed_cache_gib.filter(|gib| *gib > 0.0) {
+            return Some(fixed);
+        }
+        let stated = figure(Figure::KvAvailableGib).or(figure(Figure::KvRequestedGib));
+        match stated {
+            Some(0.0) if self.log.shows(Sign::AfterWarmup) => {
+                // The line says 0 for any shortfall, but has the figures that vLLM subtracted.
+                let free = figure(Figure::WarmFreeGib)? + figure(Figure::CommittedGib).unwrap_or(0.0);
+                let transient = figure(Figure::ActivationsGib)?;
+                Some(free - transient - margin_gib(transient)).filter(|gib| *gib < 0.01)
+            }
+            None if self.log.cause == Cause::KvCapacity => {
+                Some(figure(Figure::BudgetGib)? - figure(Figure::ProcessGib)?)
+            }
+            _ => stated,
+        }
+    }
+
+    /// A length, and how many requests of it the cache holds.
+    pub(super) fn requests_held(&self) -> Option<(u64, f64)> {
+        let log = self.log;
+        let longest = log.figures.count(Figure::EstimatedMaxLen).map(|tokens| (tokens, 1.0));
+        let context = log.context().or(self.knobs.knows_context.then_some(self.knobs.context));
+        longest.or_else(|| Some((context?, log.cache_tokens()? / context? as f64)))
+    }
+}
