@@ -54,3 +54,22 @@ fn without_shard(name: &str) -> (&str, usize) {
     };
     sharded().unwrap_or((stem, 1))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_finds_its_file_with_all_its_shards() {
+        let folder = tempfile::tempdir().unwrap();
+        let names =
+            ["m-Q4_K_M.gguf", "m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf", "m-F16-00001-of-00002.gguf"];
+        for name in names {
+            std::fs::write(folder.path().join(name), "GGUF").unwrap();
+        }
+        let size = |name| bytes(folder.path(), split(name).1?);
+        assert_eq!(names.map(size), [Some(4.0), Some(8.0), Some(8.0), None]);
+        assert_eq!(["org/m:q4_k_m", "org/m:Q8_0", "org/m:Q2_K", "org/m"].map(size), [Some(4.0), Some(8.0), None, None]);
+        assert_eq!(split("org/m:Q8_0").0, "org/m");
+    }
+}

@@ -62,7 +62,7 @@ impl Climb {
         let tokens = (cache.zip(request.filter(|gib| *gib > 0.0)).zip(context))
             .map(|((cache, request), context)| (cache / request * context as f64 + 1e-6) as u64);
         let fits_card = |weights: f64| weights + cache.unwrap_or(0.0) <= ledger.free().likely;
-        let has_room = |cache: f64, request: f64| cache > 0.0 && cache >= request.max(ledger.states.gib.likely);
+
         Forecast {
             weights_gib: weights.map(|gib| round(gib, 3)),
             working_gib: weights.map(|_| round(ledger.working().likely, 2)),
@@ -74,8 +74,9 @@ impl Climb {
             refusal,
             context_gib: ledger.context.gib.likely,
             is_cache_fixed: knobs.fixed_cache_gib.is_some(),
-            has_room: (estimated.and(cache).zip(request).zip(weights))
-                .map(|((cache, request), weights)| has_room(cache, request) && fits_card(weights)),
+            has_room: (estimated.and(cache).zip(request).zip(weights)).map(|((cache, request), weights)| {
+                cache >= request.max(ledger.states.gib.likely) && fits_card(weights)
+            }),
         }
     }
 

@@ -39,12 +39,12 @@ pub const DATA_CENTER_COMMUNICATORS: Assumption = row(0.0, 1.05, 1.55, REAL);
 
 // GiB that stay from the profiling run on.
 pub const OUTSIDE_TORCH: Assumption = row(0.0, 0.08, 0.25, BOTH);
-pub const DATA_CENTER_OUTSIDE_TORCH: Assumption = row(0.0, 0.28, 0.45, REAL);
+pub const DATA_CENTER_OUTSIDE_TORCH: Assumption = row(0.0, 0.25, 0.45, REAL);
 pub const TENSOR_PARALLEL_BUFFERS: Assumption = row(0.0, 0.1, 0.5, REAL);
 /// NCCL's buffers for NVLink.
 pub const DATA_CENTER_TENSOR_PARALLEL_BUFFERS: Assumption = row(0.0, 1.85, 2.1, REAL);
 /// On unified memory, vLLM counts whatever the host takes while it loads.
-pub const UNIFIED_HOST_GROWTH: Assumption = row(0.0, 1.9, 4.0, REAL);
+pub const UNIFIED_HOST_GROWTH: Assumption = row(0.0, 2.5, 4.4, REAL);
 
 // GiB that stay from the warm-up on.
 pub const LATE_KERNELS: Assumption = row(0.0, 0.1, 0.3, SIMULATED);
@@ -54,14 +54,14 @@ pub const FP8_BACKEND_GRAPHS: Assumption = row(0.0, 0.31, 0.35, SIMULATED);
 
 // Bytes for each logit: one sequence and one word of the vocabulary.
 /// FlashInfer's sampler, where it is installed, takes the low figure.
-pub const SORTING_SAMPLER: Assumption = row(8.0, 38.0, 39.0, REAL);
-pub const SAMPLER: Assumption = row(5.0, 14.0, 14.5, BOTH);
-pub const FULL_SAMPLER: Assumption = row(12.0, 14.0, 14.5, SIMULATED);
+pub const SORTING_SAMPLER: Assumption = row(8.0, 37.5, 40.0, REAL);
+pub const SAMPLER: Assumption = row(5.0, 14.8, 15.0, REAL);
+pub const FULL_SAMPLER: Assumption = row(12.0, 14.2, 14.6, SIMULATED);
 pub const V2_SAMPLER: Assumption = row(5.0, 8.0, 14.0, REAL);
 /// The V2 runner's counts for penalties, which stay.
-pub const SAMPLER_STATE: Assumption = row(3.5, 4.0, 4.2, BOTH);
+pub const SAMPLER_STATE: Assumption = row(3.5, 4.0, 4.4, BOTH);
 /// What an eager warm-up leaves in segments that torch cannot give back, up to 256 sequences.
-pub const EAGER_LEFTOVER: Assumption = row(0.0, 6.0, 7.0, SIMULATED);
+pub const EAGER_LEFTOVER: Assumption = row(0.0, 7.5, 8.1, SIMULATED);
 
 // Values alive for each batched token.
 /// Copies of the hidden state, beside the MLP's own values.
@@ -77,7 +77,7 @@ pub const LATENT_WORKSPACE: Assumption = row(0.0, 1.0, 1.3, SOURCE);
 
 // The media encoder: values alive for each patch.
 pub const ENCODER_HIDDEN_COPIES: Assumption = row(4.0, 5.5, 6.5, BOTH);
-pub const ENCODER_MLP_COPIES: Assumption = row(1.6, 2.25, 2.6, BOTH);
+pub const ENCODER_MLP_COPIES: Assumption = row(1.6, 2.25, 2.75, BOTH);
 /// A factor for a tower whose largest item we take from its family.
 pub const UNSURE_ENCODER: Assumption = row(0.0, 1.0, 1.3, GUESS);
 /// GiB.
@@ -85,19 +85,21 @@ pub const AUDIO_ENCODER: Assumption = row(0.0, 0.3, 1.0, GUESS);
 
 // Graphs.
 /// MiB for each layer and captured size, which the driver holds.
-pub const GRAPH_NODES: Assumption = row(0.0, 0.38, 0.6, REAL);
-pub const V2_GRAPH_NODES: Assumption = row(0.0, 0.2, 0.4, BOTH);
+pub const GRAPH_NODES: Assumption = row(0.0, 0.44, 1.0, REAL);
+pub const V2_GRAPH_NODES: Assumption = row(0.0, 0.22, 0.48, BOTH);
 /// A factor on the forward pass of the largest captured batch, for the graphs' pool.
 pub const GRAPH_POOL: Assumption = row(0.5, 1.2, 2.0, SIMULATED);
 /// GiB for having any.
 pub const GRAPH_BASE: Assumption = row(0.0, 0.05, 0.15, BOTH);
 
 // The warm-up.
-/// A factor on the forward pass, for a real step with attention.
+/// A factor on the forward pass, for what torch reserves in a real step.
 pub const WARMUP_STEP: Assumption = row(1.0, 1.29, 1.35, SIMULATED);
-/// Copies of one layer's Mamba state for each sequence: those that stay, and those of the warm-up.
+/// Copies of one layer's Mamba state for each sequence: those that Gated DeltaNet keeps, and the warm-up's.
 pub const STATE_BUFFERS: Assumption = row(0.0, 1.0, 1.1, SIMULATED);
 pub const STATE_WARMUP: Assumption = row(0.0, 2.5, 2.7, SIMULATED);
+/// GiB for a prefill with sparse attention. Only one model's starts show it.
+pub const SPARSE_PREFILL: Assumption = row(0.0, 3.0, 5.0, GUESS);
 
 // Without a model or a card.
 pub const UNKNOWN_CARD: Assumption = row(0.0, 24.0, 192.0, GUESS);

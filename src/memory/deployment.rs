@@ -47,6 +47,10 @@ impl Deployment<'_> {
         Release::or_newest(self.release).has(feature)
     }
 
+    pub fn surely_has(&self, feature: Feature) -> bool {
+        self.release.is_some_and(|release| release.has(feature))
+    }
+
     pub fn known_total_gib(&self) -> Option<f64> {
         self.total_gib.or(self.card.map(|card| card.total_gib))
     }

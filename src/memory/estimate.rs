@@ -36,6 +36,7 @@ impl Ledger {
             sampler: profile.sampler(),
             graphs: profile.graphs(),
             warmup: profile.warmup(),
+            growth: profile.growth(),
             request: request(knobs.context, knobs, deployment),
             states: states(knobs, deployment),
         }
@@ -127,7 +128,8 @@ fn states(knobs: &Knobs, deployment: &Deployment) -> Item {
     let block = deployment.model.and_then(|model| model.state_gib(&knobs.paging())).filter(|_| knobs.has_full_graphs);
     let gib = block.unwrap_or(0.0) * knobs.seqs as f64;
     // A backend may lack full graphs, and older releases check only the captured batches, so only recent ones are sure.
-    let is_sure =
-        deployment.release.is_some_and(|release| release.has(Feature::ExtensibleCache)) && knobs.draft_tokens == 0;
+    let is_sure = deployment.model.is_some_and(|model| model.is_checked)
+        && deployment.surely_has(Feature::OnlyV2Runner)
+        && knobs.draft_tokens == 0;
     Item::new(Amount::new(if is_sure { 0.9 * gib } else { 0.0 }, gib, gib), Source::Computed)
 }

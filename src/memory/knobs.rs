@@ -47,7 +47,8 @@ pub struct Knobs {
     pub draft_tokens: u64,
     /// The width of a Mamba state's values, where the flags set it.
     pub state_bytes: Option<f64>,
-    pub caches_state_prefixes: bool,
+    /// The earlier Mamba states that a request keeps for prefix caching.
+    pub prefix_states: u64,
     pub frees_windows: bool,
     pub batches_in_flight: u64,
     /// Whether prompt logprobs may be asked for, which the extensible cache keeps room for.
@@ -105,7 +106,7 @@ impl Knobs {
                 name => CacheType::parse(name),
             },
             block_tokens: (flags.count("block-size").filter(|tokens| *tokens > 0))
-                .unwrap_or(if deployment.release.is_some_and(|r| r.has(Feature::LargeBlocks)) { 64 } else { 16 }),
+                .unwrap_or(if deployment.surely_has(Feature::LargeBlocks) { 64 } else { 16 }),
             seqs: if flags.has(flag::SEQS) { seqs } else { seqs.min(batch) },
             batch,
             is_chunked,
@@ -132,8 +133,7 @@ impl Knobs {
                     _ => None,
                 }
             }),
-            caches_state_prefixes: (flags.switch("enable-prefix-caching"))
-                .unwrap_or(deployment.has(Feature::HybridPrefixCaching)),
+            prefix_states: prefix_states(flags, deployment),
             frees_windows: !is_v0
                 && deployment.has(Feature::HybridCache)
                 && !flags.is_on("disable-hybrid-kv-cache-manager"),
@@ -168,7 +168,7 @@ impl Knobs {
             in_flight_tokens: self.batch.saturating_mul(self.batches_in_flight),
             draft_tokens: self.draft_tokens,
             state_bytes: self.state_bytes,
-            caches_prefixes: self.caches_state_prefixes,
+            prefix_states: self.prefix_states,
             frees_windows: self.frees_windows,
         }
     }
@@ -177,6 +177,11 @@ impl Knobs {
 fn default_share(deployment: &Deployment, regime: Regime) -> Option<f64> {
     let by_release = deployment.release.map(|release| release.default_share(regime));
     if regime == Regime::Extensible { Some(1.0) } else { deployment.default_share.or(by_release) }
+}
+
+fn prefix_states(flags: &Flags, deployment: &Deployment) -> u64 {
+    let is_on = flags.switch("enable-prefix-caching").unwrap_or(deployment.has(Feature::HybridPrefixCaching));
+    u64::from(is_on) * (1 + u64::from(deployment.has(Feature::PrefillCheckpoints)))
 }
 
 fn fixed_cache_gib(flags: &Flags, deployment: &Deployment) -> Option<f64> {

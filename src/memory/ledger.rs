@@ -5,7 +5,7 @@ use crate::vllm::Regime;
 
 /// The extensible cache leaves the larger of these free, beside the transient peak (`measure_kv_cache_bytes`).
 const MARGIN_FLOOR_GIB: f64 = 1.0;
-const MARGIN_OF_TRANSIENT: f64 = 0.75;
+const MARGIN_OF_PEAK: f64 = 0.75;
 
 /// Where a figure comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +76,8 @@ pub struct Ledger {
     pub graphs: Item,
     /// The peak of the warm-up's real steps, which unlike the profiling run use attention.
     pub warmup: Item,
+    /// How far torch's reserved memory grows in the heaviest of those steps. Only the extensible cache measures it.
+    pub growth: Item,
 
     /// The cache for one request of [`super::Knobs::context`] tokens.
     pub request: Item,
@@ -99,13 +101,14 @@ impl Ledger {
 
     /// The highest peak of the whole start, which the extensible cache keeps free.
     pub fn transient(&self) -> Amount {
-        self.peak().max(self.warmup.gib)
+        self.peak().max(self.warmup.gib).max(self.growth.gib)
     }
 
     /// What the extensible cache leaves free beside the transient peak.
     pub fn reserve(&self) -> Amount {
+        let allocated = self.peak().max(self.warmup.gib);
         match self.regime {
-            Regime::Extensible => (self.transient() * MARGIN_OF_TRANSIENT).max(Amount::exact(MARGIN_FLOOR_GIB)),
+            Regime::Extensible => (allocated * MARGIN_OF_PEAK).max(Amount::exact(MARGIN_FLOOR_GIB)),
             _ => Amount::ZERO,
         }
     }

@@ -13,3 +13,8 @@ pub use estimate::{offload, request};
 pub use knobs::Knobs;
 pub use ledger::{Item, Ledger, Source};
 pub use profile::encoder_run;
+
+#[cfg(test)]
+mod measured;
+#[cfg(test)]
+mod tests;

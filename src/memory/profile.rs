@@ -55,12 +55,10 @@ impl<'a> Profile<'a> {
             return Item::new(gib * assume::UNSURE_ENCODER.range, assume::ENCODER_MLP_COPIES.source());
         }
         // Older releases round a video down to whole frames, and options in the limits can shrink the profiled item.
-        let least = if knobs.media.has_size_options {
-            0.0
-        } else if deployment.has(Feature::ExtensibleCache) {
-            1.0
-        } else {
-            0.5
+        let least = match () {
+            () if knobs.media.has_size_options => 0.0,
+            () if deployment.surely_has(Feature::VideoFillsContext) => 1.0,
+            () => 0.5,
         };
         Item::new(Amount { low: gib.low * least, ..gib }, assume::ENCODER_MLP_COPIES.source())
     }
@@ -107,13 +105,13 @@ impl<'a> Profile<'a> {
         let fixed = base.range
             + only_if(self.ranks > 1.0, parallel.range)
             + only_if(deployment.is_likely_unified(), assume::UNIFIED_HOST_GROWTH.range);
-        let is_extensible_release = deployment.release.is_some_and(|release| release.has(Feature::ExtensibleCache));
+        let is_v2 = deployment.surely_has(Feature::OnlyV2Runner);
         let penalties = assume::SAMPLER_STATE.range * self.logits();
-        // Before, some models still ran on the older runner.
-        let penalties = if is_extensible_release { penalties } else { penalties.or_nothing() };
+
+        let penalties = if is_v2 { penalties } else { penalties.or_nothing() };
         let bytes = only_if(self.samples() && deployment.has(Feature::V2Runner), penalties)
             + only_if(deployment.has(Feature::LastingExpertWorkspace), self.expert_workspace())
-            + only_if(is_extensible_release, assume::STATE_BUFFERS.range * self.states())
+            + only_if(is_v2 && self.widths.has_gated_delta, assume::STATE_BUFFERS.range * self.states())
             + self.indexer_workspace();
         Item::new(fixed + self.item(bytes, base).gib, base.source())
     }
@@ -146,22 +144,30 @@ impl<'a> Profile<'a> {
         Item::new(assume::GRAPH_BASE.range + self.item(bytes, nodes).gib, nodes.source())
     }
 
-    /// Every release runs the sampler again after capture. The extensible cache also runs the heaviest real steps.
+    /// V1 runs the sampler again after capture. The extensible cache also runs its heaviest steps, with attention.
     pub fn warmup(&self) -> Item {
         let knobs = self.knobs;
         if knobs.is_v0 {
             return Item::NOTHING;
         }
-        let step = |tokens: u64| assume::WARMUP_STEP.range * self.pass(tokens as f64);
-        let mut bytes = step(knobs.batch);
-        if knobs.regime == Regime::Extensible {
-            let prompt = knobs.batch.min(knobs.profiled_context.unwrap_or(u64::MAX));
-            let logits = (prompt as f64).min(LOGPROB_CHUNK_TOKENS) * self.widths.vocabulary * self.widths.value_bytes;
-            let logits = only_if(knobs.allows_logprobs && self.samples(), Amount::new(0.0, logits, logits));
-            bytes = bytes.max(step(prompt) + logits).max(assume::STATE_WARMUP.range * self.states());
+        let states = assume::STATE_WARMUP.range * self.states();
+        let sparse = only_if(self.widths.has_indexer, assume::SPARSE_PREFILL.range * GIB);
+        let attention = only_if(knobs.regime == Regime::Extensible, states.max(sparse));
+        let step = self.item(self.pass(knobs.batch as f64).max(attention), assume::HIDDEN_COPIES);
+        Item { gib: step.gib.max(self.sampler().gib), ..step }
+    }
+
+    /// The heavier of a full batch, and of the longest prompt with its logprobs (`run_kv_cache_sizing_warmup`).
+    pub fn growth(&self) -> Item {
+        let knobs = self.knobs;
+        if knobs.regime != Regime::Extensible {
+            return Item::NOTHING;
         }
-        let item = self.item(bytes, assume::WARMUP_STEP);
-        Item { gib: item.gib.max(self.sampler().gib), ..item }
+        let step = |tokens: u64| assume::WARMUP_STEP.range * self.pass(tokens as f64);
+        let prompt = knobs.batch.min(knobs.profiled_context.unwrap_or(u64::MAX));
+        let logits = (prompt as f64).min(LOGPROB_CHUNK_TOKENS) * self.widths.vocabulary * self.widths.value_bytes;
+        let logits = only_if(knobs.allows_logprobs && self.samples(), Amount::exact(logits).or_nothing());
+        self.item(step(knobs.batch).max(step(prompt) + logits), assume::WARMUP_STEP)
     }
 
     /// The bytes alive in a forward pass over `tokens`.

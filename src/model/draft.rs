@@ -73,7 +73,7 @@ impl Draft {
             _ => None,
         };
         let weights =
-            Weights { matrices: builder.matrices, layers: 1.0, stored_bytes, is_checked: false, is_quantized };
+            Weights { matrices: builder.matrices, layers: 1.0, stored_bytes, is_quantized, ..Weights::default() };
         Ok(Self { layers, weights })
     }
 

@@ -112,7 +112,9 @@ fn kind(config: &Config, index: usize) -> Result<Kind, String> {
         _ if lists(&text["linear_attn_config"]["kda_layers"], index + 1) => Kind::State,
         _ if text["attn_type_list"][index] == 0 => Kind::State,
         _ if config.family == "falcon_h1" => Kind::Parallel,
-        _ if config.find(&["mamba_d_state", "ssm_state_size", "state_size"]).is_some() => {
+        _ if has_one_part_a_layer(config)
+            || config.find(&["mamba_d_state", "ssm_state_size", "state_size"]).is_some() =>
+        {
             return Err("we cannot tell which of its layers are Mamba layers".into());
         }
         // Qwen2 uses its window only in the layers from this one on.

@@ -129,7 +129,7 @@ impl<'a> Builder<'a> {
             None => head_size * partial.unwrap_or(1.0).clamp(0.0, 1.0),
         };
         let rotary = self.plain(Role::Rotary, Shard::Whole, width, length::rotary_positions(config));
-        self.push(Matrix { fewest_bytes: 0.0, ..rotary });
+        self.push(Matrix { stored_bytes: 0.0, fewest_bytes: 0.0, ..rotary });
         Ok(())
     }
 

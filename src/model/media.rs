@@ -85,10 +85,11 @@ impl Vision {
         let parts = [&config.whole["vision_config"], &config.whole["visual"]];
         let is_implied = config.whole["model_type"] == "llama4";
         let part = parts.into_iter().find(|part| part.is_object()).or(is_implied.then_some(&Value::Null))?;
-        // The defaults are SigLIP's, which most towers follow.
-        let hidden = number(part, &["embed_dim", "hidden_size", "vt_hidden_size"]).unwrap_or(1152.0);
+        // Where the config is silent, the tower is taken for SigLIP, which most follow. Gemma 4's default is smaller.
+        let (usual_hidden, usual_depth) = if config.family == "gemma4" { (768.0, 16.0) } else { (1152.0, 27.0) };
+        let hidden = number(part, &["embed_dim", "hidden_size", "vt_hidden_size"]).unwrap_or(usual_hidden);
         let mlp = number(part, &["intermediate_size", "vt_intermediate_size"]).unwrap_or(4.0 * hidden);
-        let depth = number(part, &["depth", "num_hidden_layers", "vt_num_hidden_layers"]).unwrap_or(27.0);
+        let depth = number(part, &["depth", "num_hidden_layers", "vt_num_hidden_layers"]).unwrap_or(usual_depth);
         let patch = number(part, &["patch_size"]).unwrap_or(14.0);
         let merge = [part, &config.whole].iter().find_map(|part| number(part, &["spatial_merge_size"]));
         let patches = number(part, &["image_size"]).map(|size| (size / patch).floor().powi(2));
@@ -115,8 +116,9 @@ impl Vision {
                 )
             }
         };
-        let is_gated =
-            part["hidden_act"] == "silu" || ["pixtral", "gemma4_vision"].iter().any(|kind| part["model_type"] == *kind);
+        let is_gated = part["hidden_act"] == "silu"
+            || config.family == "qwen2_5_vl"
+            || ["pixtral", "gemma4_vision"].iter().any(|kind| part["model_type"] == *kind);
         let merged = hidden * merge.unwrap_or(1.0).powi(2);
         let mergers = 1 + part["deepstack_visual_indexes"].as_array().map_or(0, Vec::len);
         let parameters = depth * hidden * (4.0 * hidden + mlp * if is_gated { 3.0 } else { 2.0 })

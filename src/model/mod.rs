@@ -88,6 +88,8 @@ pub struct Model {
     pub has_latent_attention: bool,
     /// Whether `vllm preload` holds the weights, so that no step may change them or their split.
     pub is_preloaded: bool,
+    /// Whether its family was checked against vLLM. Otherwise its low figures are far below the likely ones.
+    pub is_checked: bool,
     pub vision: Option<Vision>,
     pub widths: Option<Widths>,
     /// Tables that stay pinned in the host's RAM, over all GPUs.
@@ -99,7 +101,6 @@ pub struct Model {
     /// The same tables, where they are on the GPUs.
     gpu_tables_gib: f64,
     cache: Result<Cache, String>,
-    is_checked: bool,
 }
 
 impl Model {
@@ -175,13 +176,13 @@ impl Model {
         // The first stage holds the towers and the last the draft.
         let extras = match (self.towers.gib(load), load.split.pipeline) {
             (towers, 1) => towers + draft,
-            (towers, _) => towers.max(draft),
+            (towers, _) => towers.max(draft).or_nothing(),
         };
         Ok(weights.gib(load) + lora + extras + tables)
     }
 
     pub fn are_weights_from_files(&self) -> bool {
-        self.weights.as_ref().is_ok_and(|weights| weights.stored_bytes.is_some())
+        self.weights.as_ref().is_ok_and(|weights| weights.is_from_files())
     }
 
     /// `None` where the config does not tell the shapes. `is_experts_only` is for `--cpu-offload-params experts`.
@@ -226,3 +227,6 @@ fn check_loading(files: &Files, flags: &Flags, is_quantized: bool) -> Result<(),
         None => Ok(()),
     }
 }
+
+#[cfg(test)]
+mod tests;

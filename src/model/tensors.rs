@@ -30,6 +30,11 @@ impl Part {
     pub(super) fn bytes(self, value_bytes: f64) -> f64 {
         self.float_values * value_bytes + self.other_bytes
     }
+
+    /// Whether most of it is quantized already.
+    pub(super) fn is_packed(self) -> bool {
+        self.other_bytes > self.float_values
+    }
 }
 
 /// The tensors by what decides whether, and where, they are loaded.

@@ -45,7 +45,6 @@ impl Towers {
         };
         let sees = self.vision.map_or(load.media.image != Some(0), |vision| vision.is_used(load.media));
         let whole = tower(self.vision_gib, sees) + tower(self.audio_gib, load.media.audio != Some(0));
-        // Some towers are copied to every GPU.
-        Amount { high: whole.high, ..whole / load.split.tensor as f64 }
+        whole / load.split.tensor as f64
     }
 }

@@ -9,13 +9,16 @@ use crate::amount::Amount;
 use crate::text::GIB;
 
 /// The range around a sum from the config. Real starts lie within it: see `docs/assumptions.md`.
-const CHECKED: Amount = Amount::new(0.98, 1.0, 1.02);
+const CHECKED: Amount = Amount::new(0.99, 1.0, 1.01);
 const UNCHECKED: Amount = Amount::new(0.5, 1.0, 1.15);
 /// Checkpoints do not always list what they left at 16 bits.
 const QUANTIZED: Amount = Amount::new(1.0, 1.0, 1.04);
-const FROM_FILES: Amount = Amount::new(0.98, 1.0, 1.01);
+const FROM_FILES: Amount = Amount::new(0.99, 1.0, 1.01);
 /// A family that we do not know may load only part of its files.
 const UNCHECKED_FILES: Amount = Amount::new(0.7, 1.0, 1.03);
+
+/// An index counts tensors that are never loaded, at widths that may not be kept.
+const BY_INDEX: Amount = Amount::new(0.0, 1.0, 1.03);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lora {
@@ -53,6 +56,7 @@ pub(super) struct Weights {
     pub matrices: Vec<Matrix>,
     pub layers: f64,
     pub stored_bytes: Option<f64>,
+    pub is_by_index: bool,
     pub is_checked: bool,
     pub is_quantized: bool,
 }
@@ -80,66 +84,88 @@ impl Weights {
                 Some(tensors.language.bytes(value_bytes) + output_table)
             }
             Some(Stored::Gguf(bytes)) => Some(bytes),
-            Some(Stored::Index(_)) | None => None,
+            Some(Stored::Index(bytes)) => matrices.is_err().then_some(bytes),
+            None => None,
         };
         let stored_bytes = stored_bytes.filter(|bytes| *bytes > 0.0);
         Ok(Self {
             matrices: if stored_bytes.is_some() { matrices.unwrap_or_default() } else { matrices? },
             layers: layers.map_or(1, <[Layer]>::len) as f64,
             stored_bytes,
+            is_by_index: matches!(files.stored, Some(Stored::Index(_))),
             is_checked: config.is_checked(),
-            is_quantized: quantization::stated(config).is_some(),
+            is_quantized: quantization::stated(config).is_some()
+                || matches!(files.stored, Some(Stored::Tensors(tensors)) if tensors.language.is_packed()),
         })
     }
 
+    pub fn is_from_files(&self) -> bool {
+        self.stored_bytes.is_some() && !self.is_by_index
+    }
+
     pub fn gib(&self, load: &Load) -> Amount {
-        let derived = self.derived(load);
-        let Some(stored) = self.stored_bytes else {
-            let range = if self.is_checked { CHECKED } else { UNCHECKED };
-            return derived * range * if self.is_quantized { QUANTIZED } else { Amount::exact(1.0) } / GIB;
+        let load = &Load { quantized_bytes: load.quantized_bytes.filter(|_| !self.is_quantized), ..*load };
+        let bytes = match self.stored_bytes {
+            None => self.by_config(load),
+            Some(stored) if self.matrices.is_empty() => self.by_files_alone(stored, load),
+            Some(_) => self.by_files(load),
         };
-        let ranks = (load.split.tensor * load.split.pipeline) as f64;
-        if self.matrices.is_empty() {
-            let share = load.quantized_bytes.map_or(1.0, |bytes| bytes / 2.0) / ranks;
-            let spread = Amount::new(1.0 / load.split.data as f64, 1.0, 1.0);
-            return UNCHECKED_FILES * spread * (stored * share / GIB);
-        }
-        // The files give the total, and the config how it is divided.
+        // The stage with the embeddings may have fewer layers than the fullest.
+        let per_stage = self.layers / load.split.pipeline as f64;
+        Amount { low: bytes.low * per_stage.floor() / per_stage.ceil(), ..bytes } / GIB
+    }
+
+    fn by_config(&self, load: &Load) -> Amount {
+        let likely = self.sum(load, |matrix| matrix.bytes);
+        let bytes = Amount::new(self.sum(load, |matrix| matrix.fewest_bytes), likely, likely);
+        let bytes = bytes * if self.is_checked { CHECKED } else { UNCHECKED };
+        if self.is_quantized { bytes * QUANTIZED } else { bytes }
+    }
+
+    /// The files give the total, and the config how it is divided.
+    fn by_files(&self, load: &Load) -> Amount {
         let ratio = self.stored_ratio();
         let rotary = self.sum(load, |matrix| if matrix.role == Role::Rotary { matrix.bytes } else { 0.0 });
-        let likely = (derived.likely - rotary) * ratio + rotary;
-        let least = self.sum(load, |matrix| if matrix.role == Role::Rotary { 0.0 } else { matrix.stored_bytes });
-        let least = (likely - rotary).min(least * ratio).min(derived.likely);
-        Amount::new(least, likely, likely) * if self.is_checked { FROM_FILES } else { UNCHECKED_FILES } / GIB
+        let likely = (self.sum(load, |matrix| matrix.bytes) - rotary) * ratio + rotary;
+        // What the files hold beyond the config's matrices may not be loaded.
+        let least = self.sum(load, |matrix| matrix.stored_bytes) * ratio.min(1.0);
+        Amount::new(least, likely, likely) * if self.is_checked { FROM_FILES } else { UNCHECKED_FILES }
+    }
+
+    fn by_files_alone(&self, stored: f64, load: &Load) -> Amount {
+        let ranks = (load.split.tensor * load.split.pipeline) as f64;
+        let share = load.quantized_bytes.map_or(1.0, |bytes| bytes / 2.0) / ranks;
+        // Replicas divide the experts between them, if there are any.
+        let spread = Amount::new(1.0 / load.split.data as f64, 1.0, 1.0);
+        spread * if self.is_by_index { BY_INDEX } else { UNCHECKED_FILES } * (stored * share)
     }
 
     /// The files' size over the one that the config implies.
     fn stored_ratio(&self) -> f64 {
-        let in_files = self.matrices.iter().filter(|matrix| matrix.role != Role::Rotary);
-        let implied = in_files.map(|matrix| matrix.count * matrix.values(Split::default()) * matrix.stored_bytes);
+        let implied =
+            self.matrices.iter().map(|matrix| matrix.count * matrix.values(Split::default()) * matrix.stored_bytes);
         self.stored_bytes.map_or(1.0, |stored| stored / implied.sum::<f64>())
-    }
-
-    fn derived(&self, load: &Load) -> Amount {
-        let likely = self.sum(load, |matrix| matrix.bytes);
-        Amount::new(self.sum(load, |matrix| matrix.fewest_bytes), likely, likely)
     }
 
     /// The bytes on the fullest pipeline stage.
     fn sum(&self, load: &Load, bytes_each: impl Fn(&Matrix) -> f64) -> f64 {
-        let bytes = |matrix: &Matrix| match (matrix.role, load.quantized_bytes) {
-            (Role::Layer | Role::Expert, Some(quantized)) => {
-                self.copies(matrix, load.split) * matrix.values(load.split) * bytes_each(matrix).min(quantized)
+        let (mut sum, mut largest_table) = (0.0, 0.0_f64);
+        for matrix in &self.matrices {
+            let quantized = load.quantized_bytes.filter(|_| matches!(matrix.role, Role::Layer | Role::Expert));
+            let bytes = matrix.values(load.split) * bytes_each(matrix).min(quantized.unwrap_or(f64::INFINITY));
+            if matrix.role == Role::Embedding && load.split.pipeline > 1 {
+                largest_table = largest_table.max(bytes);
+            } else {
+                sum += self.copies(matrix, load.split) * bytes;
             }
-            _ => self.copies(matrix, load.split) * matrix.values(load.split) * bytes_each(matrix),
-        };
-        self.matrices.iter().map(bytes).sum()
+        }
+        sum + largest_table
     }
 
     fn copies(&self, matrix: &Matrix, split: Split) -> f64 {
         match matrix.role {
             Role::Layer | Role::Expert => matrix.count * (self.layers / split.pipeline as f64).ceil() / self.layers,
-            Role::Embedding if split.pipeline > 1 => 1.0,
+
             Role::Embedding | Role::Rotary => matrix.count,
         }
     }

@@ -15,6 +15,7 @@ pub struct Widths {
     pub mlp: f64,
     /// The bytes of one sequence's state in one Mamba or linear-attention layer.
     pub state_bytes: f64,
+    pub has_gated_delta: bool,
     pub active_experts: f64,
     pub expert_input: f64,
     pub expert_width: f64,
@@ -52,6 +53,7 @@ impl Widths {
             value_bytes,
             mlp: mlp * (up_projections(config) + 1.0),
             state_bytes: widest(&|layer| Some(layer.state?.bytes(value_bytes, None, 0.0))),
+            has_gated_delta: config.find(&["linear_num_value_heads"]).is_some(),
             active_experts: experts.active,
             expert_input: experts.input,
             expert_width: experts.width,

@@ -84,8 +84,14 @@ pub enum Feature {
     LargeBlocks,
     /// The cache takes what is free after the warm-up.
     ExtensibleCache,
+    /// Prefix caching keeps one more Mamba state of each request, from the middle of its prefill.
+    PrefillCheckpoints,
+    /// The older model runner is gone.
+    OnlyV2Runner,
     /// The profiling run samples with every option on.
     FullSamplerProfile,
+    /// Qwen2 and 2.5 VL profile a video of the whole context, and not only of the full-size frames that fit in it.
+    VideoFillsContext,
 }
 
 impl Feature {
@@ -108,7 +114,8 @@ impl Feature {
             Self::HugeCardDefaults | Self::UnscaledYarn | Self::HostTables | Self::HybridPrefixCaching => (30, 0),
             Self::Fp8PerTensorName | Self::PreloadInBudget => (32, 0),
             Self::LargeBlocks => (33, 0),
-            Self::ExtensibleCache | Self::FullSamplerProfile => (34, 0),
+            Self::ExtensibleCache | Self::PrefillCheckpoints | Self::OnlyV2Runner | Self::FullSamplerProfile => (34, 0),
+            Self::VideoFillsContext => (35, 0),
         };
         Release(0, minor, patch)
     }

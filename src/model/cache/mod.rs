@@ -20,6 +20,11 @@ use crate::text::GIB;
 /// Beside Mamba layers, latent attention's kernels need blocks of a multiple of this.
 const LATENT_BLOCK_TOKENS: f64 = 128.0;
 
+/// Releases and backends pad groups differently.
+const GROUPED: Amount = Amount::new(1.0, 1.0, 1.03);
+/// Sparse attention's backends differ in their layouts, and some choose fp8 by themselves.
+const SPARSE: Amount = Amount::new(0.5, 1.0, 1.2);
+
 /// How far back a layer looks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Span {
@@ -41,8 +46,8 @@ pub struct Paging {
     pub draft_tokens: u64,
     /// The width of a recurrent state's values, where the flags set it.
     pub state_bytes: Option<f64>,
-    /// Whether Mamba states are kept for prefix caching.
-    pub caches_prefixes: bool,
+    /// The earlier Mamba states that a request keeps for prefix caching.
+    pub prefix_states: u64,
     /// Whether a layer with a window keeps only that, when others keep everything.
     pub frees_windows: bool,
 }
@@ -130,11 +135,14 @@ impl Cache {
                 .map(|kind| kind.layers * kind.bytes * block_tokens * kind.blocks(tokens, block_tokens, paging))
                 .sum(),
         };
-        let is_packed = self.kinds.iter().any(|kind| matches!(kind.content, Content::Packed(_)));
-        let (least, most) = if is_packed { (0.5, 1.3) } else { (1.0, if self.kinds.len() > 1 { 1.03 } else { 1.0 }) };
+        let range = match self.kinds.as_slice() {
+            kinds if kinds.iter().any(Kind::is_sparse) => SPARSE,
+            [] | [_] => Amount::exact(1.0),
+            _ => GROUPED,
+        };
         let stages = paging.split.pipeline as f64;
         let fullest = paged * self.fullest_stage(paging);
-        Ok(Amount::new(least * bare.min(paged) / stages, fullest, most * fullest) / GIB)
+        Ok(Amount::new(bare.min(paged) / stages, fullest, fullest) * range / GIB)
     }
 
     /// The block that each running sequence needs for its states, or `None` for a model without any.
@@ -198,6 +206,12 @@ impl Cache {
     }
 }
 
+impl Kind {
+    fn is_sparse(&self) -> bool {
+        matches!(self.content, Content::Packed(_) | Content::Latent(Latent { is_sparse: true, .. }))
+    }
+}
+
 impl Block {
     /// A kind with smaller pages gets more tokens in each where they divide evenly, and padding otherwise.
     fn taken_by(&self, kind: &Layers, tokens: f64, paging: &Paging) -> f64 {
@@ -216,7 +230,7 @@ impl Layers {
     fn blocks(&self, tokens: f64, block_tokens: f64, paging: &Paging) -> f64 {
         let in_flight = paging.in_flight_tokens as f64;
         match self.span {
-            _ if self.is_state() => 1.0 + paging.draft_tokens as f64 + f64::from(paging.caches_prefixes),
+            _ if self.is_state() => (1 + paging.draft_tokens + paging.prefix_states) as f64,
             Span::Full => (tokens / block_tokens).ceil(),
             Span::Window(window) => (tokens.min(window - 1.0 + in_flight) / block_tokens).ceil() + 1.0,
             Span::Chunk(chunk) => (tokens.min(chunk + in_flight) / block_tokens).ceil(),
