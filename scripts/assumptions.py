@@ -116,8 +116,8 @@ def simulated_samples(start: Start, by_flags: dict[tuple[str, str], Json]) -> Sa
     if "fp8" in start.args:
         if plain := by_flags.get((row["model"], row["flags"].removesuffix(" --kv-cache-dtype fp8"))):
             graphs = row.get("graphs", 0) - plain.get("graphs", 0)
-            yield "FP8_BACKEND", plain["cache"] - row["cache"] - graphs
-            yield from [("FP8_BACKEND_GRAPHS", graphs)] if graphs else []
+            yield "FLASHINFER", plain["cache"] - row["cache"] - graphs
+            yield from [("FLASHINFER_GRAPHS", graphs)] if graphs else []
         return
     if not start.is_eager:
         yield "LATE_KERNELS", late
@@ -127,12 +127,15 @@ def simulated_samples(start: Start, by_flags: dict[tuple[str, str], Json]) -> Sa
         return
     if start.seqs >= 256:
         yield "SAMPLER_STATE", (row["consumed"] - row["weights"] - 0.07) * GIB / start.logits
+    copies = (row["forward"] * GIB / 2 / start.batch - 3 * start.size("intermediate_size")) / hidden
     if start.is_eager:
-        yield "HIDDEN_COPIES", (row["forward"] * GIB / 2 / start.batch - 3 * start.size("intermediate_size")) / hidden
+        yield "HIDDEN_COPIES", copies
     elif start.batch <= 2048:
         yield "COMPILE_COPY", row["forward"] * GIB / 2 / hidden / start.size("vocab_size")
+    else:
+        yield "COMPILED_HIDDEN_COPIES", copies
     if "--max-logprobs" in start.args or start.batch > start.option("--max-model-len", 0):
-        yield "WARMUP_STEP", row["transient"] / start.pass_gib(start.batch)
+        yield "WARMUP_STEP" if start.is_eager else "COMPILED_WARMUP_STEP", row["transient"] / row["forward"]
 
 
 def rows(name: str) -> list[Json]:

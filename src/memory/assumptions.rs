@@ -48,15 +48,15 @@ pub const UNIFIED_HOST_GROWTH: Assumption = row(0.0, 2.5, 4.4, REAL);
 
 // GiB that stay from the warm-up on.
 pub const LATE_KERNELS: Assumption = row(0.0, 0.1, 0.3, SIMULATED);
-/// Before Hopper an fp8 cache brings in FlashInfer, with a workspace of 394 MiB and a second one for graphs.
-pub const FP8_BACKEND: Assumption = row(0.0, 0.41, 0.45, SIMULATED);
-pub const FP8_BACKEND_GRAPHS: Assumption = row(0.0, 0.31, 0.35, SIMULATED);
+/// FlashInfer's workspaces. Except on data-centre cards, an fp8 cache or Gemma 3's images bring in that backend.
+pub const FLASHINFER: Assumption = row(0.0, 0.41, 0.45, SIMULATED);
+pub const FLASHINFER_GRAPHS: Assumption = row(0.0, 0.31, 0.35, SIMULATED);
 
 // Bytes for each logit: one sequence and one word of the vocabulary.
-/// FlashInfer's sampler, where it is installed, takes the low figure.
+/// Whether FlashInfer is installed decides between a sampler's low and likely figures.
 pub const SORTING_SAMPLER: Assumption = row(8.0, 37.5, 40.0, REAL);
 pub const SAMPLER: Assumption = row(5.0, 14.8, 15.0, REAL);
-pub const FULL_SAMPLER: Assumption = row(12.0, 14.2, 14.6, SIMULATED);
+pub const FULL_SAMPLER: Assumption = row(6.0, 14.2, 14.6, SIMULATED);
 pub const V2_SAMPLER: Assumption = row(5.0, 8.0, 14.0, REAL);
 /// The V2 runner's counts for penalties, which stay.
 pub const SAMPLER_STATE: Assumption = row(3.5, 4.0, 4.4, BOTH);
@@ -66,6 +66,7 @@ pub const EAGER_LEFTOVER: Assumption = row(0.0, 7.5, 8.1, SIMULATED);
 // Values alive for each batched token.
 /// Copies of the hidden state, beside the MLP's own values.
 pub const HIDDEN_COPIES: Assumption = row(1.0, 4.0, 5.5, BOTH);
+pub const COMPILED_HIDDEN_COPIES: Assumption = row(1.0, 3.1, 4.5, BOTH);
 /// A factor on the MLP's values. Compiled and quantized kernels fuse some away.
 pub const MLP_VALUES: Assumption = row(0.6, 1.0, 1.1, BOTH);
 /// A factor on the experts' workspace, which some kernels do without.
@@ -78,6 +79,8 @@ pub const LATENT_WORKSPACE: Assumption = row(0.0, 1.0, 1.3, SOURCE);
 // The media encoder: values alive for each patch.
 pub const ENCODER_HIDDEN_COPIES: Assumption = row(4.0, 5.5, 6.5, BOTH);
 pub const ENCODER_MLP_COPIES: Assumption = row(1.6, 2.25, 2.75, BOTH);
+/// A factor for a gated tower, whose fused kernels are turned off when the language model is compiled.
+pub const UNFUSED_ENCODER: Assumption = row(1.0, 1.17, 1.2, BOTH);
 /// A factor for a tower whose largest item we take from its family.
 pub const UNSURE_ENCODER: Assumption = row(0.0, 1.0, 1.3, GUESS);
 /// GiB.
@@ -95,6 +98,7 @@ pub const GRAPH_BASE: Assumption = row(0.0, 0.05, 0.15, BOTH);
 // The warm-up.
 /// A factor on the forward pass, for what torch reserves in a real step.
 pub const WARMUP_STEP: Assumption = row(1.0, 1.29, 1.35, SIMULATED);
+pub const COMPILED_WARMUP_STEP: Assumption = row(1.0, 1.13, 1.3, SIMULATED);
 /// Copies of one layer's Mamba state for each sequence: those that Gated DeltaNet keeps, and the warm-up's.
 pub const STATE_BUFFERS: Assumption = row(0.0, 1.0, 1.1, SIMULATED);
 pub const STATE_WARMUP: Assumption = row(0.0, 2.5, 2.7, SIMULATED);

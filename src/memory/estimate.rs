@@ -92,7 +92,7 @@ fn offloaded(knobs: &Knobs, deployment: &Deployment) -> Amount {
     let asked = Amount::exact(knobs.offload_gib);
     offload(knobs, deployment).map_or(asked, |offload| {
         let moved = asked + Amount::new(0.0, 0.0, offload.step_gib);
-        // A tower's layers can be moved too, so the high figure has no such limit.
+        // We may have underrated what can be moved, so the high figure has no limit.
         Amount { high: moved.high, ..moved.min(Amount::exact(offload.most_gib)) }
     })
 }

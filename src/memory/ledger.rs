@@ -118,10 +118,9 @@ impl Ledger {
         let later = self.graphs.gib + self.late_buffers.gib;
         self.buffers.gib
             + match self.regime {
-                Regime::GraphsOutside | Regime::Cpu => self.peak(),
                 // The estimate is a trial capture, and some model runners skip it.
                 Regime::GraphsEstimated if self.graphs.gib.high > 0.0 => self.peak() + later.or_nothing(),
-                Regime::GraphsEstimated => self.peak(),
+                Regime::GraphsOutside | Regime::GraphsEstimated | Regime::Cpu => self.peak(),
                 Regime::Extensible => self.transient() + later,
             }
     }

@@ -153,6 +153,30 @@ fn all_real_starts_are_met() {
     judge(&Start::all(|name| read(&folder.join(name))));
 }
 
+/// Whole models that vLLM 0.35.0 started on simulated cards: the weights, the first figure and the cache.
+#[test]
+fn full_size_starts_on_the_simulated_card_are_met() {
+    for (name, total_gib, capability, line, real) in [
+        ("llama-3.1-8b", 23.56, (8, 6), "", [14.96, 7.41, 5.75]),
+        ("llama-3.1-8b", 14.56, (7, 5), "-tp 2", [7.49, 6.66, 4.38]),
+        ("llama-3.2-3b", 7.62, (8, 9), "--kv-cache-dtype fp8 --cpu-offload-gb 2 --max-num-seqs 128", [3.94, 2.8, 0.88]),
+        ("gemma-3-12b", 31.36, (12, 0), "", [23.41, 6.62, 3.62]),
+        ("qwen3-8b", 22.3, (8, 6), "--max-num-batched-tokens 65536 --max-num-seqs 1024", [15.27, 0.34, 0.0]),
+        ("qwen2.5-vl-7b", 22.03, (8, 9), "--cpu-offload-gb 13.5 --max-num-seqs 192", [2.15, 4.8, 0.0]),
+    ] {
+        let card = Card { total_gib, capability: Some(capability), ..Card::default() };
+        let files = Files { config: own_config(name), ..Files::default() };
+        let ledger = estimate(&files, &Flags::parse(&words(line)), Some(Release(0, 35, 0)), &card);
+        let ours = [ledger.weights.gib, ledger.first_cache(), ledger.cache().max(Amount::ZERO)];
+        for (ours, real) in ours.into_iter().zip(real) {
+            assert!(
+                (ours.low..=ours.high).contains(&real) && (ours.likely - real).abs() < 0.5,
+                "{name}: {real}, {ours:?}"
+            );
+        }
+    }
+}
+
 #[test]
 fn the_sweep_on_the_simulated_card_is_met() {
     let card = Card { name: "RTX 4090".into(), total_gib: 60.0, capability: Some((8, 9)), ..Card::default() };
@@ -176,7 +200,7 @@ fn the_sweep_on_the_simulated_card_is_met() {
         check("the encoder", ledger.encoder.gib, real("encoder"), 0.15 * real("encoder"));
         check("the transient peak", ledger.transient(), real("transient"), 0.15 + 0.2 * real("transient"));
         check("the first figure", ledger.first_cache(), real("first_cache"), 0.45);
-        check("the cache", ledger.cache(), real("cache"), 0.7);
+        check("the cache", ledger.cache(), real("cache"), 0.5);
         assert!(ledger.cache().high >= real("cache"), "{name} {line}");
     }
 }

@@ -50,17 +50,17 @@ impl<'a> Profile<'a> {
         };
         let values = assume::ENCODER_HIDDEN_COPIES.range * vision.hidden
             + assume::ENCODER_MLP_COPIES.range * (vision.mlp / self.ranks);
-        let gib = values * (run.items * run.item_tokens * vision.patches_per_token * self.widths.value_bytes / GIB);
-        if !vision.is_sure {
-            return Item::new(gib * assume::UNSURE_ENCODER.range, assume::ENCODER_MLP_COPIES.source());
+        let mut bytes = values * (run.items * run.item_tokens * vision.patches_per_token * self.widths.value_bytes);
+        if vision.is_gated && !knobs.is_eager {
+            bytes = bytes * assume::UNFUSED_ENCODER.range;
         }
-        // Older releases round a video down to whole frames, and options in the limits can shrink the profiled item.
-        let least = match () {
-            () if knobs.media.has_size_options => 0.0,
-            () if deployment.surely_has(Feature::VideoFillsContext) => 1.0,
-            () => 0.5,
-        };
-        Item::new(Amount { low: gib.low * least, ..gib }, assume::ENCODER_MLP_COPIES.source())
+        if !vision.is_sure || knobs.media.has_size_options {
+            bytes = bytes * assume::UNSURE_ENCODER.range;
+        } else if !deployment.surely_has(Feature::VideoFillsContext) {
+            // Rounding a video down to whole frames at most halves it.
+            bytes.low /= 2.0;
+        }
+        Item::new(self.above_workspaces(bytes) / GIB, assume::ENCODER_MLP_COPIES.source())
     }
 
     pub fn forward(&self) -> Item {
@@ -69,23 +69,23 @@ impl<'a> Profile<'a> {
         self.item(self.pass(self.knobs.batch as f64) + experts + self.expanded_latent(), assume::HIDDEN_COPIES)
     }
 
-    /// A multimodal model looks up its embeddings outside the compiled code.
+    /// A multimodal model, or one that is split, looks up its embeddings outside the compiled kernels.
     pub fn compile(&self) -> Item {
         let (deployment, widths) = (self.deployment, &self.widths);
         let is_multimodal = deployment.is_multimodal || deployment.model.is_some_and(|model| model.is_multimodal);
-        if self.knobs.is_eager || self.knobs.is_v0 || is_multimodal || !deployment.has(Feature::CompileCopiesEmbeddings)
+        if !self.is_compiled() || is_multimodal || self.ranks > 1.0 || !deployment.has(Feature::CompileCopiesEmbeddings)
         {
             return Item::NOTHING;
         }
-        let table = widths.vocabulary * widths.hidden * widths.value_bytes / self.ranks;
-        self.item(assume::COMPILE_COPY.range * table, assume::COMPILE_COPY)
+        let table = widths.vocabulary * widths.hidden * widths.value_bytes;
+        self.item(self.above_workspaces(assume::COMPILE_COPY.range * table), assume::COMPILE_COPY)
     }
 
     pub fn sampler(&self) -> Item {
         let sampler = match self.deployment.release {
             _ if !self.samples() => return Item::NOTHING,
             None => assume::SAMPLER,
-            Some(release) if release.has(Feature::FullSamplerProfile) => assume::FULL_SAMPLER,
+            Some(_) if self.profiles_flashinfer_sampler() => assume::FULL_SAMPLER,
             Some(release) if release.has(Feature::V2Runner) => assume::V2_SAMPLER,
             Some(release) if release.has(Feature::SortlessSampler) => assume::SAMPLER,
             Some(_) => assume::SORTING_SAMPLER,
@@ -109,10 +109,7 @@ impl<'a> Profile<'a> {
         let penalties = assume::SAMPLER_STATE.range * self.logits();
 
         let penalties = if is_v2 { penalties } else { penalties.or_nothing() };
-        let bytes = only_if(self.samples() && deployment.has(Feature::V2Runner), penalties)
-            + only_if(deployment.has(Feature::LastingExpertWorkspace), self.expert_workspace())
-            + only_if(is_v2 && self.widths.has_gated_delta, assume::STATE_BUFFERS.range * self.states())
-            + self.indexer_workspace();
+        let bytes = only_if(self.samples() && deployment.has(Feature::V2Runner), penalties) + self.workspaces();
         Item::new(fixed + self.item(bytes, base).gib, base.source())
     }
 
@@ -121,10 +118,14 @@ impl<'a> Profile<'a> {
         if knobs.regime == Regime::Cpu {
             return Item::NOTHING;
         }
-        let changes_backend = knobs.cache_type == CacheType::Fp8 && !self.deployment.is_data_center_card();
-        let backend = assume::FP8_BACKEND.range + only_if(knobs.capture_limit > 0, assume::FP8_BACKEND_GRAPHS.range);
+        let has_image_prefixes = self.deployment.surely_has(Feature::OnlyV2Runner)
+            && self.deployment.model.is_some_and(|model| model.family == "gemma3" && model.is_multimodal)
+            && knobs.media.image != Some(0);
+        let changes_backend =
+            (knobs.cache_type == CacheType::Fp8 || has_image_prefixes) && !self.deployment.is_data_center_card();
+        let backend = assume::FLASHINFER.range + only_if(knobs.capture_limit > 0, assume::FLASHINFER_GRAPHS.range);
         let leftover = assume::EAGER_LEFTOVER.range * (self.widths.vocabulary * knobs.seqs.min(256) as f64 / GIB);
-        let leftover = only_if(knobs.is_eager && knobs.regime == Regime::Extensible && self.samples(), leftover);
+        let leftover = only_if(knobs.is_eager && self.samples() && self.profiles_flashinfer_sampler(), leftover);
         Item::new(
             assume::LATE_KERNELS.range + only_if(changes_backend, backend) + leftover,
             assume::LATE_KERNELS.source(),
@@ -163,18 +164,36 @@ impl<'a> Profile<'a> {
         if knobs.regime != Regime::Extensible {
             return Item::NOTHING;
         }
-        let step = |tokens: u64| assume::WARMUP_STEP.range * self.pass(tokens as f64);
+        let factor = if self.is_compiled() { assume::COMPILED_WARMUP_STEP } else { assume::WARMUP_STEP };
+        let step = |tokens: u64| factor.range * self.pass(tokens as f64);
         let prompt = knobs.batch.min(knobs.profiled_context.unwrap_or(u64::MAX));
         let logits = (prompt as f64).min(LOGPROB_CHUNK_TOKENS) * self.widths.vocabulary * self.widths.value_bytes;
-        let logits = only_if(knobs.allows_logprobs && self.samples(), Amount::exact(logits).or_nothing());
-        self.item(step(knobs.batch).max(step(prompt) + logits), assume::WARMUP_STEP)
+        // Gathering them from the ranks takes a second copy.
+        let logits = Amount::exact(logits * self.ranks.min(2.0)).or_nothing();
+        let logits = only_if(knobs.allows_logprobs && self.samples(), logits);
+        self.item(step(knobs.batch).max(step(prompt) + logits), factor)
     }
 
     /// The bytes alive in a forward pass over `tokens`.
     fn pass(&self, tokens: f64) -> Amount {
         let widths = &self.widths;
-        let values = assume::HIDDEN_COPIES.range * widths.hidden + assume::MLP_VALUES.range * (widths.mlp / self.ranks);
+        let copies = if self.is_compiled() { assume::COMPILED_HIDDEN_COPIES } else { assume::HIDDEN_COPIES };
+        let values = copies.range * widths.hidden + assume::MLP_VALUES.range * (widths.mlp / self.ranks);
         values * (tokens * widths.value_bytes)
+    }
+
+    /// The bytes that the first forward pass allocates and keeps.
+    fn workspaces(&self) -> Amount {
+        let keeps_states = self.deployment.surely_has(Feature::OnlyV2Runner) && self.widths.has_gated_delta;
+        only_if(self.deployment.has(Feature::LastingExpertWorkspace), self.expert_workspace())
+            + only_if(keeps_states, assume::STATE_BUFFERS.range * self.states())
+            + self.indexer_workspace()
+    }
+
+    /// vLLM counts a peak from what stays allocated, so one that comes before the workspaces exist overlaps them.
+    fn above_workspaces(&self, early_peak: Amount) -> Amount {
+        let workspaces = self.workspaces();
+        (early_peak - Amount { low: workspaces.likely, ..workspaces }).max(Amount::ZERO)
     }
 
     /// Two buffers, each the larger of an expert's input and its inner values, for every expert of every token.
@@ -207,6 +226,16 @@ impl<'a> Profile<'a> {
 
     fn logits(&self) -> f64 {
         self.knobs.seqs.min(self.knobs.batch) as f64 * self.widths.vocabulary
+    }
+
+    fn is_compiled(&self) -> bool {
+        !self.knobs.is_eager && !self.knobs.is_v0
+    }
+
+    /// FlashInfer needs compute capability 8.0.
+    fn profiles_flashinfer_sampler(&self) -> bool {
+        let capability = self.deployment.card.and_then(|card| card.capability);
+        self.deployment.surely_has(Feature::FullSamplerProfile) && capability.is_none_or(|(major, _)| major >= 8)
     }
 
     fn samples(&self) -> bool {

@@ -146,9 +146,9 @@ impl<'a> Builder<'a> {
         };
         match attention {
             Attention::Heads(heads) => {
-                let shared = heads.kv_heads * (heads.key_size + heads.value_size);
+                let shared = heads.cached * (heads.key_size + heads.value_size);
                 let queries = heads.queries * heads.key_size * if is_gated { 2.0 } else { 1.0 };
-                add("q_proj", Shard::Attention { shared, kv_heads: heads.kv_heads }, hidden, queries + shared, 3.0);
+                add("q_proj", Shard::Attention { shared, kv_heads: heads.cached }, hidden, queries + shared, 3.0);
                 add("o_proj", Shard::Inputs, heads.queries * heads.value_size, hidden, 1.0);
             }
             Attention::Latent(latent) => {

@@ -45,6 +45,7 @@ enum Items {
 pub struct Vision {
     pub hidden: f64,
     pub mlp: f64,
+    pub is_gated: bool,
     pub patches_per_token: f64,
     /// Whether the largest item is known, and not taken from the family's usual one.
     pub is_sure: bool,
@@ -74,6 +75,7 @@ impl Vision {
     pub const TYPICAL: Self = Self {
         hidden: 1280.0,
         mlp: 3420.0,
+        is_gated: true,
         patches_per_token: 4.0,
         is_sure: false,
         parameters: 6.8e8,
@@ -123,7 +125,7 @@ impl Vision {
         let mergers = 1 + part["deepstack_visual_indexes"].as_array().map_or(0, Vec::len);
         let parameters = depth * hidden * (4.0 * hidden + mlp * if is_gated { 3.0 } else { 2.0 })
             + mergers as f64 * merged * (merged + config.hidden().unwrap_or(hidden));
-        Some(Self { hidden, mlp, patches_per_token, is_sure, parameters, items })
+        Some(Self { hidden, mlp, is_gated, patches_per_token, is_sure, parameters, items })
     }
 
     pub fn has_video(&self) -> bool {

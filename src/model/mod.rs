@@ -182,12 +182,15 @@ impl Model {
     }
 
     pub fn are_weights_from_files(&self) -> bool {
-        self.weights.as_ref().is_ok_and(|weights| weights.is_from_files())
+        self.weights.as_ref().is_ok_and(Weights::is_from_files)
     }
 
     /// `None` where the config does not tell the shapes. `is_experts_only` is for `--cpu-offload-params experts`.
     pub fn offload(&self, load: &Load, is_experts_only: bool) -> Option<Offload> {
-        self.weights.as_ref().ok()?.offload(load, is_experts_only)
+        let layers = self.weights.as_ref().ok()?.offload(load, is_experts_only)?;
+        // Recent releases move a tower's layers too.
+        let towers = if is_experts_only { 0.0 } else { self.towers.gib(load).likely };
+        Some(Offload { most_gib: layers.most_gib + towers, ..layers })
     }
 
     /// The cache that one request of `tokens` takes on the fullest GPU.

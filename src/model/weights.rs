@@ -41,6 +41,7 @@ pub struct Load {
 
 /// What `--cpu-offload-gb` can move, for one GPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[expect(clippy::struct_field_names, reason = "the suffix is the unit")]
 pub struct Offload {
     pub most_gib: f64,
     /// The largest parameter. Whole ones are moved, so the amount asked for can be passed by up to this.

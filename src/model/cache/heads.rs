@@ -6,7 +6,8 @@ use crate::model::config::{Config, number};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Heads {
     pub queries: f64,
-    pub kv_heads: f64,
+    /// The key and value heads.
+    pub cached: f64,
     pub key_size: f64,
     pub value_size: f64,
     /// The values that a sparse attention's index keeps for each token.
@@ -30,7 +31,7 @@ impl Heads {
         let index_size = number(sparse, &["sparse_index_dim"]).filter(|_| sparse["sparse_attention_freq"][index] != 0);
         Ok(Self {
             queries,
-            kv_heads,
+            cached: kv_heads,
             key_size,
             value_size: config.find(&["v_head_dim"]).unwrap_or(key_size),
             index_size: index_size.unwrap_or(0.0),
@@ -40,6 +41,6 @@ impl Heads {
     /// For one token on one GPU. With more GPUs than heads, each GPU still holds one.
     pub(super) fn bytes(&self, cache_type: CacheType, value_bytes: f64, tensor_parallel: f64) -> Option<f64> {
         let head = cache_type.head_bytes(self.key_size + self.value_size, value_bytes)?;
-        Some((self.kv_heads / tensor_parallel).floor().max(1.0) * head + self.index_size * value_bytes)
+        Some((self.cached / tensor_parallel).floor().max(1.0) * head + self.index_size * value_bytes)
     }
 }

@@ -72,7 +72,7 @@ struct Kind {
 
 /// A kind under given settings. `bytes` are for one token, or for one sequence's state.
 #[derive(Clone, Copy)]
-struct Layers {
+struct SizedKind {
     content: Content,
     span: Span,
     layers: f64,
@@ -171,13 +171,13 @@ impl Cache {
         }
     }
 
-    fn sized(&self, paging: &Paging) -> impl Iterator<Item = Layers> {
+    fn sized(&self, paging: &Paging) -> impl Iterator<Item = SizedKind> {
         let has_full_layers = self.kinds.iter().any(|kind| kind.span == Span::Full);
         self.kinds.iter().filter_map(move |kind| {
             let layers = kind.layers + if paging.draft_tokens > 0 { kind.draft_layers } else { 0.0 };
             let span = if has_full_layers && !paging.frees_windows { Span::Full } else { kind.span };
             let bytes = self.bytes(kind.content, paging)?;
-            (layers > 0.0).then_some(Layers { content: kind.content, span, layers, bytes })
+            (layers > 0.0).then_some(SizedKind { content: kind.content, span, layers, bytes })
         })
     }
 
@@ -214,7 +214,7 @@ impl Kind {
 
 impl Block {
     /// A kind with smaller pages gets more tokens in each where they divide evenly, and padding otherwise.
-    fn taken_by(&self, kind: &Layers, tokens: f64, paging: &Paging) -> f64 {
+    fn taken_by(&self, kind: &SizedKind, tokens: f64, paging: &Paging) -> f64 {
         let ratio = self.page_bytes / (kind.bytes * self.tokens);
         let block_tokens = self.tokens * if ratio.fract() == 0.0 { ratio } else { 1.0 };
         let groups = (kind.layers / self.layers).ceil();
@@ -222,7 +222,7 @@ impl Block {
     }
 }
 
-impl Layers {
+impl SizedKind {
     fn is_state(&self) -> bool {
         matches!(self.content, Content::State(_))
     }
