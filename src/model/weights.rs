@@ -123,14 +123,14 @@ impl Weights {
         if self.is_quantized { bytes * QUANTIZED } else { bytes }
     }
 
-    /// The files give the total, and the config how it is divided.
+    /// The files give the total, and the config how it is divided. Not every release adds a rotary table.
     fn by_files(&self, load: &Load) -> Amount {
         let ratio = self.stored_ratio();
         let rotary = self.sum(load, |matrix| if matrix.role == Role::Rotary { matrix.bytes } else { 0.0 });
-        let likely = (self.sum(load, |matrix| matrix.bytes) - rotary) * ratio + rotary;
+        let likely = (self.sum(load, |matrix| matrix.bytes) - rotary) * ratio;
         // What the files hold beyond the config's matrices may not be loaded.
         let least = self.sum(load, |matrix| matrix.stored_bytes) * ratio.min(1.0);
-        Amount::new(least, likely, likely) * if self.is_checked { FROM_FILES } else { UNCHECKED_FILES }
+        Amount::new(least, likely, likely + rotary) * if self.is_checked { FROM_FILES } else { UNCHECKED_FILES }
     }
 
     fn by_files_alone(&self, stored: f64, load: &Load) -> Amount {
