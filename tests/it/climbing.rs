@@ -46,7 +46,6 @@ fn each_cause_gets_its_step() {
         (roomy().with(|world| world.gpu.neighbour_gib = 20.0), "", "gpu_busy", "lower_share"),
         (model(12), "", "weights", "cpu_offload"),
         (model(8), "--max-num-batched-tokens 131072 --max-model-len 8192", "activations", "smaller_batches"),
-        (model(8).with(|world| world.model.media_gib = 9.0), "--max-model-len 4096", "activations", "limit_media"),
         (roomy(), "--kv-cache-memory-bytes 70G", "kv_allocation", "lower_share"),
         (roomy().with(|world| world.habits.graphs_gib = 14.0), "", "graph_capture", "lower_share"),
         (roomy().with(|world| world.habits.graphs_gib = 2.0), "--gpu-memory-utilization 0.98", "warmup", "lower_share"),

@@ -4,6 +4,8 @@ use crate::options::Options;
 use crate::world::{GIB, World};
 
 const BLOCK: u64 = 16;
+/// The largest image, whose peak is the model's `media_gib`, at 784 pixels a token.
+const IMAGE_TOKENS: u64 = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Regime {
@@ -38,6 +40,23 @@ pub enum Failure {
     KilledByKernel,
 }
 
+/// What the media encoder is profiled with.
+#[derive(Clone, Copy, Debug)]
+pub struct Media {
+    pub modality: &'static str,
+    pub item_tokens: u64,
+    pub items: u64,
+}
+
+/// What the extensible cache measures after the warm-up.
+#[derive(Clone, Copy, Debug)]
+pub struct AfterWarmup {
+    pub free: f64,
+    pub allocated_peak: f64,
+    pub reservation_growth: f64,
+    pub cache: f64,
+}
+
 /// How far a start got. Each figure is there once vLLM would have logged it.
 #[derive(Clone, Debug)]
 pub struct Run {
@@ -48,11 +67,12 @@ pub struct Run {
     pub seqs: u64,
     pub batch: u64,
     pub is_chunked: bool,
+    pub media: Option<Media>,
     pub offloaded: f64,
     pub weights: Option<f64>,
     pub first_cache: Option<f64>,
     pub graphs: Option<f64>,
-    pub final_cache: Option<f64>,
+    pub after_warmup: Option<AfterWarmup>,
     pub tokens: Option<u64>,
     /// What is left for a demanding request.
     pub headroom: f64,
@@ -112,17 +132,30 @@ pub fn start(world: &World, options: &Options, jitter: f64) -> Run {
         seqs: options.seqs.unwrap_or(if is_large { 1024 } else { 256 }.min(batch)),
         batch,
         is_chunked,
+        media: None,
         offloaded: 0.0,
         weights: None,
         first_cache: None,
         graphs: None,
-        final_cache: None,
+        after_warmup: None,
         tokens: None,
         headroom: 0.0,
         failure: None,
     };
+    run.media = profiled_media(world, options, &run);
     run.failure = Engine { world, options, jitter }.boot(&mut run).err();
     run
+}
+
+/// The largest item of any allowed modality, as many times as a batch holds it. A count above 0 seldom matters.
+fn profiled_media(world: &World, options: &Options, run: &Run) -> Option<Media> {
+    let image = options.max_pixels.map_or(IMAGE_TOKENS, |pixels| (pixels / 784).max(1));
+    let video = if world.model.has_long_video { run.asked_context.clamp(image, 7 * image) } else { image * 3 / 4 };
+    let allowed = [("image", image, options.media_items), ("video", video.max(1), options.video_items)];
+    let allowed = allowed.into_iter().filter(|(.., count)| world.model.media_gib > 0.0 && *count != Some(0));
+    let (modality, item_tokens, count) = allowed.max_by_key(|(_, tokens, _)| *tokens)?;
+    let items = (run.batch / item_tokens).min(run.seqs * count.unwrap_or(999)).max(1);
+    Some(Media { modality, item_tokens, items })
 }
 
 /// The OOM that a demanding request causes on a server that is up, if any.
@@ -147,24 +180,45 @@ impl Engine<'_> {
         self.world.gpu.total_gib - self.world.gpu.neighbour_gib - self.world.habits.context_gib - nccl
     }
 
-    /// The weights of one rank: those in layers, which offload can move, and the rest.
-    fn weights(&self) -> (f64, f64) {
+    /// The bytes of one layer's parameters on one rank, in the order that offload moves them.
+    fn parameters(&self) -> [f64; 4] {
         let model = &self.world.model;
         let head = model.hidden / model.heads;
-        let per_layer =
-            model.hidden * (2 * model.hidden + 2 * model.kv_heads * head + 3 * model.mlp * model.experts.max(1));
+        let mlp = model.mlp * model.experts.max(1);
         let bits = match model.weight_bits {
             _ if self.options.is_awq_build => 4.16,
             4 => 4.16,
             _ if self.options.quantizes => 8.0,
             bits => bits as f64,
         };
-        let tower = if model.media_gib > 0.0 && self.options.media_items != Some(0) { 1.2 } else { 0.0 };
-        let scale = self.world.habits.weight_overhead / self.ranks() / GIB;
-        (
-            (model.layers * per_layer) as f64 * bits / 8.0 * scale,
-            (4 * model.vocabulary * model.hidden) as f64 * scale + tower,
-        )
+        [model.hidden + 2 * model.kv_heads * head, model.hidden, 2 * mlp, mlp]
+            .map(|rows| (rows * model.hidden) as f64 * bits / 8.0 / self.ranks())
+    }
+
+    /// The weights of one rank.
+    fn weights(&self, run: &Run) -> f64 {
+        let model = &self.world.model;
+        let layers = model.layers as f64 * self.parameters().iter().sum::<f64>();
+        let embeddings = (4 * model.vocabulary * model.hidden) as f64 / self.ranks();
+        let tower = if run.media.is_some() { 1.2 } else { 0.0 };
+        (layers + embeddings) * self.world.habits.weight_overhead / GIB + tower
+    }
+
+    /// What leaves the card and what that pins. Whole parameters move, each into a power of two of the host's bytes.
+    fn offload(&self) -> (f64, f64) {
+        let is_ignored = self.world.habits.ignores_offload || self.options.quantizes;
+        let asked = if is_ignored { 0.0 } else { self.options.offload_gib };
+        // The scales of 4-bit weights are small parameters of their own.
+        let is_grouped = self.options.is_awq_build || self.world.model.weight_bits == 4;
+        let packed = if is_grouped { 4.0 / 4.16 } else { 1.0 };
+        let (mut moved, mut pinned) = (0.0, 0.0);
+        for bytes in self.parameters().into_iter().cycle().take(4 * self.world.model.layers as usize) {
+            if moved < asked {
+                moved += bytes / GIB;
+                pinned += (((bytes * packed) as u64).next_power_of_two() as f64 + bytes * (1.0 - packed)) / GIB;
+            }
+        }
+        (moved, pinned)
     }
 
     fn gib_per_token(&self) -> f64 {
@@ -226,13 +280,12 @@ impl Engine<'_> {
         if options.fp8 && (lacks_fp8 || world.habits.refuses_fp8) {
             return Err(Failure::Refused("No valid attention backend found for cuda with AttentionSelectorConfig(kv_cache_dtype=fp8). Reasons: {FLASH_ATTN: [kv_cache_dtype not supported]}.".into()));
         }
-        let (layers, rest) = self.weights();
-        run.offloaded =
-            if world.habits.ignores_offload || options.quantizes { 0.0 } else { options.offload_gib.min(layers) };
-        if (run.offloaded * 1.8 + 2.0) * self.ranks() > world.host_gib {
+        let pinned;
+        (run.offloaded, pinned) = self.offload();
+        if (pinned + 2.0) * self.ranks() > world.host_gib {
             return Err(Failure::KilledByKernel);
         }
-        let weights = layers + rest - run.offloaded;
+        let weights = self.weights(run) - run.offloaded;
         self.allocate(Place::Weights, 0.0, weights, world.model.layers as f64 * 3.0)?;
         run.weights = Some(weights);
         Ok(weights + world.habits.buffers_gib)
@@ -240,25 +293,44 @@ impl Engine<'_> {
 
     fn sampler_gib(&self, run: &Run) -> f64 {
         let width = if self.world.model.is_pooling { self.world.model.hidden } else { self.world.model.vocabulary };
-        (run.seqs * width * 4) as f64 * self.world.habits.logit_copies / GIB
+        // From 0.17 the logits are not sorted, which took 15 bytes each where sorting took 38.
+        let copies = self.world.habits.logit_copies * if self.world.minor() >= 17 { 0.4 } else { 1.0 };
+        (run.seqs * width * 4) as f64 * copies / GIB
     }
 
-    fn profile(&self, run: &Run, held: f64) -> Result<f64, Failure> {
+    fn forward_gib(&self, run: &Run) -> f64 {
         let (model, habits) = (&self.world.model, &self.world.habits);
         let token_values =
             4.0 * model.hidden as f64 + 3.0 * (model.mlp * model.experts.clamp(1, 2)) as f64 / self.ranks();
-        let forward = run.batch as f64 * token_values * 2.0 * habits.forward_factor / GIB;
-        let encoder = model.media_gib
-            * match self.options.media_items {
-                Some(0) => 0.0,
-                Some(items @ ..6) => 0.3 + 0.7 * items as f64 / 6.0,
-                _ => 1.0,
-            };
-        let kept = 0.15 * (forward + encoder);
+        run.batch as f64 * token_values * 2.0 * habits.forward_factor / GIB
+    }
+
+    /// FlashInfer's workspaces, which an fp8 cache brings in except on Hopper. They come after the profiling run.
+    fn backend_gib(&self) -> f64 {
+        match (self.options.fp8 && self.world.gpu.capability.0 != 9, self.options.eager) {
+            (false, _) => 0.0,
+            (true, true) => 0.4,
+            (true, false) => 0.73,
+        }
+    }
+
+    /// What torch reserves for the heaviest step: a full batch, and the logprobs of 1,024 prompt tokens at a time.
+    fn reservation_growth(&self, run: &Run) -> f64 {
+        let has_logprobs = !self.options.has_no_logprobs && !self.world.model.is_pooling;
+        let logits = if has_logprobs { run.batch.min(1024) * self.world.model.vocabulary } else { 0 };
+        1.2 * self.forward_gib(run) + 2.0 * logits as f64 / GIB
+    }
+
+    fn profile(&self, run: &Run, held: f64) -> Result<f64, Failure> {
+        let forward = self.forward_gib(run);
+        let tokens = run.media.map_or(0, |media| media.items * media.item_tokens);
+        let encoder = self.world.model.media_gib * tokens as f64 / IMAGE_TOKENS as f64;
+        // The encoder's output is about a sixteenth of its peak.
+        let (encoded, kept) = (0.06 * encoder, 0.06 * encoder + 0.15 * forward);
         self.allocate(Place::Encoder, held, encoder, 3.0)?;
-        self.allocate(Place::Forward, held + 0.15 * encoder, forward, 3.0)?;
+        self.allocate(Place::Forward, held + encoded, forward, 3.0)?;
         self.allocate(Place::ProfileSampler, held + kept, self.sampler_gib(run), 4.0)?;
-        Ok(encoder.max(forward + 0.15 * encoder).max(kept + self.sampler_gib(run)))
+        Ok(encoder.max(forward + encoded).max(kept + self.sampler_gib(run)))
     }
 
     fn graphs_gib(&self, run: &Run) -> f64 {
@@ -301,6 +373,8 @@ impl Engine<'_> {
 
     fn warm_up(&self, run: &mut Run, held: f64) -> Result<(), Failure> {
         let graphs = self.graphs_gib(run);
+        self.allocate(Place::Autotune, held, self.backend_gib(), 1.0)?;
+        let held = held + self.backend_gib();
         let autotune = if self.options.eager {
             0.0
         } else {
@@ -319,30 +393,33 @@ impl Engine<'_> {
     fn boot(&self, run: &mut Run) -> Result<(), Failure> {
         let (world, free) = (self.world, self.free_at_start());
         let held = self.load(run)?;
-        let (peak, graphs) = (self.profile(run, held)?, self.graphs_gib(run));
+        let (peak, graphs, backend) = (self.profile(run, held)?, self.graphs_gib(run), self.backend_gib());
         let is_estimated = run.regime == Regime::GraphsEstimated && self.options.cache_bytes.is_none();
         if is_estimated {
-            self.allocate(Place::TrialCapture, held, graphs, 20.0)?;
+            self.allocate(Place::TrialCapture, held, graphs + backend, 20.0)?;
         }
         // V1 in 0.8 charges everything on the card to this instance.
         let charged = if world.minor() == 8 { world.gpu.total_gib - free } else { 0.0 };
         let budget = run.share * world.gpu.total_gib - charged + self.jitter * world.habits.jitter_gib;
-        let measured = budget - held - peak - if is_estimated { graphs * world.habits.graph_estimate } else { 0.0 };
+        // Without graphs there is no trial capture to find the workspaces.
+        let estimate = if is_estimated && graphs > 0.0 { graphs * world.habits.graph_estimate + backend } else { 0.0 };
+        let measured = budget - held - peak - estimate;
         let mut cache = self.options.cache_bytes.map_or(measured, |bytes| bytes / GIB);
         run.first_cache = Some(cache);
         if run.regime == Regime::Extensible {
             self.check_capacity(run, cache)?;
             self.warm_up(run, held)?;
             let really = free + self.jitter * world.habits.jitter_gib - (0.75 * peak).max(1.0);
-            cache = budget.min(really) - held - graphs - peak;
-            run.final_cache = Some(cache);
+            let (used, reservation_growth) = (held + graphs + backend, self.reservation_growth(run));
+            cache = budget.min(really) - used - peak.max(reservation_growth);
+            run.after_warmup = Some(AfterWarmup { free: free - used, allocated_peak: peak, reservation_growth, cache });
             self.size_cache(run, cache)?;
         } else {
             self.size_cache(run, cache)?;
             self.allocate(Place::Allocation, held, cache, world.model.layers as f64)?;
             self.warm_up(run, held + cache)?;
         }
-        run.headroom = free - held - cache - graphs;
+        run.headroom = free - held - cache - graphs - backend;
         Ok(())
     }
 }

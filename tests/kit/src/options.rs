@@ -111,7 +111,11 @@ pub struct Options {
     pub seqs: Option<u64>,
     pub batch: Option<u64>,
     pub largest_graph: Option<u64>,
+    /// The limit on images.
     pub media_items: Option<u64>,
+    pub video_items: Option<u64>,
+    pub max_pixels: Option<u64>,
+    pub has_no_logprobs: bool,
     pub eager: bool,
     pub offload_gib: f64,
     pub ranks: Option<u64>,
@@ -128,6 +132,9 @@ impl Options {
         let configured = json("compilation-config")["cudagraph_capture_sizes"]
             .as_array()
             .and_then(|sizes| sizes.iter().filter_map(Value::as_u64).max());
+        let limit = |modality: &str| {
+            words.has("language-model-only").then_some(0).or(json("limit-mm-per-prompt")[modality].as_u64())
+        };
         Self {
             share: words.number("gpu-memory-utilization"),
             cache_bytes: words.number("kv-cache-memory-bytes"),
@@ -137,9 +144,10 @@ impl Options {
             seqs: words.count("max-num-seqs"),
             batch: words.count("max-num-batched-tokens"),
             largest_graph: words.count("max-cudagraph-capture-size").or(words.count("cuda-graph-sizes")).or(configured),
-            media_items: json("limit-mm-per-prompt")["image"]
-                .as_u64()
-                .or(words.has("language-model-only").then_some(0)),
+            media_items: limit("image"),
+            video_items: limit("video"),
+            max_pixels: json("mm-processor-kwargs")["max_pixels"].as_u64(),
+            has_no_logprobs: words.count("max-logprobs") == Some(0),
             eager: words.has("enforce-eager"),
             offload_gib: words.number("cpu-offload-gb").unwrap_or(0.0),
             ranks: words.count("tensor-parallel-size"),

@@ -46,8 +46,10 @@ pub struct Model {
     pub vocabulary: u64,
     pub context: u64,
     pub weight_bits: u64,
-    /// The vision encoder's peak; zero for a text model.
+    /// The vision encoder's peak for the largest image; zero for a text model.
     pub media_gib: f64,
+    /// Whether the profiled video grows with the context, as in Qwen2.5-VL.
+    pub has_long_video: bool,
     /// One sequence's Mamba state; zero for a plain transformer.
     pub state_gib: f64,
     pub is_pooling: bool,
@@ -160,6 +162,7 @@ impl Model {
             context,
             weight_bits: 16,
             media_gib: 0.0,
+            has_long_video: false,
             state_gib: 0.0,
             is_pooling: false,
         }
@@ -168,6 +171,7 @@ impl Model {
     pub fn config(&self) -> Value {
         let family = match (self.state_gib > 0.0, self.experts) {
             (true, _) => "nemotron_h",
+            (_, 0) if self.has_long_video => "qwen2_5_vl",
             (_, 0) => "llama",
             _ => "mixtral",
         };

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::log::{Log, traceback};
 use super::{flood_block, journal, park};
-use crate::memory::{self, Failure, Place, Regime, Run};
+use crate::memory::{self, AfterWarmup, Failure, Media, Place, Regime, Run};
 use crate::options::{Options, Words};
 use crate::world::{Fault, Pastime, World};
 
@@ -88,8 +88,8 @@ fn narrate(log: &Log, flags: &Words, options: &Options, run: &Run) {
     } else {
         format!("Model loading took {weights:.2} GiB memory and 3.9 seconds")
     });
-    if world.model.media_gib > 0.0 && options.media_items != Some(0) {
-        log.info("Encoder cache will be initialized with a budget of 16384 tokens, and profiled with 1 video items of the maximum feature size.");
+    if let Some(Media { modality, item_tokens, items }) = run.media {
+        log.info(&format!("Encoder cache will be initialized with a budget of {} tokens, and profiled with {items} {modality} items of the maximum feature size.", item_tokens.max(run.batch)));
     }
     for fault in &world.faults {
         match fault {
@@ -128,8 +128,9 @@ fn narrate_cache(log: &Log, options: &Options, run: &Run) {
     if run.regime == Regime::Extensible {
         capture();
     }
-    if let Some(cache) = run.final_cache {
-        log.info(&format!("Memory after warmup: 9.00 GiB free, 0.02 GiB committed to the KV cache, 0.84 GiB kept for transient activations (0.71 GiB allocated at peak); 2257 KV cache blocks ({:.2} GiB) fit within the requested {:.2} GiB.", cache.max(0.0), run.share * world.gpu.total_gib));
+    if let Some(AfterWarmup { free, allocated_peak, reservation_growth, cache }) = run.after_warmup {
+        let kept = allocated_peak.max(reservation_growth);
+        log.info(&format!("Memory after warmup: {free:.2} GiB free, 0.00 GiB committed to the KV cache, {kept:.2} GiB kept for transient activations ({allocated_peak:.2} GiB allocated at peak, {reservation_growth:.2} GiB of torch reservation growth); 2257 KV cache blocks ({:.2} GiB) fit within the requested {:.2} GiB.", cache.max(0.0), run.share * world.gpu.total_gib));
     }
     let Some(tokens) = run.tokens else { return };
     match (options.fits_context, run.context < run.asked_context) {

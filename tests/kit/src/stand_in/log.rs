@@ -50,7 +50,7 @@ impl Log<'_> {
 
     fn message(&self, failure: &Failure, run: &Run) -> String {
         let (total, minor) = (self.world.gpu.total_gib, self.world.minor());
-        let hint = match (run.regime, run.final_cache) {
+        let hint = match (run.regime, run.after_warmup) {
             (Regime::Extensible, Some(_)) => {
                 "The extensible KV cache already takes all device memory left after the model, its activations, CUDA graphs and warmup; decrease `max_model_len`."
             }
@@ -146,7 +146,7 @@ fn frames(failure: &Failure, run: &Run) -> &'static str {
             Place::WarmSampler => "_initialize_kv_caches compile_or_warm_up_model _dummy_sampler_run forward sample",
             _ => "run_busy_loop _process_engine_step step execute_model forward",
         },
-        _ if run.final_cache.is_some() => {
+        _ if run.after_warmup.is_some() => {
             "_initialize_kv_caches finalize_extensible_kv_cache _check_enough_kv_cache_memory"
         }
         _ => "_initialize_kv_caches get_kv_cache_configs _check_enough_kv_cache_memory",
