@@ -19,6 +19,7 @@ mod supervise;
 mod testing;
 mod text;
 mod vllm;
+mod worker;
 mod yaml;
 
 #[doc(hidden)]
