@@ -147,7 +147,10 @@ def samples(configs: Path) -> Samples:
     encoders = {row["model"].split("-")[0]: row["encoder"] for row in sweep if "encoder" in row}
     for row in rows("starts.jsonl"):
         if row["config"] and (configs / row["config"]).is_file():
-            is_large = (row["gpu_total_gib"] or row["usual_total_gib"]) >= 70 and row["gpu"] not in ("A100 80GB", "GB10")
+            is_large = (row["gpu_total_gib"] or row["usual_total_gib"]) >= 70 and row["gpu"] not in (
+                "A100 80GB",
+                "GB10",
+            )
             start = Start(row, json.loads((configs / row["config"]).read_text()), row["args"], is_large)
             yield from real_samples(start, encoders)
     by_flags = {(row["model"], row["flags"]): row for row in sweep if row["layers"] == 2}
@@ -162,12 +165,16 @@ def main() -> None:
     measured: dict[str, list[float]] = defaultdict(list)
     for name, value in samples(Path(sys.argv[1])):
         measured[name].append(value)
-    table = re.findall(r"const (\w+): Assumption = row\(([\d., ]+), \w+\)", (ROOT / "src/memory/assumptions.rs").read_text())
+    table = re.findall(
+        r"const (\w+): Assumption = row\(([\d., ]+), \w+\)", (ROOT / "src/memory/assumptions.rs").read_text()
+    )
     print(f"{'':36}{'low, likely, high':>20}{'starts':>8}{'least':>8}{'median':>8}{'9th decile':>12}")
     for name, figures in table:
         if values := sorted(measured[name]):
             decile = values[math.ceil(0.9 * len(values)) - 1]
-            print(f"{name:36}{figures:>20}{len(values):8}{values[0]:8.2f}{statistics.median(values):8.2f}{decile:12.2f}")
+            print(
+                f"{name:36}{figures:>20}{len(values):8}{values[0]:8.2f}{statistics.median(values):8.2f}{decile:12.2f}"
+            )
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import re
 import shlex
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -124,9 +125,10 @@ def measure(model: str, layers: int, flags: str, home: Path) -> Json:
         try:
             importlib.import_module("simcard.models").make(config, home / "model")
             peaks.write_text(json.dumps(start(home / "model", flags)))
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
-        os._exit(0)
+        finally:
+            # The engine's threads would hold up a normal exit, which is also what would print an error.
+            traceback.print_exc()
+            os._exit(0)
     os.waitpid(child, 0)
     text = log.read_text(errors="replace")
     if not peaks.exists():

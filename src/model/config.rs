@@ -77,7 +77,7 @@ impl Config {
     }
 
     pub fn has_tied_embeddings(&self) -> bool {
-        let stated = [&self.whole, &self.text].iter().find_map(|part| part["tie_word_embeddings"].as_bool());
+        let stated = [&self.text, &self.whole].iter().find_map(|part| part["tie_word_embeddings"].as_bool());
         stated.unwrap_or(self.family.starts_with("gemma") || self.family.starts_with("cohere") || self.family == "gpt2")
     }
 

@@ -326,11 +326,11 @@ impl Engine<'_> {
         let tokens = run.media.map_or(0, |media| media.items * media.item_tokens);
         let encoder = self.world.model.media_gib * tokens as f64 / IMAGE_TOKENS as f64;
         // The encoder's output is about a sixteenth of its peak.
-        let (encoded, kept) = (0.06 * encoder, 0.06 * encoder + 0.15 * forward);
+        let (output, kept) = (0.06 * encoder, 0.06 * encoder + 0.15 * forward);
         self.allocate(Place::Encoder, held, encoder, 3.0)?;
-        self.allocate(Place::Forward, held + encoded, forward, 3.0)?;
+        self.allocate(Place::Forward, held + output, forward, 3.0)?;
         self.allocate(Place::ProfileSampler, held + kept, self.sampler_gib(run), 4.0)?;
-        Ok(encoder.max(forward + encoded).max(kept + self.sampler_gib(run)))
+        Ok(encoder.max(forward + output).max(kept + self.sampler_gib(run)))
     }
 
     fn graphs_gib(&self, run: &Run) -> f64 {
