@@ -58,7 +58,7 @@ impl Climb {
             let tokens = (cache.zip(request.filter(|gib| *gib > 0.0)).zip(context))
                 .map(|((cache, request), context)| (cache / request * context as f64 + 1e-6) as u64);
             let fits_card = |weights: f64| weights + cache.unwrap_or(0.0) <= ledger.free().likely;
-            let has_room = |cache: f64, request: f64| cache > 0.0 && cache >= request.max(ledger.needed_cache().likely);
+            let has_room = |cache: f64, request: f64| cache >= request.max(ledger.needed_cache().likely);
             Forecast {
                 weights_gib: weights.map(|gib| round(gib, 3)),
                 working_gib: weights.map(|_| round(ledger.working().likely, 2)),

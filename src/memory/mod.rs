@@ -30,3 +30,8 @@ pub use observed::Observed;
 pub use prediction::{Prediction, Slack};
 pub use stage::Stage;
 pub use statement::Row;
+
+#[cfg(test)]
+mod measured;
+#[cfg(test)]
+mod tests;

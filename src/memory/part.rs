@@ -16,6 +16,7 @@ pub enum Part {
     Sampler,
     Graphs,
     Warmup,
+    Growth,
     Serving,
     Request,
     States,
@@ -23,7 +24,7 @@ pub enum Part {
 }
 
 impl Part {
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 17] = [
         Self::Card,
         Self::Others,
         Self::Context,
@@ -36,6 +37,7 @@ impl Part {
         Self::Sampler,
         Self::Graphs,
         Self::Warmup,
+        Self::Growth,
         Self::Serving,
         Self::Request,
         Self::States,
@@ -44,7 +46,7 @@ impl Part {
 
     /// The parts that decide how large the cache is.
     pub const BESIDE_THE_CACHE: &[Self] = Self::ALL.split_at(Self::Serving as usize).0;
-    pub const PEAKS: &[Self] = &[Self::Encoder, Self::Forward, Self::Compile, Self::Sampler, Self::Warmup];
+    pub const PEAKS: &[Self] = &[Self::Encoder, Self::Forward, Self::Compile, Self::Sampler, Self::Warmup, Self::Growth];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -60,6 +62,7 @@ impl Part {
             Self::Sampler => "sampler",
             Self::Graphs => "graphs",
             Self::Warmup => "warm-up",
+            Self::Growth => "torch's growth",
             Self::Serving => "requests",
             Self::Request => "one request",
             Self::States => "Mamba states",
@@ -92,6 +95,7 @@ impl Ledger {
             Part::Sampler => &mut self.sampler,
             Part::Graphs => &mut self.graphs,
             Part::Warmup => &mut self.warmup,
+            Part::Growth => &mut self.growth,
             Part::Serving => &mut self.serving,
             Part::Request => &mut self.request,
             Part::States => &mut self.states,

@@ -16,6 +16,7 @@ pub struct Widths {
     /// The bytes of one sequence's state in one Mamba or linear-attention layer.
     pub state_bytes: f64,
     pub experts: f64,
+    pub has_gated_delta: bool,
     pub active_experts: f64,
     pub expert_input: f64,
     pub expert_width: f64,
@@ -54,6 +55,7 @@ impl Widths {
             mlp: mlp * (up_projections(config) + 1.0),
             state_bytes: widest(&|layer| Some(layer.state?.bytes(value_bytes, None, 0.0))),
             experts: experts.count,
+            has_gated_delta: config.find(&["linear_num_value_heads"]).is_some(),
             active_experts: experts.active,
             expert_input: experts.input,
             expert_width: experts.width,
