@@ -8,6 +8,7 @@ use serde_json::json;
 use super::definition::FORMAT;
 use super::inputs;
 use crate::exit::{self, Error, Result};
+use crate::host::cards;
 use crate::host::gpus::Gpu;
 use crate::host::install::{self, Install};
 use crate::ladder::forecast::Forecast;
@@ -28,10 +29,14 @@ struct Plan {
     are_weights_from_files: bool,
     has_checkpoint: bool,
     knows_command: bool,
+    hub_problem: Option<String>,
 }
 
 pub fn run(matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
     let settings = inputs::settings("plan", matches)?;
+    cards::assumed(&settings).map_err(|problem| {
+        Error::usage(problem).hint("name one of these, or give only a size with `--ladder-gpu-memory`")
+    })?;
     let (command, import) = inputs::command(words, &settings)?;
     // Planning needs no vLLM; without one the release is unknown.
     let install = match install::find(settings.vllm.as_deref()) {
@@ -72,8 +77,9 @@ impl Plan {
             first_launch: FlagSet::of(&attempt.command, &attempt.changes),
             forecast,
             gpus: host.used(attempt.command.flags()).to_vec(),
-            version: host.install.sure_version().map(str::to_owned),
+            version: host.version(),
             knows_command: host.knows_command,
+            hub_problem: host.hub_problem.filter(|_| verdict == "unknown" && climb.facts.model.is_none()),
             are_weights_from_files: checkpoint
                 .and_then(|model| model.weights)
                 .is_some_and(|weights| weights.is_from_files),
@@ -118,7 +124,7 @@ impl Plan {
             "figures": self.forecast,
             "certain": certain,
             "estimated": estimated,
-            "reason": refusal.map(|refusal| &refusal.reason).or(self.forecast.refusal.as_ref()),
+            "reason": refusal.map(|refusal| &refusal.reason).or(self.forecast.refusal.as_ref()).or(self.hub_problem.as_ref()),
             "missing_gib": refusal.and_then(|refusal| refusal.missing_gib),
             "hints": refusal.map_or(&[][..], |refusal| &refusal.hints),
         });
@@ -187,10 +193,10 @@ impl Plan {
                 "a wrapper or an unread config file may change the GPU and the model; vLLM will measure"
             }
             _ if !self.has_checkpoint => {
-                "the model's config.json is not in that folder or the Hugging Face cache, and we download nothing"
+                self.hub_problem.as_deref().unwrap_or("there is no config.json to read at that path")
             }
             _ if self.gpus.is_empty() => {
-                "NVML does not show the GPUs that this needs; assume some with `--ladder-gpu-memory`"
+                "the host does not show the GPUs that this needs; assume some with `--ladder-gpu`"
             }
             _ => "we cannot size this architecture or these flags; vLLM will measure them",
         }

@@ -72,6 +72,8 @@ pub const OPTIONS: &[LadderOption] = &[
     option("N", Field::scalar("runtime_relaunches", Kind::Count(0, 100), "Relaunches in 24 hours after running out of memory while serving; 0 for never").or("2")),
     option("TIME", Field::scalar("runtime_backoff", Kind::Duration, "Pause before the first such relaunch; it doubles with each").or("2s")),
     option("SIZE", Field::scalar("host_memory", Kind::Size, "Free host RAM to assume for CPU offload, in place of what the host shows")).of(WITH_DIAGNOSE),
+    option("NAME", Field::scalar("gpu", Kind::Text, "Card to assume, such as `L40S` or `rtx 4090`")).not_in_file().of(&["plan"]),
+    option("VERSION", Field::scalar("release", Kind::Release, "vLLM release to assume, such as `0.35.0`")).not_in_file().of(&["plan"]),
     option("SIZE", Field::scalar("gpu_memory", Kind::Size, "Memory of each GPU to assume, such as `24GiB`")).not_in_file().of(&["plan"]),
     option("N", Field::scalar("gpus", Kind::Count(1, 4096), "Number of GPUs to assume")).not_in_file().of(&["plan"]),
 ];

@@ -62,7 +62,7 @@ fn scalar(kind: Kind) -> Value {
         }
         Kind::Switch => json!({ "type": "boolean" }),
         Kind::Word => json!({ "type": ["string", "number", "boolean"] }),
-        Kind::Text | Kind::Flag | Kind::Regex => json!({ "type": "string", "minLength": 1 }),
+        Kind::Text | Kind::Release | Kind::Flag | Kind::Regex => json!({ "type": "string", "minLength": 1 }),
         Kind::Cause | Kind::TreatableCause => json!({ "enum": kind.choices() }),
     }
 }

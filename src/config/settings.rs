@@ -11,6 +11,7 @@ use super::shape::Field;
 use super::{file, presets};
 use crate::detect::UserPattern;
 use crate::ladder::{Ladder, Rung, steps};
+use crate::vllm::Release;
 
 /// Checked values by key, from one source or several.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -78,6 +79,8 @@ pub struct Settings {
     pub runtime_relaunches: usize,
     pub runtime_backoff: Duration,
     pub host_memory_gib: Option<f64>,
+    pub gpu: Option<String>,
+    pub release: Option<Release>,
     pub gpu_memory_gib: Option<f64>,
     pub gpus: Option<u64>,
 }
@@ -113,6 +116,8 @@ impl Settings {
             runtime_relaunches: values.count("runtime_relaunches").unwrap_or_default() as usize,
             runtime_backoff: values.duration("runtime_backoff"),
             host_memory_gib: values.number("host_memory"),
+            gpu: values.text("gpu").map(str::to_owned),
+            release: values.text("release").and_then(Release::parse),
             gpu_memory_gib: values.number("gpu_memory"),
             gpus: values.count("gpus"),
         }

@@ -5,7 +5,7 @@ use strum::VariantNames;
 
 use crate::detect::Cause;
 use crate::text::{self, GIB};
-use crate::vllm::{flag, number};
+use crate::vllm::{Release, flag, number};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Shape {
@@ -61,6 +61,8 @@ pub enum Kind {
     Duration,
     /// Held in GiB.
     Size,
+    /// A version of vLLM.
+    Release,
     Switch,
     Text,
     /// Text that may be empty.
@@ -82,6 +84,9 @@ impl Kind {
             Self::Positive(most) => number::float(trimmed).filter(|n| *n > 0.0 && *n <= most).map(Value::from),
             Self::Duration => seconds(trimmed).filter(|seconds| *seconds > 0.0 && *seconds < 1e9).map(Value::from),
             Self::Size => gib(trimmed).filter(|gib| (0.01..1e6).contains(gib)).map(Value::from),
+            Self::Release => {
+                Some(trimmed.trim_start_matches('v')).filter(|text| Release::parse(text).is_some()).map(Value::from)
+            }
             Self::Switch => match trimmed.to_lowercase().as_str() {
                 "true" | "yes" | "on" | "1" => Some(true.into()),
                 "false" | "no" | "off" | "0" => Some(false.into()),
@@ -116,6 +121,7 @@ impl Kind {
             Self::Positive(most) => format!("a number above 0 and at most {most}"),
             Self::Duration => "a time above zero, such as `90s` or `10m`".into(),
             Self::Size => "a size such as `24GiB` or `80GB`".into(),
+            Self::Release => "a release of vLLM, such as `0.35.0` or `0.11`".into(),
             Self::Switch => "`true` or `false`".into(),
             Self::Text | Self::Word => "a piece of text".into(),
             Self::Flag => "the name of a vLLM flag".into(),

@@ -1,6 +1,6 @@
-//! Finds a model's files in a folder or the Hugging Face cache. It never uses the network.
+//! Finds a model's files in a folder or the Hugging Face cache. It never uses the network, but says what is lacking.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -12,10 +12,28 @@ use crate::model::{Files, Model, Speculation, Stored, Tensors};
 use crate::sizing::Checkpoint;
 use crate::vllm::{Flags, Release};
 
-const MOST_CONFIG_BYTES: u64 = 16 << 20;
+pub(super) const MOST_CONFIG_BYTES: u64 = 16 << 20;
 /// Real headers stay under 1 MiB, and the indexes of the largest models under 30.
-const MOST_HEADER_BYTES: u64 = 32 << 20;
-const MOST_INDEX_BYTES: u64 = 64 << 20;
+pub(super) const MOST_HEADER_BYTES: u64 = 32 << 20;
+pub(super) const MOST_INDEX_BYTES: u64 = 64 << 20;
+pub(super) const INDEX: &str = "model.safetensors.index.json";
+/// The files that [`describe`] asks for.
+pub(super) const SIDE_FILES: [&str; 4] =
+    ["hf_quant_config.json", "preprocessor_config.json", "modules.json", "sentence_bert_config.json"];
+
+/// What the Hub gave, by the model's name.
+pub type Fetched = BTreeMap<String, Files>;
+
+/// A checkpoint whose config or weights are not on this machine.
+#[derive(Debug)]
+pub struct Incomplete {
+    pub name: String,
+    /// The folder or repository of its config.
+    pub config_name: String,
+    pub revision: Option<String>,
+    pub local: Option<Files>,
+    pub has_weights: bool,
+}
 
 #[derive(Debug, Default)]
 pub struct Found {
@@ -23,21 +41,21 @@ pub struct Found {
     pub model: Option<Model>,
     /// The commit, or for a plain folder its config and file sizes.
     pub revision: Option<String>,
+    pub incomplete: Vec<Incomplete>,
     pub warnings: Vec<String>,
 }
 
-pub fn find(flags: &Flags, release: Option<Release>, reads_headers: bool) -> Found {
+pub fn find(flags: &Flags, release: Option<Release>, reads_headers: bool, fetched: &Fetched) -> Found {
     let mut found = Found::default();
-    let mut reader = Reader { flags, reads_headers, warnings: &mut found.warnings };
-    let revision = flags.text("revision");
-    let Some((home, mut files)) =
-        reader.read(flags.model().unwrap_or_default(), flags.text("hf-config-path"), revision)
-    else {
-        return found;
-    };
-    let draft = Speculation::read(flags).and_then(|speculation| reader.read(&speculation.model?, None, None));
-    files.draft = draft.map(|(_, files)| Box::new(files));
-    found.revision = Some(self::revision(&home, &files.config));
+    let mut reader = Reader { flags, reads_headers, fetched, found: &mut found };
+    let (files, revision) =
+        reader.read(flags.model().unwrap_or_default(), flags.text("hf-config-path"), flags.text("revision"));
+    let draft_revision = flags.json("speculative-config").remove("revision").unwrap_or_default();
+    let draft = Speculation::read(flags)
+        .and_then(|speculation| reader.read(&speculation.model?, None, draft_revision.as_str()).0);
+    found.revision = revision;
+    let Some(mut files) = files else { return found };
+    files.draft = draft.map(Box::new);
     let model = Model::new(&files, flags, release);
     found.checkpoint = Some(Checkpoint::of(files, &model, flags));
     found.model = Some(model);
@@ -47,57 +65,80 @@ pub fn find(flags: &Flags, release: Option<Release>, reads_headers: bool) -> Fou
 struct Reader<'a> {
     flags: &'a Flags,
     reads_headers: bool,
-    warnings: &'a mut Vec<String>,
+    fetched: &'a Fetched,
+    found: &'a mut Found,
 }
 
 impl Reader<'_> {
-    /// A checkpoint's files, and the folder of its config.
-    fn read(&mut self, name: &str, config_name: Option<&str>, revision: Option<&str>) -> Option<(PathBuf, Files)> {
+    /// A checkpoint's files, and its revision. The revision keys records, so it never comes from the Hub.
+    fn read(
+        &mut self,
+        name: &str,
+        config_name: Option<&str>,
+        revision: Option<&str>,
+    ) -> (Option<Files>, Option<String>) {
         let (repository, gguf) = gguf::split(name);
+        let config_name = config_name.unwrap_or(&repository);
+        let home =
+            folders(config_name, revision, self.flags).into_iter().find(|folder| folder.join("config.json").is_file());
+        let local = home.as_ref().and_then(|home| self.describe(home));
+        let local_revision = home.zip(local.as_ref()).map(|(home, files)| self::revision(&home, &files.config));
+        let mut files = self.fetched.get(name).or(local.as_ref()).cloned();
+
         let folders = folders(&repository, revision, self.flags);
-        let config_folders =
-            config_name.map_or_else(|| folders.clone(), |other| self::folders(other, revision, self.flags));
-        let home = config_folders.into_iter().find(|folder| folder.join("config.json").is_file())?;
-        let config = self.config(&home)?;
-        let beside = |name: &str| read_json(&home.join(name), MOST_CONFIG_BYTES).unwrap_or_default();
-        let stored = match gguf {
-            Some(wanted) => folders.iter().find_map(|folder| gguf::bytes(folder, wanted)).map(Stored::Gguf),
-            None if self.reads_headers => folders.iter().find_map(|folder| self.stored(folder, &config)),
-            None => None,
+        let stored = match (gguf, &files) {
+            (Some(wanted), _) => folders.iter().find_map(|folder| gguf::bytes(folder, wanted)).map(Stored::Gguf),
+            (None, Some(files)) if self.reads_headers => {
+                folders.iter().find_map(|folder| self.stored(folder, &files.config))
+            }
+            _ => None,
         };
-        let files = Files {
-            config,
-            processor: beside("preprocessor_config.json"),
-            stored,
-            is_sentence_model: home.join("modules.json").exists(),
-            sentence_length: beside("sentence_bert_config.json")["max_seq_length"].as_u64(),
-            draft: None,
-        };
-        Some((home, files))
+        let has_weights = matches!(stored, Some(Stored::Tensors(_) | Stored::Gguf(_)))
+            || gguf.is_none() && folders.iter().any(|folder| has_pickled_weights(folder));
+        if let Some(files) = &mut files {
+            files.stored = if has_weights { stored } else { files.stored.or(stored) };
+        }
+        if local.is_none() || !has_weights {
+            let (config_name, revision) = (config_name.into(), revision.map(str::to_owned));
+            self.found.incomplete.push(Incomplete { name: name.into(), config_name, revision, local, has_weights });
+        }
+        (files, local_revision)
     }
 
-    fn config(&mut self, folder: &Path) -> Option<Value> {
+    fn describe(&mut self, folder: &Path) -> Option<Files> {
         let path = folder.join("config.json");
         let warn =
-            |error: &io::Error| self.warnings.push(format!("cannot size the model: {}: {error}", path.display()));
-        let mut config = read_json(&path, MOST_CONFIG_BYTES).inspect_err(warn).ok()?;
-        // NVIDIA's quantizer describes its work in a file of its own.
-        if let (Some(config), Ok(mut side)) =
-            (config.as_object_mut(), read_json(&folder.join("hf_quant_config.json"), MOST_CONFIG_BYTES))
-        {
-            config
-                .entry("quantization_config")
-                .or_insert(side.get_mut("quantization").map(Value::take).unwrap_or_default());
-        }
-        Some(config)
+            |error: &io::Error| self.found.warnings.push(format!("cannot size the model: {}: {error}", path.display()));
+        let config = read_json(&path, MOST_CONFIG_BYTES).inspect_err(warn).ok()?;
+        let beside = |name: &str| {
+            let path = folder.join(name);
+            path.exists().then(|| read_json(&path, MOST_CONFIG_BYTES).unwrap_or_default())
+        };
+        Some(describe(config, beside))
     }
 
     fn stored(&mut self, folder: &Path, config: &Value) -> Option<Stored> {
         stored_in(folder, config).unwrap_or_else(|error| {
-            self.warnings
-                .push(format!("cannot read the weights' headers, so their size comes from the config: {error}"));
+            let warning = format!("cannot read the weights' headers, so their size comes from the config: {error}");
+            self.found.warnings.push(warning);
             None
         })
+    }
+}
+
+/// Everything but the weights, from a config and those of the [`SIDE_FILES`] that exist.
+pub(super) fn describe(mut config: Value, beside: impl Fn(&str) -> Option<Value>) -> Files {
+    let [quantization, processor, modules, sentence] = SIDE_FILES.map(beside);
+    // NVIDIA's quantizer describes its work in a file of its own.
+    if let (Some(config), Some(side)) = (config.as_object_mut(), quantization.filter(Value::is_object)) {
+        config.entry("quantization_config").or_insert(side["quantization"].clone());
+    }
+    Files {
+        config,
+        processor: processor.unwrap_or_default(),
+        is_sentence_model: modules.is_some(),
+        sentence_length: sentence.and_then(|sentence| sentence["max_seq_length"].as_u64()),
+        ..Files::default()
     }
 }
 
@@ -114,11 +155,8 @@ pub(super) fn folders(model: &str, revision: Option<&str>, flags: &Flags) -> Vec
     if Path::new(model).is_dir() {
         return vec![model.into()];
     }
-    let cache_home =
-        variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
     let hub = (variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE")).map(PathBuf::from))
-        .or_else(|| Some(PathBuf::from(variable("HF_HOME")?).join("hub")))
-        .or_else(|| Some(cache_home?.join("huggingface/hub")));
+        .or_else(|| Some(hf_home()?.join("hub")));
     let revision = revision.unwrap_or("main");
     let snapshot = |cache: PathBuf| {
         let repository = cache.join(format!("models--{}", model.replace('/', "--")));
@@ -128,10 +166,19 @@ pub(super) fn folders(model: &str, revision: Option<&str>, flags: &Flags) -> Vec
     flags.text("download-dir").map(PathBuf::from).into_iter().chain(hub).filter_map(snapshot).collect()
 }
 
+pub(super) fn hf_home() -> Option<PathBuf> {
+    let cache_home =
+        || variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    variable("HF_HOME").map(PathBuf::from).or_else(|| Some(cache_home()?.join("huggingface")))
+}
+
 fn read_json(path: &Path, most_bytes: u64) -> io::Result<Value> {
-    let bytes = files::read(path, most_bytes)?;
+    parse_json(&files::read(path, most_bytes)?)
+}
+
+pub(super) fn parse_json(bytes: &[u8]) -> io::Result<Value> {
     // Python writes infinite limits in a form that is not JSON.
-    let text = String::from_utf8_lossy(&bytes).replace("-Infinity", "null").replace("Infinity", "null");
+    let text = String::from_utf8_lossy(bytes).replace("-Infinity", "null").replace("Infinity", "null");
     Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
 }
 
@@ -142,19 +189,32 @@ fn weight_files(folder: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-/// `None` while the download is incomplete.
-fn stored_in(folder: &Path, config: &Value) -> Result<Option<Stored>, String> {
-    let mut shards = weight_files(folder);
+/// Weights in PyTorch's own format, whose size only the config tells.
+fn has_pickled_weights(folder: &Path) -> bool {
+    let is_pickled = |path: &PathBuf| path.extension().is_some_and(|ending| ending == "bin" || ending == "pt");
+    files::list(folder).iter().any(is_pickled)
+}
+
+pub(super) fn shards_among(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
+    let mut shards: Vec<_> = paths.into_iter().filter(|path| files::name_of(path).ends_with(".safetensors")).collect();
     // Mistral ships the same weights twice.
     if shards.iter().any(|path| files::name_of(path).starts_with("model")) {
         shards.retain(|path| files::name_of(path).starts_with("model"));
     }
-    let index = folder.join("model.safetensors.index.json");
+    shards
+}
+
+pub(super) fn shards_named_in(index: &Value) -> BTreeSet<&str> {
+    index["weight_map"].as_object().into_iter().flatten().filter_map(|(_, shard)| shard.as_str()).collect()
+}
+
+/// `None` while the download is incomplete.
+fn stored_in(folder: &Path, config: &Value) -> Result<Option<Stored>, String> {
+    let mut shards = shards_among(weight_files(folder));
+    let index = folder.join(INDEX);
     if !is_one_whole_set(&shards) && index.is_file() {
         let index = read_json(&index, MOST_INDEX_BYTES).map_err(|error| format!("{}: {error}", index.display()))?;
-        let named: BTreeSet<_> =
-            index["weight_map"].as_object().into_iter().flatten().filter_map(|(_, shard)| shard.as_str()).collect();
-        shards = named.into_iter().map(|name| folder.join(name)).collect();
+        shards = shards_named_in(&index).into_iter().map(|name| folder.join(name)).collect();
         if shards.is_empty() || !shards.iter().all(|shard| shard.is_file()) {
             return Ok(index["metadata"]["total_size"].as_f64().map(Stored::Index));
         }
@@ -172,7 +232,7 @@ fn stored_in(folder: &Path, config: &Value) -> Result<Option<Stored>, String> {
 }
 
 /// Whether every name ends `-of-N` and there are N of them, which saves reading a large index.
-fn is_one_whole_set(shards: &[PathBuf]) -> bool {
+pub(super) fn is_one_whole_set(shards: &[PathBuf]) -> bool {
     let count = |path: &PathBuf| {
         files::name_of(path).rsplit_once("-of-")?.1.strip_suffix(".safetensors")?.parse::<usize>().ok()
     };

@@ -1,6 +1,6 @@
 //! Finds the GGUF files that a model's name stands for. Their tensors are loaded as stored, so their size is enough.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::files;
 
@@ -27,6 +27,14 @@ pub fn split(name: &str) -> (String, Option<Wanted<'_>>) {
 
 /// The size of the wanted file with its other shards; `None` unless all are there.
 pub fn bytes(folder: &Path, wanted: Wanted) -> Option<f64> {
+    bytes_among(files::list(folder), |path| Some(path.metadata().ok()?.len()), wanted)
+}
+
+pub fn bytes_among(
+    paths: impl IntoIterator<Item = PathBuf>,
+    size: impl Fn(&Path) -> Option<u64>,
+    wanted: Wanted,
+) -> Option<f64> {
     let is_wanted = |path: &Path| {
         let stem = without_shard(files::name_of(path)).0;
         match wanted {
@@ -36,9 +44,9 @@ pub fn bytes(folder: &Path, wanted: Wanted) -> Option<f64> {
             }
         }
     };
-    let shards: Vec<_> = files::list(folder).into_iter().filter(|path| is_gguf(path) && is_wanted(path)).collect();
+    let shards: Vec<_> = paths.into_iter().filter(|path| is_gguf(path) && is_wanted(path)).collect();
     let is_whole = without_shard(files::name_of(shards.first()?)).1 == shards.len();
-    shards.iter().map(|shard| Some(shard.metadata().ok()?.len() as f64)).sum::<Option<f64>>().filter(|_| is_whole)
+    shards.iter().map(|shard| Some(size(shard)? as f64)).sum::<Option<f64>>().filter(|_| is_whole)
 }
 
 fn is_gguf(path: &Path) -> bool {

@@ -1,18 +1,22 @@
-//! NVIDIA's management library, on a thread of its own, because a sick driver can hang any call.
+//! Asks the drivers for their cards, on another thread, because a sick driver can hang any call.
 
+use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 use tokio::sync::oneshot;
 
-use super::{memory, processes};
+use super::memory::{self, Ram};
+use super::{amd, files, processes};
 use crate::text::GIB;
 
 /// Opening a driver without persistence mode takes a few seconds.
 const PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const MOST_HOLDERS: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Gpu {
@@ -22,11 +26,26 @@ pub struct Gpu {
     pub total_gib: f64,
     pub free_gib: f64,
     pub capability: Option<(u32, u32)>,
+    /// Whether its memory is the host's RAM.
     pub is_unified: bool,
     pub is_slice: bool,
     pub holders: Vec<String>,
     /// Its MIG instances, if it is partitioned.
     pub slices: Option<Vec<Gpu>>,
+    /// Why its memory is not known. Such a card still takes a number among the visible ones.
+    pub doubt: Option<&'static str>,
+}
+
+impl Gpu {
+    /// As vLLM counts on an integrated GPU: CUDA's total is all the RAM, and the page cache is free.
+    pub(super) fn sharing(self, ram: Ram) -> Self {
+        Self { total_gib: ram.total_gib, free_gib: ram.available_gib, is_unified: true, ..self }
+    }
+}
+
+/// Whether this CUDA capability is one that only integrated GPUs have: Xavier, Orin, Thor (10.1, later 11.0) and GB10.
+pub(super) fn is_integrated(capability: (u32, u32)) -> bool {
+    [(7, 2), (8, 7), (10, 1), (11, 0), (12, 1)].contains(&capability)
 }
 
 type Reading = Result<Vec<Gpu>, NvmlError>;
@@ -34,13 +53,14 @@ type Reading = Result<Vec<Gpu>, NvmlError>;
 #[derive(Default)]
 pub struct Driver {
     requests: Option<mpsc::Sender<oneshot::Sender<Reading>>>,
-    is_given_up: bool,
+    is_nvml_given_up: bool,
+    is_amdgpu_given_up: bool,
 }
 
 impl Driver {
     /// Every GPU in NVML's order. An error is worth a warning, and is given only once.
-    pub async fn read(&mut self) -> Result<Vec<Gpu>, String> {
-        if self.is_given_up {
+    pub async fn read_nvidia(&mut self) -> Result<Vec<Gpu>, String> {
+        if self.is_nvml_given_up {
             return Ok(vec![]);
         }
         let (reply, answer) = oneshot::channel();
@@ -53,8 +73,20 @@ impl Driver {
             Ok(Ok(Err(error))) => Some(format!("NVML failed ({error})")),
             _ => Some("NVML does not answer".into()),
         };
-        self.is_given_up = true;
+        self.is_nvml_given_up = true;
         problem.map_or(Ok(vec![]), |problem| Err(format!("{problem}; going by vLLM's log alone")))
+    }
+
+    /// Every GPU in ROCm's order, with errors as for NVIDIA's.
+    pub async fn read_amd(&mut self) -> Result<Vec<Gpu>, String> {
+        // Most machines are spared the thread.
+        if self.is_amdgpu_given_up || !Path::new("/dev/kfd").exists() {
+            return Ok(vec![]);
+        }
+        let reading = tokio::task::spawn_blocking(|| amd::read(Path::new("/"), memory::ram()));
+        let gpus = tokio::time::timeout(PATIENCE, reading).await.ok().and_then(Result::ok);
+        self.is_amdgpu_given_up = gpus.is_none();
+        gpus.ok_or_else(|| "the amdgpu driver does not answer; going by vLLM's log alone".into())
     }
 
     /// Lets go of the driver, so that a GPU can be reset while we idle.
@@ -102,36 +134,69 @@ fn identify(device: &Device) -> Gpu {
 }
 
 fn measure(gpu: Gpu, device: &Device) -> Result<Gpu, NvmlError> {
-    let holders = device.running_compute_processes().unwrap_or_default().iter().take(16).map(describe).collect();
-    let (total_gib, free_gib, is_unified) = match (device.memory_info(), memory::ram_gib()) {
-        (Ok(info), _) if info.total > info.reserved => {
-            let total = info.total - info.reserved;
-            (total as f64 / GIB, info.free.min(total) as f64 / GIB, false)
-        }
-        (Err(NvmlError::NotSupported), Some((total, available))) => (total, available, true),
-        (info, _) => return Err(info.err().unwrap_or(NvmlError::NoData)),
+    let holder = |process: &ProcessInfo| {
+        let bytes = if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { Some(bytes) } else { None };
+        describe_holder(process.pid, bytes, "/dev/nvidiactl")
     };
-    Ok(Gpu { total_gib, free_gib, is_unified, holders, ..gpu })
+    let holders =
+        device.running_compute_processes().unwrap_or_default().iter().take(MOST_HOLDERS).map(holder).collect();
+    let stated = device.memory_info().map(|info| (info.total.saturating_sub(info.reserved), info.free));
+    // Under WSL our RAM is a virtual machine's, and says nothing of what CUDA can have.
+    let ram = memory::ram().filter(|_| !Path::new("/dev/dxg").exists());
+    with_memory(Gpu { holders, ..gpu }, stated, ram)
 }
 
-fn describe(process: &nvml_wrapper::struct_wrappers::device::ProcessInfo) -> String {
-    let pid = process.pid.cast_signed();
-    // In a container NVML gives the host's numbers, which here name nothing or something else.
+/// `stated` is NVML's total and free bytes. For an integrated GPU it mostly has none, and never counts the page cache.
+fn with_memory(gpu: Gpu, stated: Result<(u64, u64), NvmlError>, ram: Option<Ram>) -> Result<Gpu, NvmlError> {
+    let is_unified = gpu.capability.is_some_and(is_integrated) || matches!(stated, Err(NvmlError::NotSupported));
+    if let Some(ram) = ram.filter(|_| is_unified) {
+        return Ok(gpu.sharing(ram));
+    }
+    match stated? {
+        (0, _) => Err(NvmlError::NoData),
+        (total, free) => {
+            Ok(Gpu { total_gib: total as f64 / GIB, free_gib: free.min(total) as f64 / GIB, is_unified, ..gpu })
+        }
+    }
+}
+
+/// `control_device` is the file that every user of this driver has open.
+pub(super) fn describe_holder(pid: u32, bytes: Option<u64>, control_device: &str) -> String {
+    // In a container the driver gives the host's numbers, which here name nothing or something else.
     let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
     let is_host = namespace.as_os_str() == "pid:[4026531836]";
+    let control_device = Path::new(control_device);
     let uses_gpu = || {
-        super::files::list(format!("/proc/{pid}/fd").as_ref())
-            .iter()
-            .filter_map(|fd| fd.read_link().ok())
-            .any(|file| file.to_string_lossy().starts_with("/dev/nvidia"))
+        let descriptors = files::list(format!("/proc/{pid}/fd").as_ref());
+        descriptors.iter().any(|descriptor| descriptor.read_link().is_ok_and(|file| file == control_device))
     };
-    let who = if is_host || uses_gpu() || !std::path::Path::new("/dev/nvidiactl").exists() {
-        processes::describe(pid)
+    let who = if is_host || uses_gpu() || !control_device.exists() {
+        processes::describe(pid.cast_signed())
     } else {
         format!("pid {pid} on the host")
     };
-    match process.used_gpu_memory {
-        UsedGpuMemory::Used(bytes) => format!("{who} with {:.1} GiB", bytes as f64 / GIB),
-        UsedGpuMemory::Unavailable => who,
+    match bytes {
+        Some(bytes) => format!("{who} with {:.1} GiB", bytes as f64 / GIB),
+        None => who,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_integrated_gpu_has_the_hosts_ram_whatever_nvml_says() {
+        let read = |capability, stated| {
+            let ram = Ram { total_gib: 121.0, available_gib: 110.0 };
+            let gpu = with_memory(Gpu { capability, ..Gpu::default() }, stated, Some(ram)).ok()?;
+            Some((gpu.total_gib, gpu.free_gib, gpu.is_unified))
+        };
+        for stated in [Err(NvmlError::NotSupported), Err(NvmlError::Unknown), Ok((0, 0)), Ok((121 << 30, 3 << 30))] {
+            assert_eq!(read(Some((12, 1)), stated), Some((121.0, 110.0, true)));
+        }
+        assert_eq!(read(None, Err(NvmlError::NotSupported)), Some((121.0, 110.0, true)));
+        assert_eq!(read(Some((12, 0)), Ok((31 << 30, 3 << 30))), Some((31.0, 3.0, false)));
+        assert_eq!([read(Some((12, 0)), Ok((0, 0))), read(Some((12, 0)), Err(NvmlError::GpuLost))], [None, None]);
     }
 }

@@ -7,15 +7,22 @@ use procfs::{Current, Meminfo};
 use super::files::read_text;
 use crate::text::GIB;
 
-/// Total and available RAM in GiB.
-pub fn ram_gib() -> Option<(f64, f64)> {
+#[derive(Clone, Copy, Debug)]
+pub struct Ram {
+    pub total_gib: f64,
+    /// With the page cache that would give way.
+    pub available_gib: f64,
+}
+
+/// The whole machine's, whatever our control group allows.
+pub fn ram() -> Option<Ram> {
     let info = Meminfo::current().ok()?;
-    Some((info.mem_total as f64 / GIB, info.mem_available? as f64 / GIB))
+    Some(Ram { total_gib: info.mem_total as f64 / GIB, available_gib: info.mem_available? as f64 / GIB })
 }
 
 pub fn free_gib() -> Option<f64> {
     let limits = groups().into_iter().filter_map(|group| room_in(&group));
-    limits.chain(ram_gib().map(|(_, available)| available)).reduce(f64::min)
+    limits.chain(ram().map(|ram| ram.available_gib)).reduce(f64::min)
 }
 
 /// How many processes the kernel has killed in our group for lack of memory.

@@ -1,12 +1,17 @@
 //! Reads the machine: GPUs, RAM, processes, ports, the checkpoint and the vLLM install.
 
+mod amd;
+pub mod cards;
 pub mod checkpoint;
 pub mod files;
 pub mod fingerprint;
 mod gguf;
 pub mod gpus;
+pub mod hub;
 pub mod install;
+mod jetson;
 pub mod memory;
+mod platform;
 pub mod ports;
 pub mod processes;
 pub mod server;

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
+use super::checkpoint::{self, Fetched, Incomplete};
 use super::gpus::{Driver, Gpu};
+use super::hub::{self, Outcome};
 use super::install::Install;
-use super::visible::{self, Selection};
-use super::{checkpoint, fingerprint, memory, variable};
+use super::{cards, fingerprint, memory, platform, variable};
 use crate::config::Settings;
 use crate::ladder::steps::defragment;
 use crate::ladder::{Card, Facts, NEIGHBOUR_GIB};
@@ -29,9 +30,14 @@ pub struct Host {
     pub revision: Option<String>,
     /// The fingerprint of the model's files.
     pub files: Option<String>,
+    /// Why the Hub did not give what this machine lacks of the checkpoint.
+    pub hub_problem: Option<String>,
+    incomplete: Vec<Incomplete>,
+    fetched: Fetched,
     driver: Driver,
+    assumed_release: Option<Release>,
     assumed_host_gib: Option<f64>,
-    assumed_gpu_gib: Option<f64>,
+    assumed_gpu: Option<Gpu>,
     assumed_gpus: Option<u64>,
     warnings: Vec<String>,
     warned: usize,
@@ -39,26 +45,37 @@ pub struct Host {
 
 impl Host {
     pub fn new(install: Install, command: &Command, settings: &Settings) -> Self {
-        let is_assumed = settings.gpu_memory_gib.is_some();
+        // `plan` has refused a name that is not known.
+        let assumed_gpu = cards::assumed(settings).unwrap_or_default();
         Self {
-            knows_command: (!install.is_wrapped || is_assumed) && !command.has_unread_config(),
+            knows_command: (!install.is_wrapped || assumed_gpu.is_some()) && !command.has_unread_config(),
             files: None,
             install,
             visible: vec![],
             revision: None,
+            hub_problem: None,
+            incomplete: vec![],
+            fetched: Fetched::new(),
             driver: Driver::default(),
+            assumed_release: settings.release,
             assumed_host_gib: settings.host_memory_gib,
-            assumed_gpu_gib: settings.gpu_memory_gib,
+            assumed_gpu,
             assumed_gpus: settings.gpus,
             warnings: vec![],
             warned: 0,
         }
     }
 
+    /// The release to plan for, if it is assumed or sure.
+    pub fn version(&self) -> Option<String> {
+        let assumed = self.assumed_release.map(|Release(major, minor, patch)| format!("{major}.{minor}.{patch}"));
+        assumed.or(self.install.sure_version().map(str::to_owned))
+    }
+
     pub async fn survey(&mut self, flags: &Flags, reads_headers: bool) -> Facts {
         let allocator = defragment::VARIABLES.into_iter().chain([defragment::ROCM_VARIABLE]);
         let mut facts = Facts {
-            release: self.install.sure_version().and_then(Release::parse),
+            release: self.version().as_deref().and_then(Release::parse),
             allocator: allocator.filter_map(|name| Some((name.to_owned(), variable(name)?))).collect(),
             has_cpu_cache_variable: variable("VLLM_CPU_KVCACHE_SPACE").is_some(),
             ..Facts::default()
@@ -90,14 +107,15 @@ impl Host {
     }
 
     pub async fn read_checkpoint(&mut self, flags: &Flags, reads_headers: bool, facts: &mut Facts) {
-        let (flags, release) = (flags.clone(), facts.release);
+        let (flags, release, fetched) = (flags.clone(), facts.release, self.fetched.clone());
         match timeout(
             CHECKPOINT_PATIENCE,
-            tokio::task::spawn_blocking(move || checkpoint::find(&flags, release, reads_headers)),
+            tokio::task::spawn_blocking(move || checkpoint::find(&flags, release, reads_headers, &fetched)),
         )
         .await
         {
             Ok(Ok(found)) => {
+                self.incomplete = found.incomplete;
                 found.warnings.into_iter().for_each(|warning| self.warn(warning));
                 facts.checkpoint = found.checkpoint.filter(|_| self.knows_command);
                 (facts.model, self.revision) = (found.model.filter(|_| self.knows_command), found.revision);
@@ -106,11 +124,36 @@ impl Host {
         }
     }
 
+    /// Fills in from the Hub what the last reading of the checkpoint lacked. Later readings use the same answer.
+    pub async fn ask_hub(&mut self, flags: &Flags, limits: hub::Limits, facts: &mut Facts) {
+        if !self.knows_command {
+            return;
+        }
+        match hub::fetch(std::mem::take(&mut self.incomplete), flags, limits).await {
+            Outcome::NotNeeded => {}
+            Outcome::RuledOut(variable) => {
+                self.hub_problem =
+                    Some(format!("the model is not on this machine, and {variable} keeps us from asking the Hub"));
+            }
+            Outcome::Failed(problem) => {
+                self.warn(format!("cannot size the model before its download: {problem}"));
+                self.hub_problem = Some(problem);
+            }
+            Outcome::Read(fetched) => {
+                self.fetched = fetched;
+                self.read_checkpoint(flags, true, facts).await;
+            }
+        }
+    }
+
     /// Reads what tells this checkpoint from another: its revision, and the fingerprint of its files.
     pub async fn identify_files(&mut self, command: &Command) {
         let (command, install) = (command.clone(), self.install.clone());
         let reading = move || {
-            (checkpoint::find(command.flags(), None, false).revision, fingerprint::of_files(&command, &install))
+            (
+                checkpoint::find(command.flags(), None, false, &Fetched::new()).revision,
+                fingerprint::of_files(&command, &install),
+            )
         };
         if let Ok(Ok((revision, files))) = timeout(IDENTITY_PATIENCE, tokio::task::spawn_blocking(reading)).await {
             (self.revision, self.files) = (revision, Some(files));
@@ -141,20 +184,7 @@ impl Host {
     }
 
     async fn read_gpus(&mut self, flags: &Flags) {
-        let is_other_platform = variable("VLLM_TARGET_DEVICE").is_some_and(|device| device != "cuda")
-            || self
-                .install
-                .version
-                .as_ref()
-                .is_some_and(|version| ["+cpu", "rocm", "xpu"].iter().any(|tag| version.contains(tag)));
-        self.visible =
-            if self.assumed_gpu_gib.is_some() || is_other_platform { vec![] } else { self.real_gpus(flags).await };
-        let assumed = self.assumed_gpu_gib.map(|gib| Gpu {
-            name: "assumed GPU".into(),
-            total_gib: gib,
-            free_gib: gib,
-            ..Gpu::default()
-        });
+        self.visible = if self.assumed_gpu.is_some() { vec![] } else { self.real_gpus(flags).await };
         let like_first = || {
             self.visible.first().filter(|_| self.assumed_gpus.is_some()).map(|gpu| Gpu {
                 free_gib: gpu.total_gib,
@@ -162,21 +192,13 @@ impl Host {
                 ..gpu.clone()
             })
         };
-        if let Some(gpu) = assumed.or_else(like_first) {
+        if let Some(gpu) = self.assumed_gpu.clone().or_else(like_first) {
             self.visible = vec![gpu; self.assumed_gpus.unwrap_or(flags.ranks()).min(4096) as usize];
         }
     }
 
     async fn real_gpus(&mut self, flags: &Flags) -> Vec<Gpu> {
-        let list = std::env::var("CUDA_VISIBLE_DEVICES").ok();
-        let selection = Selection {
-            visible: list.as_deref(),
-            is_in_bus_order: variable("CUDA_DEVICE_ORDER").is_some_and(|order| order == "PCI_BUS_ID"),
-            device_ids: flags.text("device-ids").filter(|_| !flags.uses_ray()),
-            ranks: flags.ranks() as usize,
-        };
-        let in_doubt = |doubt| format!("going by vLLM's log alone, because {doubt}");
-        let gpus = self.driver.read().await.and_then(|all| visible::resolve(&all, &selection).map_err(in_doubt));
+        let gpus = platform::visible_gpus(&mut self.driver, &self.install, flags).await;
         gpus.unwrap_or_else(|warning| {
             self.warn(warning);
             vec![]

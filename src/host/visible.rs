@@ -1,4 +1,4 @@
-//! Works out which GPUs CUDA will show to vLLM, and in which order.
+//! Works out which GPUs CUDA or ROCm will show to vLLM, and in which order.
 
 use super::gpus::Gpu;
 
@@ -39,18 +39,36 @@ pub fn resolve(all: &[Gpu], selection: &Selection) -> Result<Vec<Gpu>, &'static 
     chosen.into_iter().map(whole_or_only_slice).collect()
 }
 
+/// ROCm's runtime applies `ROCR_VISIBLE_DEVICES` first. HIP's list, or else CUDA's, then counts among what is left.
+pub fn resolve_rocm(
+    all: &[Gpu],
+    rocr: Option<&str>,
+    hip: Option<&str>,
+    selection: &Selection,
+) -> Result<Vec<Gpu>, &'static str> {
+    let visible = match (hip, selection.visible) {
+        (None | Some(""), Some(list)) | (Some(list), None | Some("")) => Some(list),
+        (hip, cuda) if hip == cuda => hip,
+        _ => return Err("HIP_VISIBLE_DEVICES and CUDA_VISIBLE_DEVICES differ, which vLLM refuses"),
+    };
+    let left = rocr.map_or_else(|| all.to_vec(), |list| pick(all, all, list));
+    let chosen = resolve(&left, &Selection { visible, is_in_bus_order: true, ..*selection })?;
+    chosen.iter().take(selection.ranks).find_map(|gpu| gpu.doubt).map_or(Ok(chosen), Err)
+}
+
 fn has_indices(list: &str) -> bool {
     list.split(',').any(|entry| entry.trim().parse::<usize>().is_ok())
 }
 
-/// As in CUDA, an entry that names no card ends the list.
+/// As in CUDA and ROCm, an entry that names no card ends the list.
 fn pick(numbered: &[Gpu], all: &[Gpu], list: &str) -> Vec<Gpu> {
     let find = |entry: &str| {
         if let Ok(index) = entry.parse::<usize>() {
             return numbered.get(index).cloned();
         }
         let with_slices = all.iter().flat_map(|gpu| [gpu].into_iter().chain(gpu.slices.iter().flatten()));
-        let mut matches = with_slices.filter(|gpu| entry.len() > 4 && gpu.uuid.starts_with(entry));
+        let mut matches =
+            with_slices.filter(|gpu| entry.len() > 4 && gpu.uuid.to_lowercase().starts_with(&entry.to_lowercase()));
         matches.next().filter(|_| matches.next().is_none()).cloned()
     };
     list.split(',').map_while(|entry| find(entry.trim())).collect()
@@ -81,6 +99,28 @@ mod tests {
             (None, Some("GPU-cc"), "GPU-cc"),
         ] {
             assert_eq!(uuids(&all, visible, device_ids).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn rocms_lists_apply_one_after_the_other() {
+        let all = [gpu("GPU-aa", "MI300X"), gpu("GPU-bb", "gfx1100"), Gpu { doubt: Some("why"), ..gpu("GPU-cc", "") }];
+        for (rocr, hip, cuda, expected) in [
+            (None, None, None, Some("GPU-aa GPU-bb GPU-cc")),
+            (Some("1,0"), None, None, Some("GPU-bb GPU-aa")),
+            (Some("2,GPU-BB"), Some("1"), None, Some("GPU-bb")),
+            (Some("1,0"), Some(""), Some("1"), Some("GPU-aa")),
+            (None, Some("1"), Some("1"), Some("GPU-bb")),
+            (Some("1"), None, Some("1"), Some("")),
+            (Some("1"), Some("GPU-aa"), None, Some("")),
+            (Some("0,7,1"), None, None, Some("GPU-aa")),
+            (Some(""), None, None, Some("")),
+            (None, Some("0"), Some("1"), None),
+            (None, Some("2"), None, None),
+        ] {
+            let chosen = resolve_rocm(&all, rocr, hip, &Selection { visible: cuda, ranks: 1, ..Selection::default() });
+            let uuids = chosen.ok().map(|gpus| gpus.into_iter().map(|gpu| gpu.uuid).collect::<Vec<_>>().join(" "));
+            assert_eq!(uuids.as_deref(), expected, "{rocr:?} {hip:?} {cuda:?}");
         }
     }
 

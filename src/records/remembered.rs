@@ -32,6 +32,10 @@ impl Remembered {
         Self { folder, record, climb, ooms, is_after_oom: false, lapsed: None }
     }
 
+    pub fn has_record(&self) -> bool {
+        self.record.is_some()
+    }
+
     pub fn recall_record(&mut self, present: &Present) -> Recall<(&Record, &FlagSet)> {
         let Some(record) = &self.record else { return Recall::Nothing };
         let flag_set = record.in_force(Time::now());

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::config::Settings;
 use crate::detect::Cause;
-use crate::host::Host;
 use crate::host::install::Install;
+use crate::host::{Host, hub};
 use crate::ladder::{Change, Climb};
 use crate::records::{self, Basis, Hardware, Import, Present, Recall, Remembered, SavedClimb, StateFolder};
 use crate::report::{Event, Reporter};
@@ -38,7 +38,16 @@ impl Boot {
         warn_of_ignored_settings(&command, reporter);
         let mut host = Host::new(install, &command, settings);
         host.identify_files(&command).await;
-        let facts = host.survey(flags, !will_launch).await;
+        let mut facts = host.survey(flags, !will_launch).await;
+        let folder = StateFolder::new(records::state_dir(settings.state_dir.as_ref()));
+        let remembered = Remembered::open(folder, &records::key(&command, &host, &settings.ladder)).await;
+        // A record is of the installed release.
+        let may_recall = !settings.fresh && !flags.is_one_node_of_several() && settings.release.is_none();
+        if !will_launch {
+            host.ask_hub(flags, hub::Limits::FOR_PLAN, &mut facts).await;
+        } else if facts.card.is_some() && !(may_recall && remembered.has_record()) {
+            host.ask_hub(flags, hub::Limits::BEFORE_LAUNCH, &mut facts).await;
+        }
         let mut climb = Climb::new(settings.ladder.clone(), command, facts);
         if climb.is_held_back_by_neighbour() {
             reporter.note(
@@ -50,15 +59,12 @@ impl Boot {
                 host.update(flags, &mut climb.facts);
             }
         }
-        let folder = StateFolder::new(records::state_dir(settings.state_dir.as_ref()));
-        let remembered = Remembered::open(folder, &records::key(climb.typed(), &host, &settings.ladder)).await;
         let mut boot = Self { host, climb, remembered, is_from_record: false };
         boot.tell_warnings(reporter);
         if import.is_some_and(|import| import.lacks_key(flags)) {
             reporter.warn(format!("the export's server had a key, and this one runs open: set {API_KEY_VARIABLE}"));
         }
         // What this machine has shown outranks another's export.
-        let may_recall = !settings.fresh && !flags.is_one_node_of_several();
         let has_recalled = may_recall && (boot.resume_climb(reporter) || boot.replay_record(reporter));
         if let Some(import) = import.filter(|_| !has_recalled) {
             boot.replay_import(import, flags, settings, reporter);

@@ -1,12 +1,15 @@
 //! Runs the real binary against a stand-in for vLLM. The tests in `real_vllm` need an install and are ignored
 //! here; `scripts/test-real-vllm.sh` runs them.
 
+mod amd;
 mod arguments;
+mod assuming;
 mod climbing;
 mod diagnosing;
 mod exports;
 mod extras;
 mod gpus;
+mod hub;
 mod manual;
 mod monitoring;
 mod output;

@@ -96,6 +96,7 @@ impl Rig {
             rig.set(name, rig.path(file));
         }
         rig.set("PATH", format!("{}:/usr/bin:/bin", rig.path("venv/bin").display()));
+        rig.set("HF_HUB_OFFLINE", "1");
         // Hides any real driver, so that the machine's own GPUs cannot change a result.
         rig.write("lib/libnvidia-ml.so.1", "");
         rig.set("LD_LIBRARY_PATH", rig.path("lib"));
