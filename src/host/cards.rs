@@ -74,6 +74,7 @@ const CARDS: &[Card] = &[
     card("AMD Instinct MI350X",          "mi350",       "288",                    287.98, (9, 5)),
     // The nominal size, less what like cards above lose: 0.5 GiB for NVIDIA, 0.1 for AMD, 5% of unified memory.
     card("NVIDIA RTX A4000",             "a4000",       "16",                     15.5,   (8, 6)),
+    card("NVIDIA GeForce RTX 3060 Ti",   "3060 ti",     "8",                      7.5,    (8, 6)),
     card("NVIDIA GeForce RTX 3070",      "3070",        "ti 8",                   7.5,    (8, 6)),
     card("NVIDIA GeForce RTX 3080 10GB", "3080",        "",                       9.5,    (8, 6)),
     card("NVIDIA GeForce RTX 3080 Ti",   "3080 ti",     "12",                     11.5,   (8, 6)),

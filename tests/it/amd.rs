@@ -38,7 +38,7 @@ fn plan_reads_the_card_that_rocm_would_use_and_no_other() {
     let mut rig = informed(&World::roomy().with(|world| world.gpu.total_gib = 80.0));
     add_card(&rig, 1, 90_402, [192, 12, 500]);
     add_card(&rig, 2, 110_000, [24, 0, 60]);
-    assert_eq!(free_gib(&rig).as_f64().unwrap().round(), 80.0);
+    assert_eq!(free_gib(&rig).as_f64().unwrap().round() as u32, 80);
     rig.install_version("0.11.2+rocm700");
     assert_eq!(free_gib(&rig), json!(180.0));
     rig.set("ROCR_VISIBLE_DEVICES", "1,0");

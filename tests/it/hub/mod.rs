@@ -56,9 +56,9 @@ fn first_boot(world: &World, hub: &Hub) -> Rig {
 }
 
 #[track_caller]
-fn weights_gib(rig: &Rig, line: &str) -> f64 {
+fn weights_gib(rig: &Rig, line: &str) -> u32 {
     let plan = rig.json(line);
-    plan["figures"]["weights_gib"].as_f64().unwrap_or_else(|| panic!("{plan:#}\n{}", rig.told())).round()
+    plan["figures"]["weights_gib"].as_f64().unwrap_or_else(|| panic!("{plan:#}\n{}", rig.told())).round() as u32
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn plan_answers_from_the_headers_and_keeps_nothing() {
         let rig = planner(&hub);
         let plan = rig.json(&format!("{PLAN} --max-model-len 8192"));
         assert_eq!(plan["verdict"], "fits");
-        assert_eq!(plan["figures"]["weights_gib"].as_f64().unwrap().round(), 20.0);
+        assert_eq!(plan["figures"]["weights_gib"].as_f64().unwrap().round() as u32, 20);
         assert!(strings(&plan["certain"]).contains(&"weights_gib".into()));
         assert!(!rig.path(".cache").exists());
     }
@@ -81,7 +81,7 @@ fn a_mixture_of_experts_takes_a_few_megabytes_and_not_its_index() {
     hub.put_json(REPOSITORY, "config.json", &Model::billions(47).config());
     hub.put(REPOSITORY, "model.safetensors.index.json", vec![], 9 << 20);
     put_weights(&hub, REPOSITORY, 57, 16, 1200);
-    assert_eq!(weights_gib(&planner(&hub), PLAN), 57.0);
+    assert_eq!(weights_gib(&planner(&hub), PLAN), 57);
     let bytes = hub.state().bytes_sent;
     println!("{bytes} bytes for 16 shards with 19,200 tensors");
     assert!(bytes < 5_000_000);
@@ -93,7 +93,7 @@ fn the_index_chooses_among_the_files() {
     put_weights(&hub, REPOSITORY, 12, 1, 8);
     let index = json!({ "weight_map": { "lm_head.weight": "model-00001-of-00001.safetensors" } });
     hub.put_json(REPOSITORY, "model.safetensors.index.json", &index);
-    assert_eq!(weights_gib(&planner(&hub), PLAN), 12.0);
+    assert_eq!(weights_gib(&planner(&hub), PLAN), 12);
 }
 
 #[test]
@@ -108,11 +108,11 @@ fn revisions_drafts_and_gguf_files_are_followed() {
     }
     let rig = planner(&hub);
     for (arguments, gib) in [
-        ("org/model --revision refs/pr/1", 10.0),
-        (r#"org/model --speculative-config {"model":"org/draft"}"#, 23.0),
-        (r#"org/model --speculative-config {"model":"org/draft","revision":"old"}"#, 26.0),
-        ("org/m-GGUF:Q4_K_M --hf-config-path org/model", 4.0),
-        ("org/m-GGUF:Q8_0 --hf-config-path org/model", 8.0),
+        ("org/model --revision refs/pr/1", 10),
+        (r#"org/model --speculative-config {"model":"org/draft"}"#, 23),
+        (r#"org/model --speculative-config {"model":"org/draft","revision":"old"}"#, 26),
+        ("org/m-GGUF:Q4_K_M --hf-config-path org/model", 4),
+        ("org/m-GGUF:Q8_0 --hf-config-path org/model", 8),
     ] {
         assert_eq!(weights_gib(&rig, &format!("plan {arguments} --ladder-gpu L40S")), gib, "{arguments}");
     }
@@ -141,9 +141,9 @@ fn the_files_beside_the_config_count_as_they_do_on_disk() {
 fn a_cached_config_gets_its_weights_from_the_hub_and_outlasts_its_failure() {
     let hub = hub_with(8, 20);
     let rig = online(informed(&World::roomy()), &hub);
-    assert_eq!(weights_gib(&rig, PLAN), 20.0);
+    assert_eq!(weights_gib(&rig, PLAN), 20);
     hub.state().manner = Manner::Refuses(503, "");
-    assert_eq!(weights_gib(&rig, PLAN), 15.0);
+    assert_eq!(weights_gib(&rig, PLAN), 15);
     rig.assert_told("503");
 }
 
@@ -153,7 +153,7 @@ fn serve_sizes_its_first_launch_or_refuses_before_the_download() {
     rig.output("find MODEL");
     assert_eq!(rig.launches().len(), 1, "{}", rig.told());
 
-    let world = World::default().with(|world| (world.model, world.host_gib) = (Model::billions(70), 32.0));
+    let world = World::default().with(|world| (world.model, world.host_gib) = (Model::billions(70), 32));
     let rig = first_boot(&world, &hub_with(70, 131));
     assert_eq!((rig.run("serve MODEL"), rig.launches().len()), (69, 0));
 }
@@ -289,9 +289,9 @@ fn the_proxy_is_the_one_for_the_address() {
     let (hub, proxy) = (hub_with(8, 20), hub_with(8, 10));
     let mut rig = planner(&hub);
     for (name, value, gib) in [
-        ("HTTPS_PROXY", proxy.address.as_str(), 20.0),
-        ("http_proxy", &proxy.address, 10.0),
-        ("NO_PROXY", "localhost, 127.0.0.1", 20.0),
+        ("HTTPS_PROXY", proxy.address.as_str(), 20),
+        ("http_proxy", &proxy.address, 10),
+        ("NO_PROXY", "localhost, 127.0.0.1", 20),
     ] {
         rig.set(name, value);
         assert_eq!(weights_gib(&rig, PLAN), gib, "{name}");
