@@ -153,7 +153,7 @@ fn serve_sizes_its_first_launch_or_refuses_before_the_download() {
     rig.output("find MODEL");
     assert_eq!(rig.launches().len(), 1, "{}", rig.told());
 
-    let world = World::default().with(|world| (world.model, world.host_gib) = (Model::billions(70), 32));
+    let world = World::default().with(|world| (world.model, world.host_gib) = (Model::billions(70), 32.0));
     let rig = first_boot(&world, &hub_with(70, 131));
     assert_eq!((rig.run("serve MODEL"), rig.launches().len()), (69, 0));
 }
