@@ -8,6 +8,7 @@ use super::step_list::StepList;
 use super::values::{FlagNames, Proof, Version};
 use crate::memory::{Budget, Target};
 use crate::scalar::{self, Count, Gib, Positive, Scalar, Seconds, Switch, Text};
+use crate::vllm::Release;
 
 pub const OPTION_PREFIX: &str = "--ladder-";
 pub const VARIABLE_PREFIX: &str = "VLLM_LADDER_";
@@ -69,7 +70,7 @@ macro_rules! options {
             default: [$(Some($default),)? None][0],
             value_name: $value_name,
             commands: $commands,
-            set: |given, text| <$kind>::parse(text).map(|value| given.$name = Some(value)),
+            set: |given, text| <$kind as Scalar>::parse(text).map(|value| given.$name = Some(value)),
         }),*];
 
         impl Given {
@@ -133,6 +134,10 @@ options! {
     runtime_backoff: Seconds = "2s", "TIME", LAUNCHING;
     /// Free host RAM to assume for CPU offload, in place of what the host shows
     host_memory: Gib, "SIZE", WITH_DIAGNOSE;
+    /// Card to assume, such as `L40S` or `rtx 4090`
+    #[serde(skip)] gpu: Text, "NAME", &["plan"];
+    /// vLLM release to assume, such as `0.35.0`
+    #[serde(skip)] release: Release, "VERSION", &["plan"];
     /// Memory of each GPU to assume, such as `24GiB`
     #[serde(skip)] gpu_memory: Gib, "SIZE", &["plan"];
     /// Number of GPUs to assume

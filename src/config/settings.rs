@@ -9,6 +9,7 @@ use crate::ladder::steps::budget::KeepToBudget;
 use crate::ladder::steps::target::RunTarget;
 use crate::ladder::{Demands, Ladder, Rung};
 use crate::scalar::Text;
+use crate::vllm::Release;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -30,6 +31,8 @@ pub struct Settings {
     pub runtime_relaunches: usize,
     pub runtime_backoff: Duration,
     pub host_memory_gib: Option<f64>,
+    pub gpu: Option<String>,
+    pub release: Option<Release>,
     pub gpu_memory_gib: Option<f64>,
     pub gpus: Option<u64>,
 }
@@ -72,6 +75,8 @@ impl Settings {
             runtime_relaunches: values.runtime_relaunches.unwrap_or_default().0 as usize,
             runtime_backoff: values.runtime_backoff.unwrap_or_default().duration(),
             host_memory_gib: values.host_memory.map(|size| size.0),
+            gpu: values.gpu.map(|name| name.0),
+            release: values.release,
             gpu_memory_gib: values.gpu_memory.map(|size| size.0),
             gpus: values.gpus.map(|count| count.0),
         }

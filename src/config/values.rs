@@ -8,7 +8,7 @@ use crate::detect::Cause;
 use crate::memory::{Budget, Target};
 use crate::scalar::{Gib, Scalar, in_files, normalise};
 use crate::text;
-use crate::vllm::{flag, number};
+use crate::vllm::{Release, flag, number};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Version;
@@ -25,6 +25,20 @@ impl Scalar for Version {
 
     fn schema() -> Schema {
         json_schema!({ "enum": [1, "1"] })
+    }
+}
+
+impl Scalar for Release {
+    fn expected() -> String {
+        "a release of vLLM, such as `0.35.0` or `0.11`".into()
+    }
+
+    fn read(text: &str) -> Option<Self> {
+        Self::parse(text.trim().trim_start_matches('v'))
+    }
+
+    fn schema() -> Schema {
+        json_schema!({ "type": "string" })
     }
 }
 
@@ -170,9 +184,21 @@ impl Scalar for FlagName {
 #[serde(transparent)]
 pub struct FlagNames(pub Vec<FlagName>);
 
-impl FlagNames {
-    pub fn parse(text: &str) -> Result<Self, String> {
+impl Scalar for FlagNames {
+    fn expected() -> String {
+        "names of vLLM flags".into()
+    }
+
+    fn read(text: &str) -> Option<Self> {
+        Self::parse(text).ok()
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
         text.split([',', ' ']).filter(|name| !name.is_empty()).map(FlagName::parse).collect::<Result<_, _>>().map(Self)
+    }
+
+    fn schema() -> Schema {
+        json_schema!({ "type": "array", "items": FlagName::schema() })
     }
 }
 
