@@ -37,6 +37,16 @@ pub fn base_of(words: &[String]) -> Option<String> {
     Some(std::env::current_dir().ok()?.display().to_string())
 }
 
+pub fn create_private_folder(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+/// Whether `path` still names this open file.
+pub fn is_at(file: &File, path: &Path) -> bool {
+    let identity = |file: io::Result<fs::Metadata>| file.ok().map(|file| (file.dev(), file.ino()));
+    identity(file.metadata()) == identity(path.metadata())
+}
+
 /// Readers see the old content or the new. A new file is private; one that exists keeps its owner and mode.
 pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     let path = &fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
@@ -45,7 +55,7 @@ pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
         return Err(io::Error::other("it is not a regular file"));
     }
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    create_private_folder(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(content)?;
     if let Some(existing) = existing {

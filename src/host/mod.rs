@@ -1,5 +1,6 @@
 //! Reads the machine: GPUs, RAM, processes, ports, the checkpoint and the vLLM install.
 
+pub mod card_names;
 pub mod checkpoint;
 pub mod files;
 pub mod fingerprint;
@@ -19,6 +20,11 @@ pub use survey::{Host, NOISE_GIB};
 /// A variable's value, unless it is unset or empty.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The name of this machine, container or pod.
+pub fn name() -> String {
+    files::read_text("/proc/sys/kernel/hostname").map_or_else(|| "this host".into(), |name| name.trim().to_owned())
 }
 
 pub fn variables() -> impl Iterator<Item = (String, String)> {

@@ -117,6 +117,10 @@ impl Host {
         }
     }
 
+    pub fn visible(&self) -> &[Gpu] {
+        &self.visible
+    }
+
     /// The GPUs that the command occupies, where we are sure of them.
     pub fn used(&self, flags: &Flags) -> &[Gpu] {
         if self.knows_command { self.presumed(flags) } else { &[] }
@@ -140,7 +144,7 @@ impl Host {
         (!sentences.is_empty()).then(|| sentences.join("; "))
     }
 
-    async fn read_gpus(&mut self, flags: &Flags) {
+    pub async fn read_gpus(&mut self, flags: &Flags) {
         let is_other_platform = variable("VLLM_TARGET_DEVICE").is_some_and(|device| device != "cuda")
             || self
                 .install

@@ -9,6 +9,7 @@ mod logs;
 mod record;
 mod remembered;
 mod store;
+mod turn_locks;
 
 use std::path::PathBuf;
 
@@ -20,6 +21,7 @@ pub use key::key;
 pub use record::{FlagSet, Hardware, Record, SCHEMA, Served, Time};
 pub use remembered::{Recall, Remembered};
 pub use store::Store;
+pub use turn_locks::{Holder, TurnLocks};
 
 use crate::host::variable;
 

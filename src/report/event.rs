@@ -11,6 +11,11 @@ use crate::records::Served;
 #[derive(Clone, Debug, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
+    /// Another launcher is starting a server on one of our cards.
+    Waiting {
+        holder: String,
+        card: String,
+    },
     /// The first launch starts from a record or an export.
     Replay {
         source: String,

@@ -13,6 +13,9 @@ const MOST_EVIDENCE_CHARS: usize = 330;
 
 pub fn of(event: &Event) -> Vec<String> {
     match event {
+        Event::Waiting { holder, card } => {
+            vec![format!("waiting for our turn on card {card}, where {holder} is starting")]
+        }
         Event::Replay { source, changes } if changes.is_empty() => {
             vec![format!("replaying {source}: your command worked unchanged")]
         }

@@ -43,6 +43,7 @@ impl Systemd {
         }
         let given_up = self.given_up.borrow();
         let (state, status) = match event {
+            Event::Waiting { holder, .. } => ("", format!("waiting for {holder} to start")),
             Event::Launch { launch, .. } => ("", format!("launch {launch}: starting{given_up}")),
             Event::Phase { launch, phase } => ("", format!("launch {launch}: {}{given_up}", phase.describe())),
             Event::Failed { launch, cause, .. } => ("", format!("launch {launch} failed: {cause}")),

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::turn::Turn;
 use crate::config::Settings;
 use crate::detect::Cause;
 use crate::host::Host;
@@ -22,10 +23,11 @@ pub struct Boot {
     pub remembered: Remembered,
     /// Whether the first launch is this machine's own record.
     pub is_from_record: bool,
+    pub turn: Turn,
 }
 
 impl Boot {
-    /// With `will_launch` it waits for memory that is being released, and reads no more than it needs.
+    /// With `will_launch` it waits for its turn and for memory that is being released, and reads only what it needs.
     pub async fn prepare(
         command: Command,
         install: Install,
@@ -37,6 +39,11 @@ impl Boot {
         let flags = &command.flags().clone();
         warn_of_ignored_settings(&command, reporter);
         let mut host = Host::new(install, &command, settings);
+        let mut turn = Turn::default();
+        if will_launch {
+            reporter.systemd.keeping_alive(false, turn.take(&command, &mut host, settings, reporter)).await;
+            reporter.systemd.extend(Duration::from_secs(120));
+        }
         host.identify_files(&command).await;
         let facts = host.survey(flags, !will_launch).await;
         let mut climb = Climb::new(settings.ladder.clone(), command, facts);
@@ -52,7 +59,7 @@ impl Boot {
         }
         let folder = StateFolder::new(records::state_dir(settings.state_dir.as_ref()));
         let remembered = Remembered::open(folder, &records::key(climb.typed(), &host, &settings.ladder)).await;
-        let mut boot = Self { host, climb, remembered, is_from_record: false };
+        let mut boot = Self { host, climb, remembered, is_from_record: false, turn };
         boot.tell_warnings(reporter);
         if import.is_some_and(|import| import.lacks_key(flags)) {
             reporter.warn(format!("the export's server had a key, and this one runs open: set {API_KEY_VARIABLE}"));

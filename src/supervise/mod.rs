@@ -14,6 +14,7 @@ mod signals;
 mod starting;
 mod transcript;
 mod tree;
+mod turn;
 
 pub use boot::Boot;
 pub use driver::{Goal, drive};

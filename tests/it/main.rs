@@ -18,6 +18,7 @@ mod resuming;
 mod secrets;
 mod serving;
 mod stopping;
+mod turns;
 mod wrappers;
 
 use testkit::{Rig, World};

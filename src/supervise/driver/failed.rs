@@ -158,6 +158,7 @@ impl Driver<'_> {
             ));
         }
         self.boot.remembered.note_oom();
+        self.take_turn(&self.attempt.command.clone()).await?;
         let decision = self.decide(&log, &launch).await?;
         let pause = self.around.settings.runtime_backoff * 2_u32.pow(recent.min(10) as u32);
         self.around.reporter.note(format!(

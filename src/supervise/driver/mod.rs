@@ -41,7 +41,6 @@ pub async fn drive(
 ) -> (u8, Option<Record>) {
     let began = Instant::now();
     let Surroundings { settings, reporter, signals, .. } = &mut around;
-    reporter.systemd.extend(Duration::from_secs(120));
     let boot = signals.unless_stopped(Boot::prepare(command, install, import.as_ref(), settings, reporter, true)).await;
     let (code, found) = match boot {
         None => (stopped(&mut around, false), None),
@@ -60,6 +59,7 @@ pub async fn drive(
             };
             let code = driver.run().await;
             let Driver { mut boot, found, .. } = driver;
+            boot.turn.release();
             let Surroundings { signals, reporter, .. } = &mut around;
             tokio::select! {
                 () = boot.remembered.folder.close() => {}
@@ -125,7 +125,8 @@ impl Driver<'_> {
     }
 
     async fn launch(&mut self, attempt: Attempt) -> Step {
-        self.unless_stopped(async {}).await?;
+        // A step may have added cards.
+        self.take_turn(&attempt.command).await?;
         let endpoint = Endpoint::of(attempt.command.flags()).filter(|_| self.boot.host.knows_command);
         if let Some(obstacle) = endpoint.and_then(|endpoint| ports::obstacle(&endpoint.address)) {
             return Break(self.give_up(
@@ -177,6 +178,13 @@ impl Driver<'_> {
                 ))
             }
         }
+    }
+
+    async fn take_turn(&mut self, command: &Command) -> ControlFlow<u8> {
+        let Surroundings { settings, reporter, signals, has_served, .. } = &mut *self.around;
+        let turn = self.boot.turn.take(command, &mut self.boot.host, settings, reporter);
+        let taken = signals.unless_stopped(reporter.systemd.keeping_alive(*has_served, turn)).await;
+        taken.map_or_else(|| Break(stopped(self.around, false)), Continue)
     }
 
     fn announce(&mut self, attempt: Attempt) {

@@ -57,6 +57,7 @@ impl Driver<'_> {
         }
         self.sum_up(&launch, &log).await;
         self.around.has_served = true;
+        self.boot.turn.release();
         match serving::watch(&mut launch, self.around).await {
             End::Stop(signal) => self.stop(launch, signal, true).await,
             End::Died => self.on_death(launch).await,

@@ -1,0 +1,97 @@
+//! Names the cards that a command will use, so that launchers in different containers agree on them.
+
+use super::gpus::Gpu;
+use super::install::Install;
+use super::{files, variables};
+use crate::vllm::Flags;
+
+/// Each of these picks among the cards that the one before it has left. vLLM takes the last two for one.
+const SELECTORS: [&[&str]; 2] = [&["ROCR_VISIBLE_DEVICES"], &["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"]];
+const MOST_CARDS: u64 = 64;
+
+/// A UUID where one is known, and otherwise an index. `visible` is empty where the driver shows nothing.
+pub fn of(flags: &Flags, visible: &[Gpu], install: &Install) -> Vec<String> {
+    let words = install.text_words();
+    let in_wrapper: Vec<_> = words.iter().flat_map(|word| word.split(' ')).filter_map(|w| w.split_once('=')).collect();
+    let ours: Vec<_> = variables().collect();
+    let ours: Vec<_> = ours.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
+    resolve(flags, visible, &ours, &in_wrapper)
+}
+
+fn resolve(flags: &Flags, visible: &[Gpu], ours: &[(&str, &str)], in_wrapper: &[(&str, &str)]) -> Vec<String> {
+    let is_known = !visible.is_empty() && visible.iter().all(|gpu| !gpu.uuid.is_empty());
+    let uuids = is_known.then(|| visible.iter().map(|gpu| gpu.uuid.clone()).collect::<Vec<_>>());
+    let device_ids = flags.text("device-ids");
+    let cards = if is_known && lists(in_wrapper).is_empty() {
+        uuids
+    } else {
+        // A wrapper's numbers count all cards, and `visible` has them all only if nothing narrowed it.
+        let all = uuids.filter(|_| lists(ours).is_empty() && device_ids.is_none());
+        let lists = lists(&[ours, in_wrapper].concat());
+        lists.into_iter().chain(device_ids).fold(all, |cards, list| Some(pick(cards.as_deref(), list)))
+    };
+    let count = (flags.ranks() / flags.size("nnodes")).clamp(1, MOST_CARDS) as usize;
+    cards.unwrap_or_else(|| (0..count).map(|index| index.to_string()).collect()).into_iter().take(count).collect()
+}
+
+fn lists<'a>(variables: &[(&str, &'a str)]) -> Vec<&'a str> {
+    let last_of = |names: &[&str]| variables.iter().rfind(|(name, _)| names.contains(name)).map(|(_, list)| *list);
+    SELECTORS.into_iter().filter_map(last_of).collect()
+}
+
+/// As in CUDA, an entry that names no card ends the list.
+fn pick(cards: Option<&[String]>, list: &str) -> Vec<String> {
+    let card = |entry: &str| match (entry.parse::<usize>(), cards) {
+        _ if entry.is_empty() || entry.starts_with('-') => None,
+        (Ok(index), Some(cards)) => cards.get(index).cloned(),
+        (Err(_), Some(cards)) => cards.iter().find(|uuid| uuid.starts_with(entry)).cloned(),
+        (_, None) => Some(entry.to_owned()),
+    };
+    list.split(',').map_while(|entry| card(entry.trim())).collect()
+}
+
+/// Makes an index as telling as a UUID. It means one card only on one machine, among the same device files.
+pub fn unique(name: &str) -> String {
+    if name.parse::<usize>().is_err() {
+        return name.to_owned();
+    }
+    let machine = files::read_text("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let mut devices = [files::list("/dev".as_ref()), files::list("/dev/dri".as_ref())].concat();
+    devices.retain(|path| {
+        let number = |stem| files::name_of(path).strip_prefix(stem).is_some_and(|rest| rest.parse::<u32>().is_ok());
+        number("nvidia") || number("renderD")
+    });
+    format!("{name} of {devices:?} on {machine}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CUDA: &str = "CUDA_VISIBLE_DEVICES";
+
+    fn names(flags: &str, uuids: &[&str], ours: &[(&str, &str)], in_wrapper: &[(&str, &str)]) -> String {
+        let flags = Flags::parse(&flags.split_whitespace().map(str::to_owned).collect::<Vec<_>>());
+        let visible: Vec<_> = uuids.iter().map(|uuid| Gpu { uuid: (*uuid).into(), ..Gpu::default() }).collect();
+        resolve(&flags, &visible, ours, in_wrapper).join(" ")
+    }
+
+    #[test]
+    fn the_drivers_uuids_name_the_cards_in_use() {
+        let all = ["GPU-aa", "GPU-bb", "GPU-cc"];
+        assert_eq!(names("-tp 2", &all, &[], &[]), "GPU-aa GPU-bb");
+        assert_eq!(names("-tp 4 --nnodes 4", &all, &[], &[]), "GPU-aa");
+        assert_eq!(names("", &["GPU-cc"], &[(CUDA, "2")], &[]), "GPU-cc");
+        assert_eq!(names("-tp 2", &all, &[], &[(CUDA, "2,GPU-b")]), "GPU-cc GPU-bb");
+    }
+
+    #[test]
+    fn without_them_the_variables_do() {
+        assert_eq!(names("-tp 2", &[], &[], &[]), "0 1");
+        assert_eq!(names("", &[""], &[(CUDA, "3,4")], &[]), "3");
+        assert_eq!(names("--device-ids 1", &[], &[(CUDA, "3,GPU-dd")], &[]), "GPU-dd");
+        assert_eq!(names("", &[], &[("ROCR_VISIBLE_DEVICES", "4,5"), ("HIP_VISIBLE_DEVICES", "1")], &[]), "5");
+        assert_eq!(names("", &["GPU-aa"], &[(CUDA, "0")], &[(CUDA, "1")]), "1");
+        assert_eq!(names("", &[], &[(CUDA, "")], &[]), "");
+    }
+}
