@@ -37,7 +37,7 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "vllm-ladder: error: {}", self.message)?;
+        write!(f, "vllm-ladder: fatal: {}", self.message)?;
         self.hint.iter().try_for_each(|hint| write!(f, "\nvllm-ladder: hint: {hint}"))
     }
 }

@@ -18,6 +18,7 @@ const SERVE_NOTES: &str =
     "Options that begin `--ladder-` are ours, wherever they stand. Everything else goes to `vllm serve` \
 unchanged; for vLLM's own options run `vllm serve --help`, or `vllm-ladder serve --help=all`.
 An option outranks its variable, which outranks the ladder file.
+`vllm-ladder PYTHON -m vllm.entrypoints.openai.api_server ARGS` does the same for that command.
 
 Examples:
   vllm-ladder serve Qwen/Qwen3-8B --port 8000
@@ -65,6 +66,10 @@ pub fn command() -> Command {
                 all("List every one"),
                 export_format().visible_alias("format"),
             ]),
+            // It looks in the same folder as `show`, and so takes the same options.
+            with_options("show", "List the servers that run now, their phase, and what each gave up")
+                .name("status")
+                .arg(report_format().visible_alias("format")),
             with_options("forget", "Drop remembered flag sets").args([
                 model.help("The model whose flag sets to drop").required_unless_present("all").conflicts_with("all"),
                 all("Drop every one"),
@@ -88,6 +93,9 @@ pub fn command() -> Command {
                         .args(OPTIONS.iter().filter(|option| option.field.name == "config").map(argument)),
                     Command::new("schema").about("Print the ladder file's JSON Schema"),
                 ]),
+            Command::new("install")
+                .about("Copy this program into a folder, and link `vllm` to it there")
+                .arg(Arg::new("dir").value_name("DIR").required(true).value_parser(value_parser!(std::path::PathBuf))),
             Command::new("completions").about("Print shell completions").arg(
                 Arg::new("shell").value_name("SHELL").required(true).value_parser(value_parser!(clap_complete::Shell)),
             ),

@@ -9,12 +9,12 @@ use crate::exit::{self, Error, Result};
 use crate::records::{Climbs, Store};
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
-    let folder = show::state_dir("forget", matches)?;
-    let store = Store::new(&folder);
-    let (listing, model) = (store.list(""), matches.get_one::<String>("model"));
+    let places = show::places("forget", matches)?;
+    let store = Store::new(&places.folder);
+    let (listing, model) = (Store::list(&places, ""), matches.get_one::<String>("model"));
     let set_aside = listing.set_aside.iter().filter(|_| model.is_none()).map(|(path, _)| path);
     let paths: Vec<_> = show::of_model(&listing.records, model).map(|(path, _)| path).chain(set_aside).collect();
-    let climbs = Climbs::new(&folder).paths(model.map(String::as_str));
+    let climbs = Climbs::new(&places.folder).paths(model.map(String::as_str));
     for path in paths.iter().copied().chain(&climbs) {
         if let Some(error) = std::fs::remove_file(path).err().filter(|error| error.kind() != ErrorKind::NotFound) {
             return Err(Error::new(exit::FAILED, format!("cannot remove {}: {error}", path.display())));

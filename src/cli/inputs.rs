@@ -90,11 +90,11 @@ pub fn ladder_file(name: &str) -> Result<Values> {
 /// vLLM's arguments. Where they name no model, they go on top of an export's.
 pub fn command(words: Vec<OsString>, settings: &Settings) -> Result<(Command, Option<Import>)> {
     let import = settings.from.as_deref().map(Import::read).transpose()?;
-    let mut command = Command::new(words);
+    let mut command = Command::typed(words);
     if let Some(import) =
         import.as_ref().filter(|_| command.flags().model().is_none() && command.config_path().is_none())
     {
-        command = Command::new(import.command()?).with(&command.text_words());
+        command = Command::new(import.command()?).in_form(command.form().clone()).with(&command.text_words());
     }
     let Some(path) = command.config_path().map(Path::new) else { return Ok((command, import)) };
     match config_words(path) {

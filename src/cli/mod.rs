@@ -5,17 +5,22 @@ mod definition;
 mod diagnose;
 mod forget;
 mod inputs;
+mod install;
+mod linked;
 mod manual;
 mod plan;
 mod serve;
 mod show;
 mod split;
+mod status;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use crate::exit::{self, Error, Result};
+use crate::host;
+use crate::report;
 use crate::supervise::{Goal, keeper};
 
 pub fn main() -> ExitCode {
@@ -24,12 +29,15 @@ pub fn main() -> ExitCode {
         return keeper::main(&words.collect::<Vec<_>>());
     }
     ExitCode::from(run(words.collect()).unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "{error}");
+        let _ = writeln!(io::stderr(), "{}", report::for_stderr(&error.to_string()));
         error.code
     }))
 }
 
 fn run(words: Vec<OsString>) -> Result<u8> {
+    if host::install::are_we_linked() && linked::is_for_vllm(&words) {
+        return linked::pass_on(&words);
+    }
     let (ours, vllms) = split::split(words)?;
     let matches = match definition::command().try_get_matches_from(ours) {
         Ok(matches) => matches,
@@ -48,6 +56,8 @@ fn run(words: Vec<OsString>) -> Result<u8> {
         Some(("plan", matches)) => plan::run(matches, vllms),
         Some(("diagnose", matches)) => diagnose::run(matches),
         Some(("show", matches)) => show::run(matches),
+        Some(("status", matches)) => status::run(matches),
+        Some(("install", matches)) => install::run(matches),
         Some(("forget", matches)) => forget::run(matches),
         Some(("config", matches)) => config::run(matches),
         Some(("completions", matches)) => manual::completions(matches),
@@ -66,7 +76,7 @@ fn print(text: &str) -> Result<u8> {
 }
 
 fn tell(line: &str) {
-    let _ = writeln!(io::stderr(), "vllm-ladder: {}", crate::report::printable(line));
+    let _ = writeln!(io::stderr(), "vllm-ladder: {}", report::for_stderr(&report::printable(line)));
 }
 
 /// One thread is enough. It is left behind at the end, because a read that hangs must not hold up our exit.

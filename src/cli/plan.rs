@@ -34,7 +34,7 @@ pub fn run(matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
     let settings = inputs::settings("plan", matches)?;
     let (command, import) = inputs::command(words, &settings)?;
     // Planning needs no vLLM; without one the release is unknown.
-    let install = match install::find(settings.vllm.as_deref()) {
+    let install = match install::find_for(&command, settings.vllm.as_deref()) {
         Err(error) if error.code == exit::NO_VLLM && settings.vllm.is_none() => Install::default(),
         found => found?,
     };

@@ -1,15 +1,14 @@
 //! `serve` and `find`.
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
 
 use clap::ArgMatches;
 
 use super::definition::FORMAT;
-use super::inputs;
+use super::{inputs, linked};
 use crate::config::Settings;
 use crate::exit::{self, Error, Result};
-use crate::host::install::{self, Install};
+use crate::host::install;
 use crate::host::processes;
 use crate::report::export::{Export, Format};
 use crate::report::{Reporter, Sinks, write_termination_log};
@@ -33,9 +32,15 @@ fn climb(goal: Goal, settings: Settings, words: Vec<OsString>, format: Option<Fo
             .hint("name the real `vllm` with `--ladder-vllm`"));
     }
     let (command, import) = inputs::command(words, &settings)?;
-    let install = install::find(settings.vllm.as_deref())?;
-    if command.words().iter().any(|word| word.as_encoded_bytes().starts_with(b"--help=")) {
-        return Err(show_vllms_help(&install, command.words()));
+    let install = install::find_for(&command, settings.vllm.as_deref())?;
+    // Our own help has taken the plain forms, unless the command is the module's.
+    if command
+        .words()
+        .iter()
+        .any(|word| word == "-h" || word == "--help" || word.as_encoded_bytes().starts_with(b"--help="))
+    {
+        let words = command.form().subcommand().map(OsString::from).into_iter().chain(command.words().iter().cloned());
+        return Err(linked::become_vllm(&install, &words.collect::<Vec<_>>()));
     }
     let is_text = command.words().iter().all(|word| word.to_str().is_some());
     let (code, found) = super::block_on(async {
@@ -51,10 +56,4 @@ fn climb(goal: Goal, settings: Settings, words: Vec<OsString>, format: Option<Fo
         super::tell("warning: an argument is not UTF-8, so the printed command differs from it there");
     }
     super::print(&Export::of(&record).render(format))
-}
-
-/// Becomes vLLM, and so returns only if that fails.
-fn show_vllms_help(install: &Install, words: &[OsString]) -> Error {
-    let error = std::process::Command::new(&install.words[0]).args(&install.words[1..]).arg("serve").args(words).exec();
-    Error::new(exit::NO_VLLM, format!("cannot start vLLM: {error}"))
 }

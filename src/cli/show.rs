@@ -1,5 +1,6 @@
 //! `show`.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use clap::ArgMatches;
@@ -8,12 +9,15 @@ use serde_json::json;
 use super::definition::FORMAT;
 use super::inputs;
 use crate::exit::{self, Error, Result};
-use crate::records::{self, Record, Store};
+use crate::records::{self, Places, Record, Store};
 use crate::report::export::{Export, Format};
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
-    let store = Store::new(&state_dir("show", matches)?);
-    let listing = store.list("");
+    let places = places("show", matches)?;
+    let (store, mut listing) = (Store::new(&places.folder), Store::list(&places, ""));
+    // A record that was replayed from the folder passed over is in both.
+    let mut keys = HashSet::new();
+    listing.records.retain(|(_, record)| places.passed_over.is_none() || keys.insert(record.key.clone()));
     listing.warnings().for_each(|warning| super::tell(&format!("warning: {warning}")));
     let format = matches.get_one::<Format>(FORMAT).copied().unwrap_or(Format::Shell);
     let (model, lists_all) = (matches.get_one::<String>("model"), matches.get_flag("all"));
@@ -46,8 +50,8 @@ pub fn run(matches: &ArgMatches) -> Result<u8> {
     }
 }
 
-pub fn state_dir(command: &str, matches: &ArgMatches) -> Result<PathBuf> {
-    records::state_dir(inputs::settings(command, matches)?.state_dir.as_ref())
+pub fn places(command: &str, matches: &ArgMatches) -> Result<Places> {
+    Places::find(inputs::settings(command, matches)?.state_dir.as_ref())
         .ok_or_else(|| Error::usage("there is no home folder").hint("give `--ladder-state-dir`"))
 }
 

@@ -7,15 +7,23 @@ use super::definition::FORMAT;
 use crate::config::options::{LadderOption, OPTION_PREFIX, OPTIONS};
 use crate::exit::{Error, Result};
 use crate::text;
+use crate::vllm::{Form, MODULE};
 
 const LAUNCHERS: [&str; 3] = ["serve", "find", "plan"];
 
-/// Returns the words for clap, and the words for vLLM.
+/// Returns the words for clap, and the words for vLLM, which for the module begin with its program.
 pub fn split(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Vec<OsString>)> {
     // Our options may stand even before the command.
     let mut ours = Vec::new();
     take_options(&mut words, &mut ours, true)?;
     drop_pasted(&mut words, &["vllm"]);
+    if words.starts_with(&["-m".into(), MODULE.into()]) {
+        let error = Error::usage("`-m` is an option of Python");
+        return Err(error.hint(format!("name the interpreter too, as in `vllm-ladder python3 -m {MODULE}`")));
+    }
+    if Form::of(&words) != Form::Serve && !LAUNCHERS.iter().any(|name| words[0] == *name) {
+        words.insert(0, "serve".into());
+    }
     let Some(command) = words.first().and_then(|word| LAUNCHERS.into_iter().find(|name| word == name)) else {
         return Ok(([words, ours].concat(), vec![]));
     };
@@ -32,7 +40,9 @@ pub fn split(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Vec<OsString>)>
             )));
         }
     }
-    ours.extend(words.iter().find(|word| *word == "--help" || *word == "-h").cloned());
+    if Form::of(&words) == Form::Serve {
+        ours.extend(words.iter().find(|word| *word == "--help" || *word == "-h").cloned());
+    }
     Ok(([vec![command.into()], ours].concat(), words))
 }
 

@@ -10,7 +10,10 @@ use rustix::fs::{Access, access};
 
 use super::files;
 use crate::exit::{self, Error, Result};
-use crate::vllm::program;
+use crate::vllm::{Command, Form, program};
+
+/// The programs that a copy of us has run as vLLM. One that calls `vllm` in turn finds us again, and is not run twice.
+pub const CALLERS_VARIABLE: &str = "LADDER_PASSED_TO";
 
 const OUT_OF_REACH: [&str; 7] = ["docker", "docker-compose", "podman", "podman-compose", "nerdctl", "ssh", "kubectl"];
 
@@ -40,38 +43,60 @@ impl Install {
         self.bin.as_deref().filter(|bin| !search_path().iter().any(|folder| folder == bin))
     }
 
-    /// `PATH` as activating vLLM's environment would leave it, where that differs from ours.
-    pub fn child_path(&self) -> Option<OsString> {
-        std::env::join_paths([self.missing_from_path()?.to_owned()].into_iter().chain(search_path())).ok()
+    /// What vLLM's environment has that ours lacks. `PATH` is as activating its virtual environment would leave it.
+    pub fn child_variables(&self) -> Vec<(&'static str, OsString)> {
+        let path = self.missing_from_path().map(|bin| [vec![bin.to_owned()], search_path()].concat());
+        let program = PathBuf::from(&self.words[0]);
+        let may_call_us = (self.is_wrapped || interpreter(&program).is_none())
+            && search("vllm").iter().any(|path| is_ourselves(path));
+        let callers = may_call_us.then(|| [callers(), vec![program]].concat());
+        let joined = |(name, paths): (_, Option<Vec<PathBuf>>)| Some((name, std::env::join_paths(paths?).ok()?));
+        [("PATH", path), (CALLERS_VARIABLE, callers)].into_iter().filter_map(joined).collect()
+    }
+}
+
+fn callers() -> Vec<PathBuf> {
+    std::env::var_os(CALLERS_VARIABLE).map(|list| std::env::split_paths(&list).collect()).unwrap_or_default()
+}
+
+/// Whether we were started under the name `vllm`.
+pub fn are_we_linked() -> bool {
+    std::env::args_os().next().is_some_and(|name| files::name_of(name.as_ref()) == "vllm")
+}
+
+/// A command that runs the module names its own program, and has no `vllm` for `given` to replace.
+pub fn find_for(command: &Command, given: Option<&str>) -> Result<Install> {
+    match command.form() {
+        Form::Serve => find(given),
+        Form::Module(words) => locate(words, true),
     }
 }
 
 pub fn find(given: Option<&str>) -> Result<Install> {
-    let mut words = match given {
-        Some(line) => {
-            shell_words::split(line).map_err(|error| Error::usage(format!("cannot split `--ladder-vllm`: {error}")))?
-        }
-        None => vec!["vllm".into()],
-    };
+    let mut words = shell_words::split(given.unwrap_or("vllm"))
+        .map_err(|error| Error::usage(format!("cannot split `--ladder-vllm`: {error}")))?;
     words.pop_if(|last| last == "serve");
-    if let Some(name) = out_of_reach(&words) {
-        let error = Error::usage(format!(
-            "`--ladder-vllm` starts `{name}`, which would put vLLM where we cannot watch or stop it"
-        ));
+    locate(&words, given.is_some())
+}
+
+fn locate(words: &[String], is_given: bool) -> Result<Install> {
+    if let Some(name) = out_of_reach(words) {
+        let error = Error::usage(format!("starting `{name}` would put vLLM where we cannot watch or stop it"));
         return Err(error.hint("run vllm-ladder inside the container or on that machine"));
     }
     let name = words.first().ok_or_else(|| Error::usage("`--ladder-vllm` names no program"))?;
-    let beside =
-        std::env::current_exe().ok().filter(|_| given.is_none()).and_then(|own| Some(own.parent()?.join("vllm")));
-    let candidates: Vec<_> = beside.into_iter().chain(search(name)).filter(|path| is_executable(path)).collect();
+    let candidates = candidates(name, is_given);
     let Some(program) = candidates.iter().find(|path| !is_ourselves(path)) else {
-        let hint = "install vLLM beside vllm-ladder or on PATH, or name it with `--ladder-vllm`";
-        return Err(match (given, candidates.is_empty()) {
-            (Some(_), false) => Error::usage(format!("`{name}` is vllm-ladder itself")).hint("name the real `vllm`"),
-            (Some(_), true) => {
+        let hint = match Form::of(words) {
+            Form::Serve => "install vLLM beside vllm-ladder or on PATH, or name it with `--ladder-vllm`",
+            Form::Module(_) => "name the Python of the environment that has vLLM",
+        };
+        return Err(match (is_given, candidates.is_empty()) {
+            (true, false) => Error::usage(format!("`{name}` is vllm-ladder itself")).hint("name the real `vllm`"),
+            (true, true) => {
                 Error::new(exit::NO_VLLM, format!("`{name}` was not found, or is not executable")).hint(hint)
             }
-            (None, _) => Error::new(exit::NO_VLLM, "no `vllm` was found").hint(hint),
+            (false, _) => Error::new(exit::NO_VLLM, "no `vllm` was found").hint(hint),
         });
     };
     let program = std::path::absolute(program).unwrap_or_else(|_| program.clone());
@@ -82,7 +107,7 @@ pub fn find(given: Option<&str>) -> Result<Install> {
     let installed = folders.iter().find_map(|bin| Some((bin.clone(), version_under(bin.parent()?)?)));
     // pip writes a shell script where the interpreter's path is too long for a first line.
     let is_own_script = is_shell_script(&program) && installed.is_none();
-    let is_wrapped = program::length(&words) != Some(words.len()) || is_own_script;
+    let is_wrapped = program::length(words) != Some(words.len()) || is_own_script;
     let (bin, version) = installed.unzip();
     Ok(Install {
         words: [program.into()].into_iter().chain(words[1..].iter().map(OsString::from)).collect(),
@@ -90,6 +115,17 @@ pub fn find(given: Option<&str>) -> Result<Install> {
         is_wrapped,
         bin: bin.or_else(|| folders.into_iter().next()).filter(|bin| bin.is_absolute()),
     })
+}
+
+/// Linked as `vllm`, we stand in for the one that `PATH` would have given, so that comes before the one beside us.
+fn candidates(name: &str, is_given: bool) -> Vec<PathBuf> {
+    let mut paths = search(name);
+    if let Some(own) = std::env::current_exe().ok().filter(|_| !is_given) {
+        paths.insert(if are_we_linked() { paths.len() } else { 0 }, own.with_file_name("vllm"));
+    }
+    let callers = if is_given { vec![] } else { callers() };
+    paths.retain(|path| is_executable(path) && !std::path::absolute(path).is_ok_and(|path| callers.contains(&path)));
+    paths
 }
 
 /// A program among these words that would start vLLM outside our process tree. A folder or an option's value may have
@@ -118,11 +154,12 @@ fn is_executable(path: &Path) -> bool {
     path.is_file() && access(path, Access::EXEC_OK).is_ok()
 }
 
-/// By content, so that a copy counts as much as a link.
+/// By content, so that a copy counts as much as a link, or by the name of another release's file.
 fn is_ourselves(path: &Path) -> bool {
     let own = Path::new("/proc/self/exe");
     let size = |path: &Path| fs::metadata(path).ok().map(|file| file.len());
-    size(path) == size(own) && head(path) == head(own)
+    let has_our_name = fs::canonicalize(path).is_ok_and(|file| files::name_of(&file) == "vllm-ladder");
+    has_our_name || size(path) == size(own) && head(path) == head(own)
 }
 
 fn head(path: &Path) -> Vec<u8> {
@@ -146,7 +183,13 @@ fn bin_folders(program: &Path) -> Vec<PathBuf> {
     let interpreter = interpreter(program);
     let python = interpreter.iter().flatten().next().filter(|path| path.contains("python")).map(PathBuf::from);
     let linked = fs::canonicalize(program).ok().filter(|_| interpreter.is_some());
-    [linked, Some(program.to_owned()), python].iter().flatten().filter_map(|path| Some(path.parent()?.into())).collect()
+    // For Debian's own Python, as in vLLM's image, pip installs below `/usr/local`.
+    let local = program.strip_prefix("/usr/bin").ok().map(|name| Path::new("/usr/local/bin").join(name));
+    [linked, Some(program.to_owned()), python, local]
+        .iter()
+        .flatten()
+        .filter_map(|path| Some(path.parent()?.into()))
+        .collect()
 }
 
 fn version_under(prefix: &Path) -> Option<String> {

@@ -11,6 +11,7 @@ pub mod memory;
 pub mod ports;
 pub mod processes;
 pub mod server;
+pub mod storage;
 mod survey;
 mod traffic;
 mod visible;

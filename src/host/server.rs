@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use procfs::process::Process;
 
 use super::processes;
-use crate::vllm::{Command, program};
+use crate::vllm::{Command, MODULE, program};
 
 #[derive(Clone, Debug)]
 pub struct Server {
@@ -16,10 +16,10 @@ pub struct Server {
 }
 
 impl Server {
-    /// The topmost process below `root` that runs `vllm serve`. An engine that it forks has the same words.
+    /// The topmost process below `root` that runs vLLM's server. An engine that it forks has the same words.
     pub fn below(root: i32) -> Option<Self> {
         processes::descendants(root).into_iter().find_map(|pid| {
-            let command = Command::new(program::serve_args(&processes::command_line(pid))?);
+            let command = program::server_command(&processes::command_line(pid))?;
             let variables = Process::new(pid).and_then(|process| process.environ()).unwrap_or_default();
             let as_text =
                 variables.iter().map(|(name, value)| (name.display().to_string(), value.display().to_string()));
@@ -32,6 +32,7 @@ impl Server {
 pub fn likeliest_below(root: i32) -> Option<i32> {
     processes::descendants(root).into_iter().find(|pid| {
         let words = processes::command_line(*pid);
-        words.first().is_some_and(|name| !program::is_shell(name)) && words.iter().any(|word| word == "serve")
+        words.first().is_some_and(|name| !program::is_shell(name))
+            && words.iter().any(|word| word == "serve" || word == MODULE)
     })
 }

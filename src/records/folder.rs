@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::store::Listing;
-use super::{Climbs, Record, SavedClimb, Store, logs};
+use super::{Climbs, Places, Record, SavedClimb, Store, logs};
 use crate::worker::Worker;
 
 const READ_PATIENCE: Duration = Duration::from_secs(2);
@@ -21,22 +21,38 @@ type Job = Box<dyn FnOnce() + Send>;
 
 pub struct StateFolder {
     /// `None` where there is no home folder.
-    path: Option<PathBuf>,
+    places: Option<Places>,
     writer: Option<Worker<Job>>,
     problems: (Sender<String>, Receiver<String>),
     told: Vec<String>,
 }
 
 impl StateFolder {
-    pub fn new(path: Option<PathBuf>) -> Self {
-        Self { path, writer: None, problems: channel(), told: vec![] }
+    pub async fn find(given: Option<PathBuf>) -> Self {
+        let found = timeout(READ_PATIENCE, tokio::task::spawn_blocking(move || Places::find(given.as_ref()))).await;
+        let problems = channel();
+        if found.is_err() {
+            let _ = problems.0.send("the home folder does not answer, so nothing is remembered".into());
+        }
+        Self { places: found.ok().and_then(Result::ok).flatten(), writer: None, problems, told: vec![] }
+    }
+
+    /// Says where the folder is, if that is not the usual place.
+    pub fn unusual_place(&self) -> Option<String> {
+        let places = self.places.as_ref()?;
+        let (folder, usual) = (places.folder.display(), places.passed_over.as_ref()?.display());
+        Some(format!("keeping records in {folder}, because {usual} cannot be written or may not be kept"))
+    }
+
+    fn path(&self) -> Option<PathBuf> {
+        self.places.as_ref().map(|places| places.folder.clone())
     }
 
     /// The newest record with this key, and the saved climb.
     pub async fn read(&mut self, key: &str) -> (Option<Record>, Option<SavedClimb>) {
-        let Some(path) = self.path.clone() else { return (None, None) };
+        let Some(places) = self.places.clone() else { return (None, None) };
         let key = key.to_owned();
-        let reading = move || (Store::new(&path).list(&key), Climbs::read(&Climbs::new(&path).path(&key)));
+        let reading = move || (Store::list(&places, &key), Climbs::read(&Climbs::new(&places.folder).path(&key)));
         let Ok(Ok((listing, climb))) = timeout(READ_PATIENCE, tokio::task::spawn_blocking(reading)).await else {
             self.complain_of_hang();
             return (None, None);
@@ -72,7 +88,7 @@ impl StateFolder {
     }
 
     fn write(&mut self, purpose: &'static str, job: impl FnOnce(&Path) -> io::Result<()> + Send + 'static) {
-        let (Some(folder), problems) = (self.path.clone(), self.problems.0.clone()) else { return };
+        let (Some(folder), problems) = (self.path(), self.problems.0.clone()) else { return };
         self.writer.get_or_insert_with(|| Worker::spawn(|job: Job| job())).send(Box::new(move || {
             if let Err(error) = job(&folder) {
                 // The error names a temporary file, which would make each complaint a new one.
@@ -96,7 +112,7 @@ impl StateFolder {
     }
 
     fn complain_of_hang(&self) {
-        if let Some(path) = &self.path {
+        if let Some(path) = self.path() {
             let _ = self.problems.0.send(format!("the state folder {} does not answer", path.display()));
         }
     }

@@ -10,11 +10,13 @@ use super::record::SCHEMA;
 use crate::exit::{Error, Result};
 use crate::host::{self, files};
 use crate::ladder::{Change, Ladder};
-use crate::vllm::{Flags, flag, secrets};
+use crate::vllm::{Command, Flags, Form, flag, secrets};
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Import {
     schema: u64,
+    #[serde(default)]
+    python: Option<String>,
     args: Vec<String>,
     #[serde(default)]
     args_without_config: Option<Vec<String>>,
@@ -39,14 +41,19 @@ impl Import {
                 .hint("make the file with `vllm-ladder show --format json`")
         };
         let bytes = files::read(path, 4 << 20).map_err(|error| refuse(error.to_string()))?;
-        let import: Self = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
+        let mut import: Self = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
             .map_err(|error| refuse(format!("it is not an export ({error})")))?;
         if import.schema > SCHEMA {
             return Err(refuse(format!("a newer vllm-ladder wrote it (format {})", import.schema)));
         }
+        if let Some(python) = &import.python {
+            let command = Command::of_form(Form::module(python), import.words());
+            import.args_without_config = Some(command.in_form(Form::Serve).text_words());
+        }
         Ok(import)
     }
 
+    /// As `vllm serve` takes them.
     fn words(&self) -> &[String] {
         self.args_without_config.as_ref().unwrap_or(&self.args)
     }

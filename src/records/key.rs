@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::host::{self, Host, fingerprint};
 use crate::ladder::Ladder;
-use crate::vllm::{Command, Flags, Given, number, secrets};
+use crate::vllm::{Command, Given, number, secrets};
 
 /// Flags count unless one of their words is here, so that a flag we have never heard of changes the key.
 const IDLE_FLAG_WORDS: &[&str] = &[
@@ -49,7 +49,8 @@ pub fn key(command: &Command, host: &Host, ladder: &Ladder) -> String {
 }
 
 fn flags(command: &Command) -> BTreeMap<String, Given> {
-    let flags = Flags::parse(&secrets::with_references(&command.inlined()).0);
+    let command = Command::of_form(command.form().clone(), secrets::with_references(&command.inlined()).0);
+    let flags = command.flags();
     let counts =
         |name: &str| !secrets::is_secret_name(name) && !name.split('-').any(|word| IDLE_FLAG_WORDS.contains(&word));
     let as_number = |value: &String| {

@@ -11,7 +11,7 @@ use crate::host::gpus::Gpu;
 use crate::ladder::steps::cap_context;
 use crate::ladder::{Attempt, Change, Facts};
 use crate::text;
-use crate::vllm::{Command, Context, flag, secrets};
+use crate::vllm::{Command, Context, Form, flag, secrets};
 
 pub const SCHEMA: u64 = 1;
 /// How long an OOM while serving counts against the bound, and its step stays in force.
@@ -26,7 +26,7 @@ pub struct Record {
     pub model: String,
     pub served_at: Time,
     pub vllm: Option<String>,
-    /// What stood before `serve`, without its secrets.
+    /// What stood before `serve` or the module's arguments, without its secrets.
     pub program: Vec<String>,
     /// The folder of vLLM's tools, and whether we had to add it to `PATH`.
     #[serde(default)]
@@ -50,7 +50,10 @@ pub struct Record {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FlagSet {
-    /// The words after `vllm serve`.
+    /// The interpreter, where it was the module that ran and not `vllm serve`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub python: Option<String>,
+    /// The words after `vllm serve` or the module's name.
     pub args: Vec<String>,
     /// The variables that we add.
     pub env: BTreeMap<String, String>,
@@ -167,6 +170,7 @@ impl FlagSet {
         variables.sort();
         variables.dedup();
         Self {
+            python: command.form().python().map(str::to_owned),
             args,
             env,
             secrets: variables,
@@ -197,6 +201,15 @@ impl FlagSet {
             command = command.with(&[format!("--{}", flag::SHARE), share.to_string()]);
         }
         Self { served, spells_out_share: default_share.is_some(), ..Self::of(&command, &changes) }
+    }
+
+    pub fn form(&self) -> Form {
+        self.python.as_deref().map_or(Form::Serve, Form::module)
+    }
+
+    /// With its secrets as references.
+    pub fn self_contained_command(&self) -> Command {
+        Command::of_form(self.form(), self.self_contained_args())
     }
 
     pub fn self_contained_args(&self) -> &[String] {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::Places;
 use super::record::{Record, SCHEMA, Time};
 use crate::host::files;
 
@@ -34,13 +35,13 @@ impl Store {
         Self { folder: state_dir.join("records") }
     }
 
-    /// The records whose key starts so.
-    pub fn list(&self, key_prefix: &str) -> Listing {
+    /// The records in all of these places whose key starts so.
+    pub fn list(places: &Places, key_prefix: &str) -> Listing {
         let mut listing = Listing::default();
         let is_record = |path: &PathBuf| {
             files::name_of(path).starts_with(key_prefix) && path.extension().is_some_and(|end| end == "json")
         };
-        for path in files::list(&self.folder).into_iter().filter(is_record) {
+        for path in places.all().flat_map(|folder| files::list(&Self::new(folder).folder)).filter(is_record) {
             match read(&path) {
                 Ok(record) => listing.records.push((path, record)),
                 Err(why) => listing.set_aside.push((path, why)),

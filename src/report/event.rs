@@ -25,6 +25,8 @@ pub enum Event {
     Change(Change),
     Launch {
         launch: u32,
+        #[serde(skip)]
+        program: String,
         args: Vec<String>,
         env: BTreeMap<String, String>,
         changes: Vec<Change>,

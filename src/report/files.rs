@@ -1,4 +1,4 @@
-//! The views that are files: JSON lines, Prometheus metrics and the container's termination log.
+//! The views that are files: JSON lines, Prometheus metrics, the status and the container's termination log.
 //!
 //! Each has its own thread, so that one that blocks holds up no other.
 
@@ -12,6 +12,7 @@ use std::time::{Duration, SystemTime};
 use serde::Serialize;
 
 use super::metrics::Metrics;
+use super::status::{self, Update};
 use super::{Event, console, sentences};
 use crate::config::Settings;
 use crate::host::files;
@@ -23,7 +24,7 @@ use crate::worker::Worker;
 const METRICS_PERIOD: Duration = Duration::from_secs(30);
 const WRITE_PATIENCE: Duration = Duration::from_secs(1);
 
-/// An event, and a channel that closes once the metrics reflect it.
+/// An event, and a channel that closes once the metrics and the status reflect it.
 type ForEvents = (SystemTime, Event, Receiver<()>);
 type ForMetrics = (Event, Sender<()>);
 
@@ -32,12 +33,14 @@ pub struct Files {
     events: Option<(PathBuf, Worker<ForEvents>)>,
     metrics: Option<(PathBuf, Worker<ForMetrics>)>,
     termination_log: Option<(PathBuf, Worker<String>)>,
+    status: Option<Worker<Update>>,
 }
 
 impl Files {
     pub fn new(settings: &Settings, model: String) -> Self {
         let verdicts = |path: PathBuf| Worker::spawn(move |verdict: String| write_termination_log(&path, &verdict));
         Self {
+            status: Some(status::writer(settings.state_dir.clone(), model.clone())),
             events: settings.events.clone().map(|path| (path.clone(), event_writer(path))),
             metrics: settings.metrics.clone().map(|path| (path.clone(), metrics_writer(path, model))),
             termination_log: settings.termination_log.clone().map(|path| (path.clone(), verdicts(path))),
@@ -49,6 +52,9 @@ impl Files {
             writer.send(sentences::of(&event).join("\n"));
         }
         let (in_metrics, awaited) = channel();
+        if let Some(writer) = &self.status {
+            writer.send(Update::Event(event.clone(), in_metrics.clone()));
+        }
         if let Some((_, writer)) = &self.metrics {
             writer.send((event.clone(), in_metrics));
         }
@@ -57,8 +63,20 @@ impl Files {
         }
     }
 
+    /// For the end of a run, since it takes us off the status too.
     pub async fn flush(&self) {
-        tokio::join!(flush(self.events.as_ref()), flush(self.metrics.as_ref()), flush(self.termination_log.as_ref()));
+        let leave_status = async {
+            if let Some(writer) = &self.status {
+                writer.send(Update::End);
+                writer.flush_unless_stuck(WRITE_PATIENCE).await;
+            }
+        };
+        tokio::join!(
+            leave_status,
+            flush(self.events.as_ref()),
+            flush(self.metrics.as_ref()),
+            flush(self.termination_log.as_ref())
+        );
     }
 }
 
@@ -103,7 +121,7 @@ struct Line<'a> {
 fn event_writer(path: PathBuf) -> Worker<ForEvents> {
     let (mut fifo, mut has_complained, mut awaits_metrics) = (None, false, true);
     Worker::spawn(move |(time, event, in_metrics): ForEvents| {
-        // Whoever reacts to an event finds the metrics current, unless their file has been slow.
+        // Whoever reacts to an event finds the metrics and the status current, unless a file has been slow.
         awaits_metrics =
             awaits_metrics && in_metrics.recv_timeout(WRITE_PATIENCE / 4) != Err(RecvTimeoutError::Timeout);
         let outcome = append(&path, &mut fifo, &Line { schema: 1, time: Time(time), event: &event });

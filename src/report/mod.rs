@@ -8,12 +8,15 @@ mod files;
 mod metrics;
 mod sentences;
 mod sink;
+mod status;
 mod systemd;
+mod wording;
 
 pub use event::{Event, Tried};
 pub use files::write_termination_log;
-pub use sentences::{describe_change, printable};
+pub use sentences::{capacity, describe_change, printable};
 pub use sink::{Sink, Sinks};
+pub use wording::for_stderr;
 
 use crate::config::Settings;
 

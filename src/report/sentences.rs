@@ -23,10 +23,10 @@ pub fn of(event: &Event) -> Vec<String> {
             [format!("replaying {source}:")].into_iter().chain(prices(changes)).collect()
         }
         Event::Change(change) => vec![describe_change(change)],
-        Event::Launch { launch, args, env, .. } => {
+        Event::Launch { launch, program, args, env, .. } => {
             let words: Vec<_> = args.iter().map(|word| shell::quote(word)).collect();
             let variables = env.iter().map(|(name, value)| format!("  with {name}={}", shell::quote(value)));
-            [format!("launch {launch}: vllm serve {}", words.join(" "))].into_iter().chain(variables).collect()
+            [format!("launch {launch}: {program} {}", words.join(" "))].into_iter().chain(variables).collect()
         }
         Event::Phase { launch, phase } => vec![format!("launch {launch}: {}", phase.describe())],
         Event::Heartbeat { launch, phase, seconds } => {
@@ -75,7 +75,7 @@ fn prices(changes: &[Change]) -> impl Iterator<Item = String> {
     changes.iter().map(|change| format!("  {}", describe_change(change)))
 }
 
-fn capacity(served: &Served) -> Option<String> {
+pub fn capacity(served: &Served) -> Option<String> {
     let parts = [
         served.context.map(|tokens| format!("context {} tokens", thousands(tokens))),
         served.kv_tokens.map(|tokens| format!("KV cache {} tokens", thousands(tokens))),

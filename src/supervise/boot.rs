@@ -57,7 +57,8 @@ impl Boot {
                 host.update(flags, &mut climb.facts);
             }
         }
-        let folder = StateFolder::new(records::state_dir(settings.state_dir.as_ref()));
+        let folder = StateFolder::find(settings.state_dir.clone()).await;
+        folder.unusual_place().into_iter().for_each(|place| reporter.note(place));
         let remembered = Remembered::open(folder, &records::key(climb.typed(), &host, &settings.ladder)).await;
         let mut boot = Self { host, climb, remembered, is_from_record: false, turn };
         boot.tell_warnings(reporter);
@@ -184,6 +185,9 @@ impl Boot {
 }
 
 fn warn_of_ignored_settings(command: &Command, reporter: &Reporter) {
+    if let Some(word) = command.ignored_model() {
+        reporter.warn(format!("this module ignores `{word}`, and takes its model from `--{}` alone", flag::MODEL));
+    }
     if command.names_an_ignored_config() {
         reporter
             .warn(format!("vLLM ignores its config file in this form; write `--{} FILE` as two words", flag::CONFIG));

@@ -45,10 +45,11 @@ impl Tree {
         };
         // This path stays good when an upgrade replaces our file.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0(keeper::NAME).arg(socket).args(&install.words).arg("serve").args(attempt.command.words());
+        command.arg0(keeper::NAME).arg(socket).args(&install.words).args(attempt.command.form().subcommand());
+        command.args(attempt.command.words());
         // Its own group keeps the keeper alive when ours is killed.
         command.process_group(0).stdin(OwnedFd::from(theirs)).stdout(out_end).stderr(err_end);
-        command.envs(install.child_path().map(|path| ("PATH", path)));
+        command.envs(install.child_variables());
         set_environment(&mut command, attempt);
         // `Signals` reaps every child of ours.
         #[allow(clippy::zombie_processes)]

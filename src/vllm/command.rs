@@ -1,12 +1,13 @@
-//! The words after `vllm serve`, kept byte for byte except where a step changes a flag.
+//! The words after `vllm serve` or the module's name, kept byte for byte except where a step changes a flag.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 
-use super::{Flags, Use, flag, grammar};
+use super::{Flags, Form, Use, flag, grammar};
 
 #[derive(Clone, Debug, Default)]
 pub struct Command {
+    form: Form,
     words: Vec<OsString>,
     uses: Vec<Use>,
     /// What the `--config` file expands to, once it is read.
@@ -16,18 +17,55 @@ pub struct Command {
 
 impl Command {
     pub fn new(words: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
-        Self::build(words.into_iter().map(Into::into).collect(), None)
+        Self::of_form(Form::Serve, words)
+    }
+
+    pub fn of_form(form: Form, words: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        Self::build(form, words.into_iter().map(Into::into).collect(), None)
+    }
+
+    /// The arguments of `vllm serve`, or a whole command that runs the module.
+    pub fn typed(mut words: Vec<OsString>) -> Self {
+        let form = Form::of(&words);
+        words.drain(..form.typed_program().len());
+        Self::of_form(form, words)
+    }
+
+    /// The same settings in another form's words.
+    pub fn in_form(self, form: Form) -> Self {
+        if self.form.subcommand() == form.subcommand() {
+            return Self { form, ..self };
+        }
+        let is_dropped = |at: &usize| {
+            self.uses
+                .iter()
+                .any(|used| used.words.contains(at) && (used.flag == flag::MODEL || self.form.ignores(used)))
+        };
+        let model = self.flags.model().map(|model| form.model_words(model)).unwrap_or_default();
+        let rest = (0..self.words.len()).filter(|at| !is_dropped(at)).map(|at| self.words[at].clone());
+        let words = model.into_iter().map(OsString::from).chain(rest).collect();
+        Self::build(form, words, self.file_words)
     }
 
     pub fn with_file(self, file_words: Vec<String>) -> Self {
-        Self::build(self.words, Some(file_words))
+        Self::build(self.form, self.words, Some(file_words))
     }
 
-    fn build(words: Vec<OsString>, file_words: Option<Vec<String>>) -> Self {
-        let uses = grammar::parse(&lossy(&words));
-        let flags =
-            Flags::from_uses(&[grammar::parse(file_words.as_deref().unwrap_or_default()), uses.clone()].concat());
-        Self { words, uses, file_words, flags }
+    fn build(form: Form, words: Vec<OsString>, file_words: Option<Vec<String>>) -> Self {
+        let uses = form.read(grammar::parse(&lossy(&words)));
+        let mut in_force = [grammar::parse(file_words.as_deref().unwrap_or_default()), uses.clone()].concat();
+        in_force.retain(|used| !form.ignores(used));
+        Self { form, words, uses, file_words, flags: Flags::from_uses(&in_force) }
+    }
+
+    pub fn form(&self) -> &Form {
+        &self.form
+    }
+
+    /// A positional word that `vllm serve` would take for the model, and the module does not.
+    pub fn ignored_model(&self) -> Option<String> {
+        let used = self.uses.iter().find(|used| used.spelling.is_empty() && self.form.ignores(used))?;
+        Some(Self::new(["--model".as_ref(), self.words[used.words.start].as_os_str()]).model_name())
     }
 
     pub fn words(&self) -> &[OsString] {
@@ -79,11 +117,11 @@ impl Command {
         let Some((config, file_words)) = self.config_use().zip(self.file_words.as_ref()) else { return self.clone() };
         let mut words = self.words.clone();
         words.drain(config.words.clone());
-        let (own, file) = (Self::new(&words), Flags::parse(file_words));
-        let (mut model, mut from_file, mut written) = (None, Vec::new(), BTreeSet::new());
+        let (own, file) = (Self::of_form(self.form.clone(), &words), Flags::parse(file_words));
+        let (mut model, mut from_file, mut written) = (Vec::new(), Vec::new(), BTreeSet::new());
         for used in grammar::parse(file_words).into_iter().filter(|used| !own.flags.has(&used.flag)) {
             if used.flag == flag::MODEL {
-                model = file.model().map(OsString::from);
+                model = file.model().map(|model| self.form.model_words(model)).unwrap_or_default();
             } else if written.insert(used.flag.clone()) {
                 // A switch keeps its spelling, since an older release may know no other.
                 let is_in_force = used.keys.is_empty() && file.get(&used.flag) == Some(&used.given);
@@ -93,7 +131,7 @@ impl Command {
         }
         let end = words.iter().position(|word| word == "--").unwrap_or(words.len());
         words.splice(end..end, from_file);
-        Self::new(model.into_iter().chain(words))
+        Self::of_form(self.form.clone(), model.into_iter().map(OsString::from).chain(words))
     }
 
     /// Applies the flags in `args`, so that each appears once.
@@ -101,7 +139,7 @@ impl Command {
         let merged = self.flags.with(args);
         grammar::parse(args).into_iter().fold(self.clone(), |command, used| {
             let words = match merged.model() {
-                Some(model) if used.flag == flag::MODEL => vec![model.to_owned()],
+                Some(model) if used.flag == flag::MODEL => self.form.model_words(model),
                 _ if used.keys.is_empty() => args[used.words].to_vec(),
                 _ => merged.words(&used.flag),
             };
@@ -126,7 +164,7 @@ impl Command {
             .chain(replacement.into_iter().map(OsString::from))
             .chain(survivors(insert_at..self.words.len()))
             .collect();
-        Self::build(words, self.file_words)
+        Self::build(self.form, words, self.file_words)
     }
 }
 

@@ -6,6 +6,7 @@ pub mod echo;
 mod endpoint;
 pub mod flag;
 mod flags;
+mod form;
 mod grammar;
 pub mod number;
 pub mod program;
@@ -15,6 +16,7 @@ pub mod secrets;
 pub use command::Command;
 pub use endpoint::{Address, Endpoint, Protocol};
 pub use flags::{Context, Flags, Given};
+pub use form::{Form, MODULE};
 pub use grammar::Use;
 pub use release::{Feature, Regime, Release};
 

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use super::{Command, Form};
+
 const SHELLS: [&str; 7] = ["sh", "bash", "dash", "ash", "zsh", "ksh", "fish"];
 
 fn name_of(word: &str) -> &str {
@@ -14,18 +16,23 @@ pub fn is_shell(word: &str) -> bool {
 
 /// How many of the first words name vLLM, as `vllm`, `python …/vllm` or `python -m vllm.…` do.
 pub fn length(words: &[String]) -> Option<usize> {
-    let (first, rest) = words.split_first()?;
+    let first = words.first()?;
     if name_of(first) == "vllm" {
         return Some(1);
     }
-    let script_at = 1 + rest.iter().position(|word| !word.starts_with('-'))?;
-    let is_module = words[script_at - 1] == "-m" && words[script_at].starts_with("vllm.");
-    let is_vllm = name_of(first).starts_with("python") && (is_module || name_of(&words[script_at]) == "vllm");
+    let is_option = |at: usize| words[at].starts_with('-') || ["-W", "-X"].contains(&words[at - 1].as_str());
+    let script_at = (1..words.len()).find(|at| !is_option(*at) || words[*at].starts_with("-mvllm."))?;
+    let script = &words[script_at];
+    let is_module = words[script_at - 1] == "-m" && script.starts_with("vllm.") || script.starts_with("-m");
+    let is_vllm = name_of(first).starts_with("python") && (is_module || name_of(script) == "vllm");
     is_vllm.then_some(script_at + 1)
 }
 
-/// The arguments of a process that runs `vllm serve` itself.
-pub fn serve_args(words: &[String]) -> Option<&[String]> {
-    let (subcommand, args) = words[length(words)?..].split_first()?;
-    (subcommand == "serve").then_some(args)
+/// The command of a process that runs vLLM's server itself.
+pub fn server_command(words: &[String]) -> Option<Command> {
+    let (program, rest) = words.split_at(length(words)?);
+    match Form::of(program) {
+        Form::Serve => Some(Command::new(rest.strip_prefix(&["serve".to_owned()])?)),
+        module @ Form::Module(_) => Some(Command::of_form(module, rest)),
+    }
 }

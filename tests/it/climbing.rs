@@ -34,7 +34,7 @@ fn a_small_cache_costs_only_context_and_the_server_answers() {
     assert_eq!((rig.causes(), rig.steps()), (vec!["kv_capacity".into()], vec!["cap_context".into()]));
     let estimate = rig.events("failed")[0]["figures"]["estimated_max_len"].as_f64().unwrap();
     assert!((0.95 * estimate..=estimate).contains(&value_of(&rig.launches()[1], "--max-model-len")));
-    for text in ["launch 1 failed", "evidence: ValueError: To serve", "gives up long prompts", "after 2 launches"] {
+    for text in ["launch 1 failed", "evidence: ValueError - To serve", "gives up long prompts", "after 2 launches"] {
         rig.assert_told(text);
     }
 }

@@ -17,8 +17,10 @@ mod records;
 mod resuming;
 mod secrets;
 mod serving;
+mod status;
 mod stopping;
 mod turns;
+mod ways_in;
 mod wrappers;
 
 use testkit::{Rig, World};

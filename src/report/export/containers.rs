@@ -1,10 +1,12 @@
 //! Compose and Kubernetes, on vLLM's own image. Both read `$$` as one dollar sign.
 
 use super::{Export, Word, comments, yaml_string};
-use crate::vllm::Flags;
+use crate::vllm::Form;
 
 struct Container {
     image: String,
+    /// The items of a YAML list.
+    program: String,
     port: u64,
     gpus: u64,
     notes: String,
@@ -12,7 +14,10 @@ struct Container {
 
 impl Container {
     fn of(export: &Export) -> Self {
-        let flags = Flags::parse(export.set.self_contained_args());
+        let command = export.set.self_contained_command();
+        let flags = command.flags();
+        // The image has no `python`, and none of this machine's paths.
+        let form = if export.set.python.is_some() { Form::module("python3") } else { Form::Serve };
         let version = export.record.vllm.as_deref().and_then(|version| version.split('+').next());
         let is_tag =
             |version: &&str| version.chars().all(|c| c.is_ascii_alphanumeric() || c == '.') && !version.contains("dev");
@@ -30,6 +35,7 @@ impl Container {
                 "vllm/vllm-openai:{}",
                 version.filter(is_tag).map_or("latest".into(), |version| format!("v{version}"))
             ),
+            program: form.program().into_iter().map(yaml_string).collect::<Vec<_>>().join(", "),
             port: flags.count("port").unwrap_or(8000),
             gpus: flags.ranks(),
             notes: comments(notes.into_iter().flatten()),
@@ -47,7 +53,7 @@ fn block(indent: usize, heading: &str, items: impl Iterator<Item = String>) -> S
 }
 
 pub fn compose(export: &Export) -> String {
-    let Container { image, port, gpus, notes } = Container::of(export);
+    let Container { image, program, port, gpus, notes } = Container::of(export);
     let value = |word| match word {
         Word::Text(plain) => text(plain),
         Word::Secret(name) => format!("\"${{{name}:?}}\""),
@@ -59,7 +65,7 @@ pub fn compose(export: &Export) -> String {
         r#"{notes}services:
   vllm:
     image: {image}
-    entrypoint: ["vllm", "serve"]
+    entrypoint: [{program}]
 {command}{environment}    ports: ["{port}:{port}"]
     ipc: host
     restart: unless-stopped
@@ -75,7 +81,7 @@ volumes:
 }
 
 pub fn kubernetes(export: &Export) -> String {
-    let Container { image, port, gpus, notes } = Container::of(export);
+    let Container { image, program, port, gpus, notes } = Container::of(export);
     let args = export.args().map(|word| match word {
         Word::Text(plain) => format!("- {}", text(plain)),
         Word::Secret(name) => format!("- \"$({name})\""),
@@ -108,7 +114,7 @@ spec:
       containers:
         - name: vllm
           image: {image}
-          command: ["vllm", "serve"]
+          command: [{program}]
 {args}{env}          ports: [{{ containerPort: {port} }}]
           readinessProbe:
             tcpSocket: {{ port: {port} }}

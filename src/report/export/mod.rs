@@ -126,7 +126,11 @@ pub fn shell_command(set: &FlagSet) -> String {
         Word::Secret(name) => format!("\"${{{name}:?}}\""),
     };
     let variables = variables.iter().map(|(name, value)| format!("{name}={}", quote(value)));
-    variables.chain(["vllm serve".into()]).chain(set.args.iter().map(|text| quote(text))).collect::<Vec<_>>().join(" ")
+    variables
+        .chain([shell::join(set.form().program())])
+        .chain(set.args.iter().map(|text| quote(text)))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 fn comments(lines: impl IntoIterator<Item = String>) -> String {

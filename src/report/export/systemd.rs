@@ -44,10 +44,12 @@ pub fn render(export: &Export) -> String {
         lines.push(format!("# This file must set {}.", needed.join(" and ")));
         lines.push("EnvironmentFile=/etc/vllm/secrets.env".into());
     }
-    words.extend([Word::Text("serve")].into_iter().chain(export.args()).map(|word| match word {
-        Word::Text(text) => argument(text),
-        Word::Secret(name) => secrets::reference(name),
-    }));
+    words.extend(export.set.form().subcommand().map(Word::Text).into_iter().chain(export.args()).map(
+        |word| match word {
+            Word::Text(text) => argument(text),
+            Word::Secret(name) => secrets::reference(name),
+        },
+    ));
     lines.push(format!("ExecStart={}", words.join(" ")));
     lines.extend(
         [

@@ -1,10 +1,10 @@
-//! A file for `vllm serve --config`.
+//! A file for vLLM's `--config`.
 
 use super::{Export, Word, comments, word, yaml_string};
-use crate::vllm::{Command, Given, Use};
+use crate::vllm::{Given, Use};
 
 pub fn render(export: &Export) -> String {
-    let command = Command::new(export.set.self_contained_args());
+    let command = export.set.self_contained_command();
     let (mut notes, mut entries) = (Vec::new(), Vec::new());
     for (name, value) in export.env() {
         let value = if let Word::Text(text) = value { crate::shell::quote(text) } else { "...".into() };
@@ -12,7 +12,7 @@ pub fn render(export: &Export) -> String {
     }
     notes.extend(export.added_bin().map(|bin| format!("Start vLLM with {bin} on its PATH.")));
     let mut seen: Vec<&str> = Vec::new();
-    for Use { flag, .. } in command.uses() {
+    for Use { flag, .. } in command.uses().iter().filter(|used| !command.form().ignores(used)) {
         if seen.contains(&flag.as_str()) {
             continue;
         }

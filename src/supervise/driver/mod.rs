@@ -201,7 +201,8 @@ impl Driver<'_> {
         }
         self.launches += 1;
         let FlagSet { args, env, changes, .. } = FlagSet::of(&attempt.command, &attempt.changes);
-        reporter.tell(Event::Launch { launch: self.launches, args, env, changes });
+        let program = crate::shell::join(attempt.command.form().program());
+        reporter.tell(Event::Launch { launch: self.launches, program, args, env, changes });
         self.attempt = attempt;
     }
 

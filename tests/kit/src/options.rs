@@ -46,6 +46,14 @@ impl Words {
         Self(flags)
     }
 
+    /// The module does nothing with a positional model, or with the flags of the `serve` subcommand.
+    pub fn of_module(words: &[String]) -> Self {
+        let first_flag = words.iter().position(|word| word.starts_with('-')).unwrap_or(words.len());
+        let mut words = Self::parse(&words[first_flag..]);
+        words.0.retain(|flag, _| !["headless", "grpc", "api-server-count"].contains(&flag.as_str()));
+        words
+    }
+
     pub fn has(&self, flag: &str) -> bool {
         self.0.contains_key(flag)
     }

@@ -13,16 +13,23 @@ use serde_json::Value;
 use crate::options::Words;
 use crate::{Fault, World};
 
+/// With these words first, it stands in for Python.
+const MODULE: [&str; 2] = ["-m", "vllm.entrypoints.openai.api_server"];
 const ENGINE_VARIABLE: &str = "STAND_IN_IS_ENGINE";
 
 pub fn main() {
     let args: Vec<String> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-    assert_eq!(args.first().map(String::as_str), Some("serve"));
-    let (world, words) = (World::load(), Words::parse(&args[1..]));
+    let (args, words) = if let Some(args) = args.strip_prefix(&MODULE.map(String::from)) {
+        (args, Words::of_module(args))
+    } else {
+        assert_eq!(args.first().map(String::as_str), Some("serve"));
+        (&args[1..], Words::parse(&args[1..]))
+    };
+    let world = World::load();
     if std::env::var_os(ENGINE_VARIABLE).is_some() {
         engine::run(&with_passing_neighbour(world), &words);
     } else {
-        api::run(&world, &words, &args[1..]);
+        api::run(&world, &words, args);
     }
 }
 

@@ -1,0 +1,66 @@
+//! Where the state folder is. In a container the home folder is seldom kept, and a cache is what people mount.
+
+use std::path::PathBuf;
+
+use crate::host::storage::{self, Lifetime};
+use crate::host::variable;
+
+const NAME: &str = "vllm-ladder";
+
+#[derive(Clone, Debug)]
+pub struct Places {
+    pub folder: PathBuf,
+    /// The usual folder, where another has taken its place. Its records still count.
+    pub passed_over: Option<PathBuf>,
+}
+
+impl Places {
+    /// It looks at file systems, and so may block.
+    pub fn find(given: Option<&PathBuf>) -> Option<Self> {
+        // systemd lists every `StateDirectory=` of the unit.
+        let of_unit = || variable("STATE_DIRECTORY")?.split(':').next().map(PathBuf::from);
+        let named = given.cloned().or_else(of_unit);
+        let is_named = named.is_some();
+        let usual = named.or_else(|| Some(below_home("XDG_STATE_HOME", ".local/state")?.join(NAME)));
+        let lifetime = || usual.as_deref().map_or(Lifetime::Unwritable, storage::lifetime);
+        match if is_named { None } else { better_cache(lifetime()) } {
+            Some(folder) => Some(Self { folder, passed_over: usual }),
+            None => usual.map(|folder| Self { folder, passed_over: None }),
+        }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.folder].into_iter().chain(&self.passed_over)
+    }
+}
+
+pub fn state_dir(given: Option<&PathBuf>) -> Option<PathBuf> {
+    Places::find(given).map(|places| places.folder)
+}
+
+fn below_home(name: &str, default: &str) -> Option<PathBuf> {
+    variable(name).map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(default)))
+}
+
+/// The first of the caches that last longest, if that is better than the usual folder.
+fn better_cache(usual: Lifetime) -> Option<PathBuf> {
+    if usual == Lifetime::Lasting {
+        return None;
+    }
+    let named = ["HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "VLLM_CACHE_ROOT"];
+    let named = named.into_iter().filter_map(variable).map(|folder| (PathBuf::from(folder), true));
+    let defaults = below_home("XDG_CACHE_HOME", ".cache")
+        .into_iter()
+        .flat_map(|cache| ["huggingface", "huggingface/hub", "vllm"].map(|name| (cache.join(name), false)));
+    let mut best = ((usual, false), None);
+    for (cache, is_named) in named.chain(defaults) {
+        let folder = cache.join(NAME);
+        let lifetime = storage::lifetime(&folder);
+        // Some runtimes hide what is mounted. A cache that a pod's author has named is the likelier volume.
+        let rank = (lifetime, is_named && storage::is_pod());
+        if rank > best.0 && lifetime > Lifetime::Unwritable {
+            best = (rank, Some(folder));
+        }
+    }
+    best.1
+}

@@ -1,0 +1,76 @@
+//! The view that `vllm-ladder status` reads. A launch does not depend on it, so it fails in silence.
+
+use std::path::PathBuf;
+use std::sync::mpsc::Sender;
+
+use super::Event;
+use crate::detect::Phase;
+use crate::host;
+use crate::records::{self, Instance, InstanceFile, Time};
+use crate::worker::Worker;
+
+pub enum Update {
+    Begin,
+    /// With a channel that closes once the file reflects it.
+    Event(Event, Sender<()>),
+    End,
+}
+
+pub fn writer(given_dir: Option<PathBuf>, model: String) -> Worker<Update> {
+    let mut instance = Instance {
+        model,
+        url: None,
+        phase: name(Phase::Starting),
+        served: None,
+        changes: vec![],
+        launch: 0,
+        pid: std::process::id(),
+        host: host::name(),
+        started_at: Time::now(),
+    };
+    let mut file = None;
+    let writer = Worker::spawn(move |update: Update| {
+        let _reflected = match update {
+            Update::Begin => {
+                file = records::state_dir(given_dir.as_ref()).map(|folder| InstanceFile::new(&folder));
+                None
+            }
+            Update::End | Update::Event(Event::Stopped | Event::GaveUp { .. }, _) => return file = None,
+            Update::Event(event, reflected) if apply(&event, &mut instance) => Some(reflected),
+            Update::Event(..) => return,
+        };
+        if let Some(file) = &mut file {
+            let _ = file.write(&instance);
+        }
+    });
+    writer.send(Update::Begin);
+    writer
+}
+
+/// Returns whether the event bears on the status.
+fn apply(event: &Event, instance: &mut Instance) -> bool {
+    instance.phase = match event {
+        Event::Waiting { .. } => "waiting".into(),
+        Event::Launch { launch, changes, .. } => {
+            (instance.launch, instance.changes) = (*launch, changes.clone());
+            name(Phase::Starting)
+        }
+        Event::Phase { phase, .. } => name(*phase),
+        Event::Failed { .. } => {
+            (instance.url, instance.served) = (None, None);
+            "relaunching".into()
+        }
+        Event::Ready { url, served, changes, .. } => {
+            (instance.url, instance.served, instance.changes) = (url.clone(), Some(*served), changes.clone());
+            name(Phase::Serving)
+        }
+        Event::Stopping { .. } => "stopping".into(),
+        _ => return false,
+    };
+    true
+}
+
+/// As the events spell it.
+fn name(phase: Phase) -> String {
+    serde_json::json!(phase).as_str().unwrap_or_default().to_owned()
+}
