@@ -16,6 +16,8 @@ use crate::vllm::{Command, Flags, flag};
 
 /// A process that is exiting frees its memory in steps well under this far apart.
 pub const RELEASE_QUIET: Duration = Duration::from_secs(1);
+/// What we ask of systemd for the readings before a launch, each of which has a limit of its own.
+const PREPARATION: Duration = Duration::from_secs(120);
 
 pub struct Boot {
     pub host: Host,
@@ -41,8 +43,10 @@ impl Boot {
         let mut host = Host::new(install, &command, settings);
         let mut turn = Turn::default();
         if will_launch {
+            reporter.systemd.extend(PREPARATION);
+            host.read_gpus(flags).await;
             reporter.systemd.keeping_alive(false, turn.take(&command, &mut host, settings, reporter)).await;
-            reporter.systemd.extend(Duration::from_secs(120));
+            reporter.systemd.extend(PREPARATION);
         }
         host.identify_files(&command).await;
         let facts = host.survey(flags, !will_launch).await;

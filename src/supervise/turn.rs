@@ -41,11 +41,10 @@ pub struct Turn {
 
 impl Turn {
     /// Returns once `command` may start. It never fails, and does nothing for cards that are already settled.
+    ///
+    /// The cards are those that `host` read last. It reads them again only after a wait.
     pub async fn take(&mut self, command: &Command, host: &mut Host, settings: &Settings, reporter: &Reporter) {
         let flags = command.flags();
-        if self.settled.is_empty() {
-            host.read_gpus(flags).await;
-        }
         let cards = card_names::of(flags, host.visible(), &host.install);
         if cards.iter().all(|card| self.settled.contains(card)) {
             return;
