@@ -140,10 +140,11 @@ fn the_deployment_files_pass_their_tools() {
     let read = |name| std::fs::read_to_string(crate::repository(&format!("configs/deploy/{name}"))).unwrap();
     rig.write("vllm@.service", read("vllm@.service").replace("/opt/vllm/bin/vllm-ladder", crate::LADDER));
     assert_eq!(consumer(&rig, "systemd-analyze verify ./vllm@.service") + &rig.read("stderr"), "");
-    let compose = crate::repository("configs/deploy/compose.yaml");
-    let service =
-        &yaml(&consumer(&rig, &format!("docker-compose -f {} config", compose.display())))["services"]["vllm"];
-    assert!(service["command"].is_array());
+    for (file, service) in [("compose.yaml", "vllm"), ("compose-stock.yaml", "embedder")] {
+        let compose = crate::repository(&format!("configs/deploy/{file}"));
+        let read_back = yaml(&consumer(&rig, &format!("docker-compose -f {} config", compose.display())));
+        assert!(read_back["services"][service]["command"].is_array(), "{file}");
+    }
 }
 
 /// Runs a tool that is installed on this machine, and returns its output.

@@ -163,3 +163,13 @@ fn our_own_lines_never_read_as_a_crash() {
         assert!(rig.events("failed").iter().all(is_exact), "{}", rig.read("events"));
     }
 }
+
+#[test]
+fn the_slurm_recipe_keeps_a_failed_launch_off_standard_error() {
+    let rig = linked(&World::default());
+    let script = repository("configs/deploy/slurm.sbatch");
+    let _running = rig.spawn(rig.program("bash").arg(script).args(rig.words("MODEL")));
+    testkit::wait_until("it serves", || rig.read("stdout").contains("serving at") && !rig.read("stderr").is_empty());
+    assert!(rig.read("stdout").contains("Traceback"));
+    assert!(rig.read("stderr").lines().all(|line| line.ends_with("Application startup complete.")));
+}

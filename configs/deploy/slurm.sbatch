@@ -1,0 +1,22 @@
+#!/bin/bash
+# Usage: sbatch slurm.sbatch MODEL [FLAGS...]
+#SBATCH --job-name=vllm
+#SBATCH --gpus=1
+#SBATCH --time=8:00:00
+#SBATCH --output=vllm-%j.out
+#SBATCH --error=vllm-%j.err
+# A minute before the time limit, ask the server to drain.
+#SBATCH --signal=B:TERM@60
+
+# A launch that fails prints a traceback, which a launcher that watches the .err file takes for the end of the job.
+# So everything goes to the .out file, and the .err file gets only the line that says the server is up, or the verdict.
+exec 3>&2 2> >(
+  while IFS= read -r line; do
+    printf '%s\n' "$line"
+    case $line in
+      *"Application startup complete"*) printf '%s\n' "$line" >&3 ;;
+      "vllm-ladder: giving up"* | "vllm-ladder: fatal"*) printf 'error: %s\n' "$line" >&3 ;;
+    esac
+  done
+)
+exec vllm-ladder serve "$@"
