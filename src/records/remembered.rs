@@ -52,9 +52,9 @@ impl Remembered {
         self.lapsed = why.map(str::to_owned);
     }
 
-    pub fn save_climb(&mut self, key: String, climb: SavedClimb) {
-        self.folder.save_climb(key.clone(), climb.clone());
-        if let Some((earlier, _)) = self.climb.replace((key.clone(), climb)).filter(|(earlier, _)| *earlier != key) {
+    pub fn save_climb(&mut self, key: &str, climb: SavedClimb) {
+        self.folder.save_climb(key.to_owned(), climb.clone());
+        if let Some((earlier, _)) = self.climb.replace((key.to_owned(), climb)).filter(|(earlier, _)| earlier != key) {
             self.folder.drop_climb(earlier);
         }
     }

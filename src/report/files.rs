@@ -53,7 +53,8 @@ impl Files {
         }
         let (in_metrics, awaited) = channel();
         if let Some(writer) = &self.status {
-            writer.send(Update::Event(event.clone(), in_metrics.clone()));
+            let is_last = matches!(event, Event::Stopped | Event::GaveUp { .. });
+            writer.send(if is_last { Update::End } else { Update::Event(event.clone().into(), in_metrics.clone()) });
         }
         if let Some((_, writer)) = &self.metrics {
             writer.send((event.clone(), in_metrics));

@@ -12,7 +12,7 @@ use crate::worker::Worker;
 pub enum Update {
     Begin,
     /// With a channel that closes once the file reflects it.
-    Event(Event, Sender<()>),
+    Event(Box<Event>, Sender<()>),
     End,
 }
 
@@ -35,7 +35,7 @@ pub fn writer(given_dir: Option<PathBuf>, model: String) -> Worker<Update> {
                 file = records::state_dir(given_dir.as_ref()).map(|folder| InstanceFile::new(&folder));
                 None
             }
-            Update::End | Update::Event(Event::Stopped | Event::GaveUp { .. }, _) => return file = None,
+            Update::End => return file = None,
             Update::Event(event, reflected) if apply(&event, &mut instance) => Some(reflected),
             Update::Event(..) => return,
         };

@@ -112,7 +112,7 @@ impl Boot {
         }
         let key = records::key(self.climb.typed(), &self.host, &settings.ladder);
         let climb = SavedClimb { model: self.climb.typed().model_name(), basis: self.basis(), launches };
-        self.remembered.save_climb(key, climb);
+        self.remembered.save_climb(&key, climb);
     }
 
     fn resume_climb(&mut self, reporter: &Reporter) -> bool {

@@ -84,3 +84,34 @@ impl Form {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::vllm::{Command, program};
+
+    fn words(line: &str) -> Vec<String> {
+        line.replace("MODULE", MODULE).split(' ').map(str::to_owned).collect()
+    }
+
+    fn typed(line: &str) -> Command {
+        Command::typed(words(line).into_iter().map(Into::into).collect())
+    }
+
+    #[test]
+    fn the_module_gets_its_model_as_a_flag_wherever_that_comes_from() {
+        let swapped = typed("python -m MODULE stray --model=a --port 1").with(&words("--model b"));
+        assert_eq!(swapped.text_words(), words("--model b stray --port 1"));
+        let from_file = typed("python -m MODULE --config c.yaml").with_file(words("--model a --port 1"));
+        assert_eq!(from_file.inlined().text_words(), words("--model a --port 1"));
+        assert_eq!(typed("python -m MODULE stray").flags().model(), None);
+    }
+
+    #[test]
+    fn pythons_own_options_do_not_hide_the_module() {
+        for line in ["python -u -W ignore -m MODULE --model a", "/opt/bin/python3.12 -mMODULE --model a"] {
+            assert_eq!(program::server_command(&words(line)).unwrap().flags().model(), Some("a"), "{line}");
+        }
+        assert_eq!(typed("env HF_TOKEN=x/python /opt/bin/python -m MODULE").form().python(), Some("/opt/bin/python"));
+    }
+}

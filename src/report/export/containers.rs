@@ -97,7 +97,7 @@ pub fn kubernetes(export: &Export) -> String {
         .map(|name| format!("- {{ name: {name}, valueFrom: {{ secretKeyRef: {{ name: vllm, key: {name} }} }} }}"));
     let (args, env) = (block(10, "args", args), block(10, "env", plain.chain(secrets)));
     format!(
-        r#"{notes}apiVersion: apps/v1
+        r"{notes}apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: vllm
@@ -122,6 +122,6 @@ spec:
             limits: {{ nvidia.com/gpu: {gpus} }}
           volumeMounts: [{{ name: shm, mountPath: /dev/shm }}]
       volumes: [{{ name: shm, emptyDir: {{ medium: Memory }} }}]
-"#
+"
     )
 }
