@@ -158,6 +158,10 @@ impl Host {
         }
     }
 
+    pub fn visible(&self) -> &[Gpu] {
+        &self.visible
+    }
+
     /// The GPUs that the command occupies, where we are sure of them.
     pub fn used(&self, flags: &Flags) -> &[Gpu] {
         if self.knows_command { self.presumed(flags) } else { &[] }
@@ -181,7 +185,7 @@ impl Host {
         (!sentences.is_empty()).then(|| sentences.join("; "))
     }
 
-    async fn read_gpus(&mut self, flags: &Flags) {
+    pub async fn read_gpus(&mut self, flags: &Flags) {
         self.visible = if self.assumed_gpu.is_some() { vec![] } else { self.real_gpus(flags).await };
         let like_first = || {
             self.visible.first().filter(|_| self.assumed_gpus.is_some()).map(|gpu| Gpu {

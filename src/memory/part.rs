@@ -46,7 +46,8 @@ impl Part {
 
     /// The parts that decide how large the cache is.
     pub const BESIDE_THE_CACHE: &[Self] = Self::ALL.split_at(Self::Serving as usize).0;
-    pub const PEAKS: &[Self] = &[Self::Encoder, Self::Forward, Self::Compile, Self::Sampler, Self::Warmup, Self::Growth];
+    pub const PEAKS: &[Self] =
+        &[Self::Encoder, Self::Forward, Self::Compile, Self::Sampler, Self::Warmup, Self::Growth];
 
     pub fn name(self) -> &'static str {
         match self {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::turn::Turn;
 use crate::config::Settings;
 use crate::detect::{Cause, Diagnosis};
 use crate::host::install::Install;
@@ -15,6 +16,8 @@ use crate::vllm::{Command, Flags, flag};
 
 /// A process that is exiting frees its memory in steps well under this far apart.
 pub const RELEASE_QUIET: Duration = Duration::from_secs(1);
+/// What we ask of systemd for the readings before a launch, each of which has a limit of its own.
+const PREPARATION: Duration = Duration::from_secs(120);
 
 pub struct Boot {
     pub host: Host,
@@ -22,10 +25,11 @@ pub struct Boot {
     pub remembered: Remembered,
     /// Whether the first launch is this machine's own record.
     pub is_from_record: bool,
+    pub turn: Turn,
 }
 
 impl Boot {
-    /// With `will_launch` it waits for memory that is being released, and reads no more than it needs.
+    /// With `will_launch` it waits for its turn and for memory that is being released, and reads only what it needs.
     pub async fn prepare(
         command: Command,
         install: Install,
@@ -37,9 +41,17 @@ impl Boot {
         let flags = &command.flags().clone();
         warn_of_ignored_settings(&command, reporter);
         let mut host = Host::new(install, &command, settings);
+        let mut turn = Turn::default();
+        if will_launch {
+            reporter.systemd.extend(PREPARATION);
+            host.read_gpus(flags).await;
+            reporter.systemd.keeping_alive(false, turn.take(&command, &mut host, settings, reporter)).await;
+            reporter.systemd.extend(PREPARATION);
+        }
         host.identify_files(&command).await;
         let mut facts = host.survey(flags, !will_launch).await;
-        let folder = StateFolder::new(records::state_dir(settings.state_dir.as_ref()));
+        let folder = StateFolder::find(settings.state_dir.clone()).await;
+        folder.unusual_place().into_iter().for_each(|place| reporter.note(place));
         let remembered = Remembered::open(folder, &records::key(&command, &host, &settings.ladder)).await;
         // A record is of the installed release.
         let may_recall = !settings.fresh && !flags.is_one_node_of_several() && settings.release.is_none();
@@ -59,7 +71,7 @@ impl Boot {
                 host.update(flags, &mut climb.facts);
             }
         }
-        let mut boot = Self { host, climb, remembered, is_from_record: false };
+        let mut boot = Self { host, climb, remembered, is_from_record: false, turn };
         boot.tell_warnings(reporter);
         if import.is_some_and(|import| import.lacks_key(flags)) {
             reporter.warn(format!("the export's server had a key, and this one runs open: set {API_KEY_VARIABLE}"));
@@ -107,7 +119,7 @@ impl Boot {
         }
         let key = records::key(self.climb.typed(), &self.host, &settings.ladder);
         let climb = SavedClimb { model: self.climb.typed().model_name(), basis: self.basis(last), launches };
-        self.remembered.save_climb(key, climb);
+        self.remembered.save_climb(&key, climb);
     }
 
     fn resume_climb(&mut self, reporter: &Reporter) -> bool {
@@ -184,6 +196,9 @@ impl Boot {
 }
 
 fn warn_of_ignored_settings(command: &Command, reporter: &Reporter) {
+    if let Some(word) = command.ignored_model() {
+        reporter.warn(format!("this module ignores `{word}`, and takes its model from `--{}` alone", flag::MODEL));
+    }
     if command.names_an_ignored_config() {
         reporter
             .warn(format!("vLLM ignores its config file in this form; write `--{} FILE` as two words", flag::CONFIG));

@@ -40,7 +40,6 @@ pub async fn drive(
 ) -> (u8, Option<Record>) {
     let began = Instant::now();
     let Surroundings { settings, reporter, signals, .. } = &mut around;
-    reporter.systemd.extend(Duration::from_secs(120));
     let boot = signals.unless_stopped(Boot::prepare(command, install, import.as_ref(), settings, reporter, true)).await;
     let (code, found) = match boot {
         None => (stopped(&mut around, false), None),
@@ -50,6 +49,7 @@ pub async fn drive(
                 Driver { goal, boot, around: &mut around, attempt, began, launches: 0, tried: vec![], found: None };
             let code = driver.run().await;
             let Driver { mut boot, found, .. } = driver;
+            boot.turn.release();
             let Surroundings { signals, reporter, .. } = &mut around;
             tokio::select! {
                 () = boot.remembered.folder.close() => {}
@@ -112,7 +112,8 @@ impl Driver<'_> {
     }
 
     async fn launch(&mut self, attempt: Attempt) -> Step {
-        self.unless_stopped(async {}).await?;
+        // A step may have added cards.
+        self.take_turn(&attempt.command).await?;
         let endpoint = Endpoint::of(attempt.command.flags()).filter(|_| self.boot.host.knows_command);
         if let Some(obstacle) = endpoint.and_then(|endpoint| ports::obstacle(&endpoint.address)) {
             return Break(self.give_up(
@@ -166,6 +167,13 @@ impl Driver<'_> {
         }
     }
 
+    async fn take_turn(&mut self, command: &Command) -> ControlFlow<u8> {
+        let Surroundings { settings, reporter, signals, has_served, .. } = &mut *self.around;
+        let turn = self.boot.turn.take(command, &mut self.boot.host, settings, reporter);
+        let taken = signals.unless_stopped(reporter.systemd.keeping_alive(*has_served, turn)).await;
+        taken.map_or_else(|| Break(stopped(self.around, false)), Continue)
+    }
+
     fn announce(&mut self, attempt: Attempt) {
         let reporter = &self.around.reporter;
         let is_new = |change: &&Change| {
@@ -176,7 +184,8 @@ impl Driver<'_> {
         }
         self.launches += 1;
         let FlagSet { args, env, changes, .. } = FlagSet::of(&attempt.command, &attempt.changes);
-        reporter.tell(Event::Launch { launch: self.launches, args, env, changes });
+        let program = crate::shell::join(attempt.command.form().program());
+        reporter.tell(Event::Launch { launch: self.launches, program, args, env, changes });
         self.attempt = attempt;
     }
 
