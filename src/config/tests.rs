@@ -7,13 +7,13 @@ fn settings(text: impl AsRef<[u8]>) -> Settings {
 }
 
 fn step_names(settings: &Settings) -> Vec<&str> {
-    settings.ladder.rungs.iter().map(|rung| rung.name.as_str()).collect()
+    settings.ladder.listed().map(crate::ladder::Rung::name).collect()
 }
 
 #[test]
 fn every_preset_parses_and_keeps_its_promise() {
     let preset = |name| settings(presets::named(name).unwrap());
-    assert_eq!(step_names(&preset("default")).len(), 12);
+    assert_eq!(step_names(&preset("default")).len(), 19);
     assert_eq!(step_names(&preset("keep-context")).last(), Some(&"cap_context"));
     for (name, left_out) in [
         ("keep-accuracy", "fp8_cache"),
@@ -23,7 +23,7 @@ fn every_preset_parses_and_keeps_its_promise() {
     ] {
         assert!(!step_names(&preset(name)).contains(&left_out), "{name}");
     }
-    assert_eq!(step_names(&preset("anything")).len(), 15);
+    assert_eq!(step_names(&preset("anything")).len(), 22);
 }
 
 #[test]
@@ -38,10 +38,10 @@ fn files_read_the_same_however_they_were_saved() {
     let loose = "\u{feff}Min-Context: '8K'\r\nSTALL_TIMEOUT: 90\r\nkeep: [--kv_cache_dtype]\r\nsteps:\r\n- Eager:\r\n- fewer-seqs:\r\n    MIN: \"16\"";
     let utf16: Vec<u8> = loose.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let expected = settings(clean);
-    assert_eq!((expected.ladder.min_context, expected.stall_timeout), (8192, Duration::from_secs(90)));
+    assert_eq!((expected.ladder.demands.min_context, expected.stall_timeout), (8192, Duration::from_secs(90)));
     assert_eq!(format!("{:?}", settings(loose)), format!("{expected:?}"));
     assert_eq!(format!("{:?}", settings(utf16)), format!("{expected:?}"));
-    assert_eq!(step_names(&settings("# only a comment\n")).len(), 12);
+    assert_eq!(step_names(&settings("# only a comment\n")).len(), 19);
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn mistakes_name_their_line_and_cure() {
         ("steps:\n  - custom: {name: a, causes: [weights], env: {A: 1,\n      A: 2}}", 3, "repeated"),
         ("steps:\n  - custom: {name: a, causes: [weights]}", 2, "changes nothing"),
         ("steps:\n  - custom: {name: a, causes: [weights], args: [--max-num-seqs 4]}", 2, "own item"),
-        ("steps:\n  - other_model", 2, "`model` is missing"),
+        ("steps:\n  - other_model", 2, "missing field `model`"),
         ("steps:\n  - fewer_seqs:\n    min: 4", 3, "indented under"),
         ("steps:\n  - raise_share: {max: 1.5}", 2, "at most 1"),
         ("\nmax_launches: 0", 2, "from 1 to"),
@@ -68,6 +68,10 @@ fn mistakes_name_their_line_and_cure() {
         ("version: 2", 1, "write `1`"),
         ("patterns:\n  - {regex: '(', cause: weights}", 2, "unclosed group"),
         ("patterns:\n  - {regex: '.*', cause: weights}", 2, "every line"),
+        (&format!("patterns:\n  - {{regex: {}, cause: weights}}", "a".repeat(17_000)), 2, "longer than 16 KiB"),
+        (&format!("patterns: [{}]", "{regex: '\\w{90}', cause: weights},".repeat(40)), 1, "more than 16 MiB"),
+        ("target: 8", 1, "such as `8x32K`"),
+        ("budget: 0.4", 1, "such as `40%`"),
         (bomb, 1, "expected a step"),
         ("min_context:\n", 1, "the value is missing"),
         ("```yaml\nversion: 1\n```", 1, "line 1 is a Markdown fence"),

@@ -358,7 +358,7 @@ fn a_cut_line_gives_no_wrong_figure() {
 
 #[test]
 fn user_patterns_come_before_the_table() {
-    let pattern = |regex: &str, cause| [UserPattern { regex: regex::Regex::new(regex).unwrap(), cause }];
+    let pattern = |regex: &str, cause| [UserPattern { regex: regex_automata::meta::Regex::new(regex).unwrap(), cause }];
     let cause = |patterns: &[UserPattern], log: &str| diagnose_with(patterns, log.as_bytes(), 7).cause;
     assert_eq!(cause(&pattern("pool is dry", Cause::Weights), "the pool is dry"), Cause::Weights);
     assert_eq!(cause(&pattern("Tried to", Cause::Warmup), OOM), Cause::Warmup);

@@ -415,7 +415,7 @@ impl Climb {
             let best = safe.unwrap_or_else(|| search(true, &|_| true));
             let is_unified = self.facts.card.as_ref().is_some_and(|card| card.is_unified);
             if has_failed(&best)
-                || !best.fits() && (best.is_sure_to_fail() || is_unified || self.facts.named_weights_gib.is_some())
+                || !best.fits() && (best.is_sure_to_fail() || is_unified || self.facts.host_free_gib.is_none())
             {
                 return Err(Verdict::out_of_steps(situation, &best, log));
             }

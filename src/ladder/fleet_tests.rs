@@ -1,1 +1,172 @@
+//! The planner over simulated fleets, in process: the stand-in's log goes through the detector to the climb.
+//!
+//! `FLEET_TRACE=1 cargo test --lib fleet -- --nocapture` prints every climb, and `FLEET_SEED` picks other fleets.
 
+use std::time::Instant;
+
+use testkit::World;
+use testkit::fleet::{self, Deployment};
+use testkit::options::{Options, Words};
+use testkit::score::{self, Case, Outcome, Score};
+
+use super::{Climb, Decision, Facts, Ladder};
+use crate::config::{Settings, file};
+use crate::detect::{Detector, Figure, Phase, Stream};
+use crate::memory::Card;
+use crate::model::{Files, Model};
+use crate::testing::words;
+use crate::vllm::{Command, Context, Release};
+
+fn ladder(text: &str) -> Ladder {
+    Settings::new(file::parse("test", text.as_bytes()).unwrap()).ladder
+}
+
+fn seed(own: u64) -> u64 {
+    std::env::var("FLEET_SEED").map_or(own, |seed| seed.parse().unwrap())
+}
+
+/// What the host shows, or with logs alone only its RAM.
+fn facts(world: &World, command: &Command, sees_host: bool) -> Facts {
+    let alone = Facts { host_free_gib: Some(world.host_gib), ..Facts::default() };
+    let (gpu, release) = (&world.gpu, Release::parse(&world.version));
+    let card = Card {
+        name: gpu.name.clone(),
+        total_gib: gpu.total_gib,
+        others_gib: gpu.neighbour_gib,
+        capability: Some((gpu.capability.0 as u32, gpu.capability.1 as u32)),
+        is_unified: false,
+    };
+    let model = Model::new(&Files { config: world.model.config(), ..Files::default() }, command.flags(), release);
+    if sees_host { Facts { release, card: Some(card), model: Some(model), ..alone } } else { alone }
+}
+
+/// Plays the driver's part. Also returns the time of the slowest decision, in seconds.
+fn climb(deployment: &Deployment, ladder: &Ladder, sees_host: bool) -> (Outcome, f64) {
+    let world = World { port_delay_ms: 0, ..deployment.world.clone() };
+    let command = Command::new(words(&format!("org/model {}", deployment.flags)));
+    let mut climb = Climb::new(ladder.clone(), command.clone(), facts(&world, &command, sees_host));
+    let (mut outcome, began) = (Outcome::default(), Instant::now());
+    let (mut decision, mut slowest) = (climb.first(), began.elapsed());
+    while let Decision::Launch(attempt) = decision {
+        let words = Words::parse(&attempt.command.text_words());
+        let options = Options::of(&words, attempt.env().contains_key("PYTORCH_CUDA_ALLOC_CONF"));
+        let (run, text) = testkit::stand_in::transcript(&world, &words, &options);
+        let mut detector = Detector::live(&[]);
+        detector.feed(Stream::Stdout, text.as_bytes());
+        detector.finish();
+        let mut log = detector.diagnosis();
+        let settings: Vec<_> = attempt.changes.iter().map(super::Change::setting).collect();
+        outcome.launches += 1;
+        outcome.story += &format!("[{}] {}; ", settings.join(" "), log.cause);
+        let began = Instant::now();
+        decision = if run.failure.is_some() {
+            climb.after_failure(&log, false)
+        } else {
+            // A quiet server is asked for its context.
+            if attempt.command.flags().context() == Context::Auto {
+                log.figures.set(Figure::FittedLen, run.context as f64);
+            }
+            if let Some(miss) = climb.miss(&log) {
+                climb.after_failure(&miss, false)
+            } else if let Some(better) = log.figure(Figure::KvTokens).and_then(|_| climb.refit(&log)) {
+                climb = better;
+                Decision::Launch(climb.attempt())
+            } else {
+                log.phase = Phase::Serving;
+                outcome.served = Some((options, run.context));
+                outcome.dearest = score::dearest(attempt.changes.iter().map(|change| change.step.as_str()));
+                break;
+            }
+        };
+        slowest = slowest.max(began.elapsed());
+    }
+    (outcome, slowest.as_secs_f64())
+}
+
+fn score(name: &str, cases: &[Case], sees_host: bool) -> Score {
+    let ladder = ladder("");
+    let (outcomes, times): (Vec<_>, Vec<_>) = cases.iter().map(|case| climb(&case.deployment, &ladder, sees_host)).unzip();
+    let score = Score::of(cases, &outcomes);
+    if std::env::var_os("FLEET_TRACE").is_some() {
+        for (index, (case, outcome)) in cases.iter().zip(&outcomes).enumerate() {
+            println!("{name}\t{sees_host}\t{index}\t{}", case.describe(outcome));
+        }
+    }
+    let slowest = times.into_iter().fold(0.0, f64::max);
+    println!("{name}, host seen: {sees_host}: {score:.3?}; the slowest decision took {:.1} ms", slowest * 1e3);
+    score
+}
+
+fn cases(seed: u64, factors: (f64, f64)) -> Vec<Case> {
+    fleet::generate_with(seed, 300, factors).into_iter().map(Case::new).collect()
+}
+
+#[test]
+fn a_fleet_is_rescued_in_few_launches_and_gives_up_little() {
+    let cases = cases(seed(1), (1.0, 1.0));
+    let (informed, alone) = (score("usual", &cases, true), score("usual", &cases, false));
+    for score in [&informed, &alone] {
+        assert_eq!((score.rescued, score.changed), (score.rescuable, 0), "{score:?}");
+    }
+    assert!(informed.mean_launches <= 2.1 && informed.most_launches <= 5 && informed.in_one_launch >= 0.25);
+    assert!(informed.least_context >= 0.5 && informed.needless <= 0.03, "{informed:?}");
+    assert!(alone.mean_launches <= 3.0 && alone.needless <= 0.05, "{alone:?}");
+}
+
+#[test]
+fn a_fleet_far_from_our_assumptions_is_still_rescued_and_no_working_command_is_changed() {
+    let cases = cases(seed(2), (0.5, 2.5));
+    for score in [score("stray", &cases, true), score("stray", &cases, false)] {
+        assert_eq!((score.rescued, score.changed), (score.rescuable, 0), "{score:?}");
+    }
+}
+
+#[test]
+fn the_same_logs_give_the_same_climb() {
+    let ladder = ladder("");
+    for deployment in fleet::generate(seed(3), 40) {
+        assert_eq!(climb(&deployment, &ladder, true).0.story, climb(&deployment, &ladder, true).0.story);
+    }
+}
+
+#[test]
+fn more_memory_never_gives_a_dearer_first_plan() {
+    let ladder = ladder("");
+    for Deployment { mut world, flags, .. } in fleet::generate(seed(4), 100) {
+        let command = Command::new(words(&format!("org/model {flags}")));
+        let mut dearest = vec![];
+        for _ in 0..4 {
+            dearest.push(match Climb::new(ladder.clone(), command.clone(), facts(&world, &command, true)).first() {
+                Decision::Launch(attempt) => score::dearest(attempt.changes.iter().map(|change| change.step.as_str())),
+                Decision::Stop(_) => Some(usize::MAX),
+            });
+            // A larger card would get other defaults, so it is the neighbour that shrinks.
+            world.gpu.neighbour_gib /= 2.0;
+        }
+        // `raise_share` joins a cut context only for a gain, which more memory can make possible.
+        let price = |step: &Option<usize>| step.map(|step| if step == 3 { 2 } else { step });
+        assert!(dearest.iter().map(price).is_sorted_by(|less, more| less >= more), "{flags}: {dearest:?}\n{world:?}");
+    }
+}
+
+#[test]
+fn targets_are_met_in_few_launches() {
+    let (mut launches, mut served) = (0, 0);
+    for (index, deployment) in fleet::generate(seed(5), 200).into_iter().enumerate() {
+        let (requests, tokens) = ([2, 4, 8, 16][index % 4], [4096, 8192, 16_384][index % 3]);
+        let (world, ladder) = (&deployment.world, ladder(&format!("target: {requests}x{tokens}")));
+        let is_forbidden = ladder.demands.target.unwrap().forbidden_by(Command::new(words(&deployment.flags)).flags());
+        let (outcome, _) = climb(&deployment, &ladder, true);
+        let Some((options, _)) = outcome.served.filter(|_| is_forbidden.is_none() && !world.is_quiet) else { continue };
+        let at_length = Options { context: Some(tokens), fits_context: false, ..options.clone() };
+        let (run, held) = (testkit::judge::launch(world, &options), testkit::judge::launch(world, &at_length).tokens.unwrap());
+        // The cache of a start at the target's length differs by the jitter between launches.
+        assert!(run.context >= tokens && run.seqs >= requests && held * 100 >= requests * tokens * 97, "{}", outcome.story);
+        if outcome.dearest.is_some() {
+            (launches, served) = (launches + outcome.launches, served + 1);
+        }
+    }
+    let mean = launches as f64 / f64::from(served);
+    println!("targets: {served} served with changes, in {mean:.2} launches on average");
+    assert!(served > 50 && mean <= 2.3);
+}

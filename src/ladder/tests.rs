@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
-use super::{Attempt, Card, Climb, Decision, Ending, Facts, Ladder};
+use super::{Attempt, Climb, Decision, Ending, Facts, Ladder};
 use crate::config::{Settings, file};
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign, Site};
-use crate::sizing::Checkpoint;
+use crate::memory::Card;
+use crate::model::{Files, Model};
 use crate::testing::{llama_8b, llama_70b, seeded, words};
 use crate::vllm::{Command, Context, Flags, Release, flag};
 
@@ -28,6 +29,9 @@ fn any_ladder() -> impl Strategy<Value = Ladder> {
         "smaller_batches: { causes: [weights, warmup, activations] }",
         "fewer_graphs",
         "limit_media",
+        "no_video",
+        "take_margin",
+        "int8_cache",
         "eager: { causes: [graph_capture, activations] }",
         "cpu_offload: { max_gib: 12 }",
         "tensor_parallel: { max: 4 }",
@@ -37,7 +41,7 @@ fn any_ladder() -> impl Strategy<Value = Ladder> {
         "custom: { name: mine, args: [--mine], causes: [weights, kv_capacity] }",
     ];
     let kept = vec![flag::CONTEXT, flag::SHARE, flag::CACHE_DTYPE, flag::SEQS, flag::OFFLOAD, flag::CACHE_BYTES];
-    let steps = subsequence(steps, 1..=17);
+    let steps = subsequence(steps, 1..=20);
     let steps = prop_oneof![steps.clone(), steps.prop_shuffle()];
     (steps, subsequence(kept, 0..=2), select(vec![1000, 4096, 20_000]), 1..12_u32).prop_map(
         |(steps, kept, floor, most)| {
@@ -69,7 +73,7 @@ fn any_facts() -> impl Strategy<Value = Facts> {
         Facts {
             release,
             card: card.map(|(total_gib, others_gib)| Card { total_gib, others_gib, ..Card::default() }),
-            checkpoint: config.map(|config| Checkpoint::new(config, None, false, &Flags::parse(&[]))),
+            model: config.map(|config| Model::new(&Files { config, ..Files::default() }, &Flags::default(), release)),
             host_free_gib: Some(200.0),
             ..Facts::default()
         }
@@ -128,16 +132,16 @@ fn assert_within_bounds(attempt: &Attempt, typed: &Flags, ladder: &Ladder) {
     }
     match (typed.context(), flags.context()) {
         (Context::Tokens(given), Context::Tokens(now)) => {
-            assert!((ladder.min_context.min(given)..=given).contains(&now));
+            assert!((ladder.demands.min_context.min(given)..=given).contains(&now));
         }
-        (Context::Unset, Context::Tokens(now)) => assert!(now >= ladder.min_context),
+        (Context::Unset, Context::Tokens(now)) => assert!(now >= ladder.demands.min_context),
         (given, _) => assert_eq!(given, Context::Unset),
     }
     assert!((typed.float(flag::OFFLOAD).unwrap_or(0.0)..=12.0).contains(&flags.float(flag::OFFLOAD).unwrap_or(0.0)));
     assert!(flags.count(flag::SEQS).is_none_or(|seqs| seqs >= 16));
-    assert!(ladder.keep.iter().all(|name| flags.get(name) == typed.get(name)));
+    assert!(ladder.demands.keep.iter().all(|name| flags.get(name) == typed.get(name)));
     for change in &attempt.changes {
-        assert!(!change.gives_up.is_empty() && !change.evidence.is_empty(), "{change:?}");
+        assert!(!change.gives_up.is_empty() && !change.evidence.is_empty() && !change.why.is_empty(), "{change:?}");
         for (name, _) in Flags::parse(&change.args).iter() {
             assert_eq!(attempt.command.uses().iter().filter(|used| used.flag == name).count(), 1, "{name}");
         }

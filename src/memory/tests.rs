@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
+use super::profile::encoder_run;
 use super::measured::own_config;
 use super::*;
 use crate::model::{Files, Modality, Model};

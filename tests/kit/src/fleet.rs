@@ -38,11 +38,16 @@ impl Deployment {
 
 /// Draws deployments at random, and keeps each until its cause has its part of the mix.
 pub fn generate(seed: u64, size: usize) -> Vec<Deployment> {
+    generate_with(seed, size, (1.0, 1.0))
+}
+
+/// Each habit that takes memory is multiplied by a factor of its own from this range.
+pub fn generate_with(seed: u64, size: usize, factors: (f64, f64)) -> Vec<Deployment> {
     let mut random = Rng::with_seed(seed);
     let mut wanted = MIX.map(|(cause, percent)| (cause, (size * percent).div_ceil(100)));
     let mut fleet = Vec::new();
     while wanted.iter().any(|(_, left)| *left > 0) {
-        let deployment = draw(&mut random);
+        let deployment = draw(&mut random, factors);
         if let Some((_, left)) = wanted.iter_mut().find(|(cause, left)| *cause == deployment.first_failure && *left > 0)
         {
             *left -= 1;
@@ -72,7 +77,7 @@ impl Dice<'_> {
     }
 }
 
-fn draw(random: &mut Rng) -> Deployment {
+fn draw(random: &mut Rng, factors: (f64, f64)) -> Deployment {
     let mut dice = Dice(random);
     let mut world =
         World { version: dice.pick(&VERSIONS).into(), gpu: Gpu::named(dice.pick(&GPUS).0), ..World::default() };
@@ -83,7 +88,8 @@ fn draw(random: &mut Rng) -> Deployment {
     world.model = Model::billions(dice.pick(&[1, 3, 7, 8, 8, 12, 14, 24, 32, 47, 70]));
     world.model.weight_bits = dice.pick(&[16, 16, 16, 8, 4]);
     world.model.media_gib = if minor >= 8 { dice.sometimes(0.15, 1.0, 7.0) } else { 0.0 };
-    world.model.state_gib = if minor >= 10 { dice.sometimes(0.08, 0.02, 0.14) } else { 0.0 };
+    world.model.has_long_video = world.model.media_gib > 0.0 && world.model.experts == 0 && dice.chance(0.3);
+    world.model.state_gib = if minor >= 10 && !world.model.has_long_video { dice.sometimes(0.08, 0.02, 0.14) } else { 0.0 };
     world.is_quiet = dice.chance(0.05);
     // The least that a real vLLM takes. With less, a busy machine would skip relaunches that a real one makes.
     world.port_delay_ms = 1000;
@@ -103,6 +109,10 @@ fn draw(random: &mut Rng) -> Deployment {
         refuses_offload: world.model.state_gib > 0.0 && minor <= 17,
         ignores_offload: dice.chance(0.03),
     };
+    let Habits { context_gib, buffers_gib, forward_factor, logit_copies, graphs_gib, .. } = &mut world.habits;
+    for habit in [context_gib, buffers_gib, forward_factor, logit_copies, graphs_gib] {
+        *habit *= dice.between(factors.0, factors.1);
+    }
     let flags = [
         (
             dice.chance(0.35),

@@ -2,12 +2,14 @@
 
 use crate::memory::{self, Run};
 use crate::options::Options;
-use crate::world::World;
+use crate::world::{GIB, World};
 
 pub const FLOOR: u64 = 4096;
+/// What the manual says that `take_margin` leaves free beside the peak.
+const KEPT_GIB: f64 = 0.2;
 
 /// The default steps that change a setting, cheapest first.
-pub const STEPS: [&str; 11] = [
+pub const STEPS: [&str; 14] = [
     "defragment",
     "lower_share",
     "cap_context",
@@ -17,6 +19,9 @@ pub const STEPS: [&str; 11] = [
     "smaller_batches",
     "fewer_graphs",
     "limit_media",
+    "no_video",
+    "fewer_pixels",
+    "take_margin",
     "eager",
     "cpu_offload",
 ];
@@ -65,6 +70,11 @@ pub fn is_possible(world: &World, typed: &Options, steps: usize) -> bool {
         vary("fewer_graphs", vec![Box::new(|options| options.largest_graph = Some(8))]);
     }
     vary("limit_media", vec![Box::new(|options| options.media_items = Some(1))]);
+    // Nothing but the family's name tells of a video that is not profiled, or of the cap on pixels.
+    if world.model.has_long_video {
+        vary("no_video", vec![Box::new(|options| options.video_items = Some(0))]);
+        vary("fewer_pixels", vec![Box::new(|options| options.max_pixels = Some(1 << 20))]);
+    }
     vary("eager", vec![Box::new(|options| options.eager = true)]);
     // The ladder's limit: half of the host's RAM, after 3 GiB for each rank.
     let most = ((world.host_gib / typed.ranks.unwrap_or(1) as f64 - 3.0) / 2.0).floor();
@@ -75,7 +85,15 @@ pub fn is_possible(world: &World, typed: &Options, steps: usize) -> bool {
         }
         bytes => vec![bytes],
     };
+    let takes_margin = |options: &Options| {
+        let Some(warm) = memory::start(world, options, 0.0).after_warmup.filter(|_| allows("take_margin")) else { return false };
+        let used = world.gpu.total_gib - world.gpu.neighbour_gib - warm.free;
+        let peak = warm.allocated_peak.max(warm.reservation_growth);
+        let cache = (warm.free - peak - KEPT_GIB).min(run.share * world.gpu.total_gib - used - peak);
+        cache > 0.0 && works(world, &Options { share: Some(0.05), cache_bytes: Some(cache * GIB), ..options.clone() })
+    };
     candidates.iter().rev().any(|options| {
+        takes_margin(options) ||
         (lowest..=highest).rev().any(|percent| {
             let share = Some(f64::from(percent) / 100.0);
             sizes
@@ -87,13 +105,11 @@ pub fn is_possible(world: &World, typed: &Options, steps: usize) -> bool {
 
 /// The longest context that starts with every other setting left as it is, up to the user's own.
 pub fn longest_context(world: &World, served: &Options, ceiling: u64) -> u64 {
-    let lengths = std::iter::successors(Some(ceiling), |length| length.checked_sub(16).filter(|length| *length > 0));
-    let mut lengths = lengths.filter(|length| {
-        memory::start(world, &Options { context: Some(*length), fits_context: false, ..served.clone() }, 0.0)
-            .failure
-            .is_none()
-    });
-    lengths.next().unwrap_or(0)
+    let starts = |length: &u64| {
+        memory::start(world, &Options { context: Some(*length), fits_context: false, ..served.clone() }, 0.0).failure.is_none()
+    };
+    let lengths: Vec<u64> = (1..=ceiling / 16).map(|blocks| blocks * 16).collect();
+    lengths.partition_point(starts) as u64 * 16
 }
 
 /// A way of launching without vllm-ladder: the settings that it tries, in order.

@@ -7,6 +7,7 @@ pub mod judge;
 pub mod memory;
 pub mod options;
 pub mod rig;
+pub mod score;
 pub mod stand_in;
 pub mod world;
 

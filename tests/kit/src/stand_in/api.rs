@@ -86,7 +86,7 @@ pub fn run(world: &World, words: &Words, args: &[String]) {
     });
 }
 
-fn greet(log: &Log, words: &Words) {
+pub(super) fn greet(log: &Log, words: &Words) {
     let (world, minor) = (log.world, log.world.minor());
     if let Some(complaint) = words.complaint(minor) {
         eprintln!("usage: vllm serve [model_tag] [options]\nvllm serve: error: {complaint}");

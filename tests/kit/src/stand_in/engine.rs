@@ -47,6 +47,23 @@ pub fn run(world: &World, words: &Words) {
     }
 }
 
+/// The log of one start, without its processes. The world must have no faults and no delay.
+pub fn transcript(world: &World, words: &Words, options: &Options) -> (Run, String) {
+    let (run, log) = (crate::judge::launch(world, options), Log { world, process: "EngineCore" });
+    let text = super::log::captured(|| {
+        super::api::greet(&log, words);
+        narrate(&log, words, options, &run);
+        match &run.failure {
+            Some(Failure::KilledByKernel) => {
+                log.raw("RuntimeError: Engine core initialization failed. Failed core proc(s): {'EngineCore': -9}");
+            }
+            Some(failure) => log.failure(FAILED_TO_START, failure, &run),
+            None => {}
+        }
+    });
+    (run, text)
+}
+
 fn serve(log: &Log, run: &Run) {
     log.info("init engine (profile, create kv cache, warmup model) took 0.22 seconds");
     let mut api = File::from(stdin().as_fd().try_clone_to_owned().unwrap());

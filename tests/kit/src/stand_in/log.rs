@@ -1,9 +1,28 @@
 //! vLLM's line shapes and error messages, release by release.
 
+use std::cell::RefCell;
 use std::io::{Write, stderr, stdout};
 
 use crate::World;
 use crate::memory::{Failure, Place, Regime, Run};
+
+thread_local! {
+    static CAPTURED: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// What `work` logs on this thread, which is then not printed.
+pub fn captured(work: impl FnOnce()) -> String {
+    CAPTURED.set(Some(String::new()));
+    work();
+    CAPTURED.take().unwrap_or_default()
+}
+
+fn emit(mut stream: impl Write, text: &str) {
+    CAPTURED.with_borrow_mut(|captured| match captured {
+        Some(captured) => captured.push_str(text),
+        None => drop(stream.write_all(text.as_bytes())),
+    });
+}
 
 pub struct Log<'a> {
     pub world: &'a World,
@@ -24,7 +43,7 @@ impl Log<'_> {
         let place = if self.world.minor() < 8 { "engine.py:366]" } else { "[core.py:718]" };
         let lines: Vec<_> =
             text.lines().map(|line| format!("{}{level} 12-25 09:07:05 {place} {line}", self.prefix())).collect();
-        let _ = stdout().write_all((lines.join("\r\n") + "\n").as_bytes());
+        emit(stdout(), &(lines.join("\r\n") + "\n"));
     }
 
     pub fn info(&self, text: &str) {
@@ -37,7 +56,7 @@ impl Log<'_> {
     pub fn raw(&self, text: &str) {
         let prefix = if self.world.minor() < 32 { self.prefix() } else { String::new() };
         let lines: Vec<_> = text.lines().map(|line| format!("{prefix}{line}\n")).collect();
-        let _ = stderr().write_all(lines.concat().as_bytes());
+        emit(stderr(), &lines.concat());
     }
 
     pub fn failure(&self, headline: &str, failure: &Failure, run: &Run) {

@@ -5,6 +5,8 @@ mod engine;
 mod http;
 mod log;
 
+pub use engine::transcript;
+
 use std::fs::OpenOptions;
 use std::io::Write;
 
