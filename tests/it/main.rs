@@ -1,5 +1,5 @@
-//! Runs the real binary against a stand-in for vLLM. The tests in `real_vllm` need an install and are ignored
-//! here; `scripts/test-real-vllm.sh` runs them.
+//! Runs the real binary against a stand-in for vLLM. The tests in `real_vllm` and `sim_card` need an install and
+//! are ignored here; `scripts/test-real-vllm.sh` and `scripts/test-sim-card.sh` run them.
 
 mod arguments;
 mod climbing;
@@ -14,6 +14,7 @@ mod readiness;
 mod real_vllm;
 mod records;
 mod serving;
+mod sim_card;
 mod stopping;
 
 use testkit::{Rig, World};

@@ -1,7 +1,6 @@
 //! The real vLLM on a CPU. `LADDER_TEST_VLLM` names an install that `scripts/install-cpu-vllm.sh` made.
 //!
-//! The small KV cache is real. The tests that set `PRETEND_GPU_GIB` get their OOM from the test plugin, which raises it
-//! inside vLLM's own calls.
+//! These tests need real weights or real answers. Failures of GPU memory are in `sim_card`.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -70,13 +69,6 @@ fn assert_cured(rig: &Rig, flags: &str, cause: &str, step: &str) {
     assert_eq!((rig.causes(), rig.steps()), (vec![cause.into()], vec![step.into()]), "{}", rig.told());
 }
 
-fn pretending(gib: &str, steps: &str) -> Rig {
-    let mut rig = real();
-    rig.set("PRETEND_GPU_GIB", gib);
-    rig.set("VLLM_LADDER_CONFIG", rig.write("ladder.yaml", format!("steps: {steps}")));
-    rig
-}
-
 /// The first process below `root` whose command line has this text.
 fn descendant(root: u32, text: &str) -> Option<u32> {
     let has_text = |pid: &u32| {
@@ -104,27 +96,6 @@ fn cap_context_cures_a_small_cache_and_the_second_boot_takes_one_launch() {
 #[ignore = "needs a real vLLM: run scripts/test-real-vllm.sh"]
 fn fp8_cache_cures_a_small_cache_above_the_floor() {
     assert_cured(&real(), &format!("{SMALL_CACHE} --ladder-min-context 8K"), "kv_capacity", "fp8_cache");
-}
-
-#[test]
-#[ignore = "needs a real vLLM: run scripts/test-real-vllm.sh"]
-fn fewer_seqs_cures_profiling() {
-    let rig = pretending("5.6", "[{ fewer_seqs: { causes: [activations] } }]");
-    assert_cured(&rig, &format!("{AMPLE_CACHE} --enforce-eager"), "activations", "fewer_seqs");
-}
-
-#[test]
-#[ignore = "needs a real vLLM: run scripts/test-real-vllm.sh"]
-fn eager_cures_the_warm_up() {
-    let rig = pretending("4.5", "[{ eager: { causes: [warmup] } }]");
-    assert_cured(&rig, &format!("{AMPLE_CACHE} --max-num-seqs 8"), "warmup", "eager");
-}
-
-#[test]
-#[ignore = "needs a real vLLM: run scripts/test-real-vllm.sh"]
-fn cpu_offload_cures_the_weights() {
-    let rig = pretending("3.6", "[{ cpu_offload: { causes: [weights] } }]");
-    assert_cured(&rig, &format!("{AMPLE_CACHE} --max-num-seqs 8 --enforce-eager"), "weights", "cpu_offload");
 }
 
 #[test]

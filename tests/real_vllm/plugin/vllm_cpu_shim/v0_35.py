@@ -1,5 +1,3 @@
-import os
-
 import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
@@ -20,8 +18,6 @@ class ShimPlatform(CpuPlatform):
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.kernel_config.enable_jit_warmup = False
         super().check_and_update_config(vllm_config)
-        if os.environ.get("PRETEND_GPU_GIB"):
-            vllm_config.parallel_config.worker_cls = "vllm_cpu_shim.pretend_gpu.PretendWorker"
 
     @classmethod
     def import_kernels(cls):
