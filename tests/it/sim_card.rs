@@ -134,7 +134,7 @@ fn cap_context_cures_a_small_cache_on_the_old_release() {
 #[test]
 #[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn lower_share_cures_graph_capture_on_the_old_release() {
-    let card = Card::new(OLD, "--gib 8 --graph-node-kib 256", LLAMA, 2);
+    let card = Card::new(OLD, "--gib 10 --graph-node-kib 1280", LLAMA, 2);
     let rescue = card.rescue("--max-model-len 4096 --gpu-memory-utilization 0.95", "graph_capture", "lower_share");
     assert!(rescue.after("kv_tokens") < rescue.before("kv_tokens"));
 }
