@@ -1,6 +1,7 @@
 """Runs the benchmark, or what is left of it, and prints the results."""
 
 import argparse
+import fcntl
 import hashlib
 import json
 import subprocess
@@ -13,7 +14,7 @@ from .store import Store
 from .trial import FLOOR, exit_on_sigterm
 
 # `known` launches a case's `without_offload` flags.
-WAYS = ["ladder", "typed", "auto", "fixed", "known"]
+WAYS = ["ladder", "typed", "auto", "known", "fixed"]
 
 
 def parse() -> argparse.Namespace:
@@ -41,8 +42,14 @@ class Benchmark:
 
     def run(self, case: Case, way: str) -> None:
         folder, result = self.work / case.name, self.result_file(case, way)
-        if result.exists():
-            return
+        folder.mkdir(parents=True, exist_ok=True)
+        # Two runs of one case would share its card.
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not result.exists():
+                self.run_trial(case, way, folder, result)
+
+    def run_trial(self, case: Case, way: str, folder: Path, result: Path) -> None:
         print(f"{case.name}: {way}, into {result}", file=sys.stderr)
         python = self.cache / f"vllm-{case.release}/bin/python"
         on_card = [python, "-m", "simcard", "run", *case.card_options(), "--ledger", folder / "ledger", "--"]

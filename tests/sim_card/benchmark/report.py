@@ -17,6 +17,9 @@ class Row:
     """By way of starting; a way that has not been tried yet is missing."""
     serves_without_offload: bool
 
+    def longest_context(self) -> int:
+        return max(int(result.get("context", 0)) for result in self.results.values())
+
 
 def tables(rows: list[Row]) -> str:
     ways = list(COLUMNS)[1:]
@@ -53,12 +56,13 @@ def _summary(rows: list[Row], way: str) -> dict[str, str]:
     rescued = [row for row in tried if "context" in row.results[way]]
     offloaded = [row for row in rescued if OFFLOAD in row.results[way]["flags"]]
     launches = [row.results[way]["launches"] for row in rescued]
-    contexts = [row.results[way]["context"] for row in rescued]
+    contexts = [row.results[way]["context"] / row.longest_context() for row in rescued]
     return {
         "Rescued": f"{len(rescued)} of {len(tried)}",
         "Launches for a rescue: mean": f"{statistics.mean(launches):.2f}" if rescued else "-",
         "Launches for a rescue: most": str(max(launches, default="-")),
-        "Context: median": f"{statistics.median_low(contexts):,}" if rescued else "-",
+        "Context, of the case's longest: median": f"{statistics.median(contexts):.0%}" if rescued else "-",
+        "The same: least": f"{min(contexts):.0%}" if rescued else "-",
         "Rescues with offload": str(len(offloaded)),
         "The same, where a start without it is known": str(sum(row.serves_without_offload for row in offloaded)),
     }
