@@ -1,47 +1,55 @@
 #!/usr/bin/env bash
-# Shows a real vLLM fail for lack of KV cache, and come up under vllm-ladder. It needs no GPU.
+# Shows Llama 3.1 8B fail on a 24 GiB card under plain `vllm serve`, and come up under vllm-ladder. vLLM is the real
+# one and the card is simulated, so it needs no GPU and downloads no weights.
 # Usage: scripts/demo.sh [PORT]
 set -euo pipefail
 cd "$(dirname "$0")/.."
+repository=$PWD
 
 port=${1:-18000}
-model=HuggingFaceTB/SmolLM2-135M-Instruct
 cargo build --locked --quiet
-prefix=$(scripts/install-cpu-vllm.sh)
+program=$(realpath "${CARGO_TARGET_DIR:-target}/debug/vllm-ladder")
+python=$(scripts/install-vllm.sh)/bin/python
 
 work=$(mktemp -d)
-ladder=
+running=
 clean_up() {
-  if [[ -n $ladder ]] && kill "$ladder" 2>/dev/null; then wait "$ladder" || true; fi
+  if [[ -n $running ]] && kill "$running" 2>/dev/null; then wait "$running" || true; fi
   rm -rf "$work"
 }
 trap clean_up EXIT
+cd "$work"
 
-set -a
-# shellcheck source=tests/real_vllm/quiet.env
-source tests/real_vllm/quiet.env
-set +a
-export HF_HOME=${prefix%/*}/huggingface HF_HUB_OFFLINE=1 PATH=$prefix/bin:$PATH
-unset PYTHONDONTWRITEBYTECODE
+export PYTHONPATH=$repository/tests/sim_card
+card=(--card rtx3090 --ledger ledger)
+"$python" -m simcard model "$PYTHONPATH/models/llama-3.1-8b.json" llama-3.1-8b
 
-echo "100 MiB of cache cannot hold this model's 8,192 tokens. Each launch takes about a minute."
-echo "vLLM's own output is left out here."
-"${CARGO_TARGET_DIR:-target}/debug/vllm-ladder" serve "$model" --host 127.0.0.1 --port "$port" \
-  --kv-cache-memory-bytes 104857600 --ladder-state-dir "$work" --ladder-events "$work/events" \
-  > >(grep --line-buffered --text '^vllm-ladder') 2>&1 &
-ladder=$!
+echo "The card is a simulated RTX 3090. Each start takes about a minute, and most of vLLM's output is left out."
+echo
+echo '$ vllm serve llama-3.1-8b'
+if "$python" -m simcard probe "${card[@]}" --port "$port" --log plain.log -- llama-3.1-8b >/dev/null; then
+  echo "It should have failed." >&2
+  exit 1
+fi
+grep --text --only-matching --max-count 1 'ValueError: .*' plain.log || { cat plain.log >&2; exit 1; }
 
-until grep -qs '"event":"ready"' "$work/events"; do
-  kill -0 "$ladder" 2>/dev/null || { wait "$ladder"; exit 1; }
+echo
+echo '$ vllm-ladder serve llama-3.1-8b'
+"$python" -m simcard run "${card[@]}" -- "$program" serve llama-3.1-8b --load-format dummy --host 127.0.0.1 \
+  --port "$port" --ladder-state-dir state --ladder-events events > >(grep --line-buffered --text '^vllm-ladder') 2>&1 &
+running=$!
+
+until grep -qs '"event":"ready"' events; do
+  kill -0 "$running" 2>/dev/null || { wait "$running"; exit 1; }
   sleep 0.5
 done
 
-"$prefix/bin/python" - "$port" "$model" <<'PYTHON'
+"$python" - "$port" <<'PYTHON'
 import http.client, json, sys
 
-prompt = "The capital of France is"
-request = {"model": sys.argv[2], "prompt": prompt, "max_tokens": 8, "temperature": 0}
 connection = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]))
+request = {"prompt": "Hello", "max_tokens": 8}
 connection.request("POST", "/v1/completions", json.dumps(request), {"content-type": "application/json"})
-print(f"Completion: {prompt}{json.load(connection.getresponse())['choices'][0]['text']}")
+answer = json.load(connection.getresponse())["choices"][0]["text"]
+print(f"\nIt answers {answer!r}: a simulated card computes nothing.")
 PYTHON
