@@ -8,6 +8,7 @@ pub mod flag;
 mod flags;
 mod grammar;
 pub mod number;
+pub mod program;
 mod release;
 pub mod secrets;
 
@@ -15,7 +16,7 @@ pub use command::Command;
 pub use endpoint::{Address, Endpoint, Protocol};
 pub use flags::{Context, Flags, Given};
 pub use grammar::Use;
-pub use release::{Regime, Release};
+pub use release::{Feature, Regime, Release};
 
 #[cfg(test)]
 mod tests;
