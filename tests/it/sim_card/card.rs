@@ -47,7 +47,9 @@ impl Card {
         let mut variables: BTreeMap<String, String> =
             serde_json::from_slice(&simcard(&python, &rig, &format!("env {options}"))).unwrap();
         variables.remove("HOME");
-        variables.iter().for_each(|(name, value)| rig.set(name, value));
+        for (name, value) in &variables {
+            rig.set(name, value);
+        }
         Self { rig, python, options, variables }
     }
 
