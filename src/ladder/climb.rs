@@ -381,8 +381,8 @@ impl Climb {
             outcome = self.next_plan(log);
         }
         match outcome {
-            Ok((plan, reasons)) => {
-                self.take_and_tell(plan, reasons);
+            Ok((best, reasons)) => {
+                self.take_and_tell(best.plan, reasons);
                 self.launch()
             }
             Err(_) if log.cause == Cause::Other => {
@@ -394,32 +394,31 @@ impl Climb {
         }
     }
 
-    pub(super) fn next_plan(&self, log: &Diagnosis) -> Result<(Plan, Reasons), Verdict> {
+    fn has_failed(&self, plan: &Plan) -> bool {
+        let (typed, failures) = (self.typed.flags(), self.history.iter().filter(|launch| launch.log.cause != Cause::None));
+        failures.into_iter().any(|launch| launch.plan.over(typed) == plan.over(typed) && launch.plan.env() == plan.env())
+    }
+
+    pub(super) fn next_plan(&self, log: &Diagnosis) -> Result<(Candidate, Reasons), Verdict> {
         self.with_situation(|situation| {
-            let has_failed = |candidate: &Candidate| {
-                let is_same = |plan: &Plan| {
-                    plan.over(self.typed.flags()) == candidate.plan.over(self.typed.flags())
-                        && plan.env() == candidate.plan.env()
-                };
-                self.history.iter().any(|launch| launch.log.cause != Cause::None && is_same(&launch.plan))
+            let search = |is_last_resort, may_use: &dyn Fn(usize) -> bool| Search::new(situation, is_last_resort, may_use).cheapest();
+            let is_good = |candidate: &Candidate| candidate.fits() && !self.has_failed(&candidate.plan);
+            // A launch that is likely to fail is worth making, unless it is only advice or could hang the host.
+            let may_gamble = self.facts.host_free_gib.is_some() && !self.facts.card.as_ref().is_some_and(|card| card.is_unified);
+            let is_worth_trying = |candidate: &Candidate| {
+                let is_lost = if self.facts.model.is_some() || self.history.is_empty() { candidate.is_sure_to_fail() } else { candidate.is_hopeless() };
+                is_good(candidate) || may_gamble && !is_lost && !self.has_failed(&candidate.plan)
             };
-            let search = |is_last_resort, may_use: &dyn Fn(usize) -> bool| {
-                Search::new(situation, is_last_resort, may_use).cheapest()
-            };
-            let is_good = |candidate: &Candidate| candidate.fits() && !has_failed(candidate);
             // A server that has served keeps its context if another step treats the OOM.
-            let spares_context =
-                |rung: usize| self.ladder.rungs[rung].treats(Cause::RuntimeOom) || self.ladder.rungs[rung].is_implied;
-            let sparing = (log.cause == Cause::RuntimeOom).then(|| search(false, &spares_context)).filter(is_good);
-            let safe = sparing.or_else(|| Some(search(false, &|_| true)).filter(is_good));
-            let best = safe.unwrap_or_else(|| search(true, &|_| true));
-            let is_unified = self.facts.card.as_ref().is_some_and(|card| card.is_unified);
-            if has_failed(&best)
-                || !best.fits() && (best.is_sure_to_fail() || is_unified || self.facts.host_free_gib.is_none())
-            {
+            let spares_context = |rung: usize| self.ladder.rungs[rung].treats(Cause::RuntimeOom) || self.ladder.rungs[rung].is_implied;
+            let best = ((log.cause == Cause::RuntimeOom).then(|| search(false, &spares_context)).filter(is_good))
+                .or_else(|| Some(search(false, &|_| true)).filter(is_worth_trying))
+                .unwrap_or_else(|| search(true, &|_| true));
+            if !is_worth_trying(&best) {
                 return Err(Verdict::out_of_steps(situation, &best, log));
             }
-            Ok((best.plan.clone(), reasons::of_plan(situation, &best.plan)))
+            let reasons = reasons::of_plan(situation, &best.plan);
+            Ok((best, reasons))
         })
     }
 

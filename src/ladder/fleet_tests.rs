@@ -11,7 +11,7 @@ use testkit::score::{self, Case, Outcome, Score};
 
 use super::{Climb, Decision, Facts, Ladder};
 use crate::config::{Settings, file};
-use crate::detect::{Detector, Figure, Phase, Stream};
+use crate::detect::{Detector, Figure, Stream};
 use crate::memory::Card;
 use crate::model::{Files, Model};
 use crate::testing::words;
@@ -68,11 +68,10 @@ fn climb(deployment: &Deployment, ladder: &Ladder, sees_host: bool) -> (Outcome,
             }
             if let Some(miss) = climb.miss(&log) {
                 climb.after_failure(&miss, false)
-            } else if let Some(better) = log.figure(Figure::KvTokens).and_then(|_| climb.refit(&log)) {
+            } else if let Some(better) = log.cache_tokens().and_then(|_| climb.refit(&log)) {
                 climb = better;
                 Decision::Launch(climb.attempt())
             } else {
-                log.phase = Phase::Serving;
                 outcome.served = Some((options, run.context));
                 outcome.dearest = score::dearest(attempt.changes.iter().map(|change| change.step.as_str()));
                 break;
@@ -157,7 +156,8 @@ fn targets_are_met_in_few_launches() {
         let (world, ladder) = (&deployment.world, ladder(&format!("target: {requests}x{tokens}")));
         let is_forbidden = ladder.demands.target.unwrap().forbidden_by(Command::new(words(&deployment.flags)).flags());
         let (outcome, _) = climb(&deployment, &ladder, true);
-        let Some((options, _)) = outcome.served.filter(|_| is_forbidden.is_none() && !world.is_quiet) else { continue };
+        // Neither a quiet log nor one figure for an unknown hybrid says what the cache holds at another length.
+        let Some((options, _)) = outcome.served.filter(|_| is_forbidden.is_none() && !world.is_quiet && world.model.state_gib == 0.0) else { continue };
         let at_length = Options { context: Some(tokens), fits_context: false, ..options.clone() };
         let (run, held) = (testkit::judge::launch(world, &options), testkit::judge::launch(world, &at_length).tokens.unwrap());
         // The cache of a start at the target's length differs by the jitter between launches.
