@@ -8,13 +8,16 @@ use serde_json::json;
 use super::definition::FORMAT;
 use super::inputs;
 use crate::exit::{self, Error, Result};
+use crate::host::cards;
 use crate::host::gpus::Gpu;
 use crate::host::install::{self, Install};
 use crate::ladder::forecast::Forecast;
-use crate::ladder::{Decision, Verdict};
+use crate::ladder::{Decision, PassedOver, Verdict};
+use crate::memory::Row;
+use crate::model::Model;
 use crate::records::FlagSet;
 use crate::report::export::shell_command;
-use crate::report::{Reporter, Sinks, bar, describe_change, printable};
+use crate::report::{Reporter, Sinks, bar, explain_change, ledger, printable};
 use crate::supervise::Boot;
 use crate::text::thousands;
 
@@ -28,13 +31,20 @@ struct Plan {
     are_weights_from_files: bool,
     has_checkpoint: bool,
     knows_command: bool,
+    ledger: Vec<Row>,
+    passed_over: Vec<PassedOver>,
+    hints: Vec<String>,
+    hub_problem: Option<String>,
 }
 
 pub fn run(matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
     let settings = inputs::settings("plan", matches)?;
+    cards::assumed(&settings).map_err(|problem| {
+        Error::usage(problem).hint("name one of these, or give only a size with `--ladder-gpu-memory`")
+    })?;
     let (command, import) = inputs::command(words, &settings)?;
     // Planning needs no vLLM; without one the release is unknown.
-    let install = match install::find(settings.vllm.as_deref()) {
+    let install = match install::find_for(&command, settings.vllm.as_deref()) {
         Err(error) if error.code == exit::NO_VLLM && settings.vllm.is_none() => Install::default(),
         found => found?,
     };
@@ -65,18 +75,21 @@ impl Plan {
             Some(false) => "needs_changes",
             None => "unknown",
         };
-        let checkpoint = climb.facts.checkpoint.as_ref();
+        let served_context = forecast.context.min(forecast.kv_tokens).filter(|_| !attempt.changes.is_empty());
+        let checkpoint = climb.facts.model.as_ref();
         Self {
             verdict,
+            ledger: climb.ledger(),
+            passed_over: climb.passed_over(refusal.is_some()),
+            hints: refusal.as_ref().map_or_else(|| climb.way_out(served_context), |refusal| refusal.hints.clone()),
             refusal,
             first_launch: FlagSet::of(&attempt.command, &attempt.changes),
             forecast,
             gpus: host.used(attempt.command.flags()).to_vec(),
-            version: host.install.sure_version().map(str::to_owned),
+            version: host.version(),
             knows_command: host.knows_command,
-            are_weights_from_files: checkpoint
-                .and_then(|model| model.weights)
-                .is_some_and(|weights| weights.is_from_files),
+            hub_problem: host.hub_problem.filter(|_| verdict == "unknown" && checkpoint.is_none()),
+            are_weights_from_files: checkpoint.is_some_and(Model::are_weights_from_files),
             has_checkpoint: checkpoint.is_some(),
         }
     }
@@ -118,9 +131,11 @@ impl Plan {
             "figures": self.forecast,
             "certain": certain,
             "estimated": estimated,
-            "reason": refusal.map(|refusal| &refusal.reason).or(self.forecast.refusal.as_ref()),
+            "reason": refusal.map(|refusal| &refusal.reason).or(self.forecast.refusal.as_ref()).or(self.hub_problem.as_ref()),
             "missing_gib": refusal.and_then(|refusal| refusal.missing_gib),
-            "hints": refusal.map_or(&[][..], |refusal| &refusal.hints),
+            "hints": self.hints,
+            "ledger": self.ledger,
+            "passed_over": self.passed_over,
         });
         format!("{plan:#}\n")
     }
@@ -132,6 +147,7 @@ impl Plan {
             let layout = self.forecast.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib);
             lines.extend(layout.iter().flat_map(bar::lines).map(|line| format!("  {line}")));
         }
+        lines.extend(self.has_checkpoint.then(|| ledger::lines(&self.ledger)).into_iter().flatten());
         lines.extend(self.figures());
         lines.push(format!(
             "vLLM:           {}",
@@ -145,13 +161,12 @@ impl Plan {
                     .missing_gib
                     .map(|gib| format!("missing:        about {gib} GiB a GPU, with every step at its limit")),
             );
-            lines.extend(refusal.hints.iter().map(|hint| format!("hint: {hint}")));
         } else {
-            for change in &self.first_launch.changes {
-                lines.extend([format!("  {}", describe_change(change)), format!("    because {}", change.evidence)]);
-            }
-            lines.push(format!("first launch:   {}", shell_command(&self.first_launch)));
+            lines.extend(self.first_launch.changes.iter().flat_map(explain_change).map(|line| format!("  {line}")));
         }
+        lines.extend(self.passed_over.iter().map(|passed| format!("  not {}: {}", passed.step, passed.why)));
+        lines.extend(self.hints.iter().map(|hint| format!("hint: {hint}")));
+        lines.extend(self.refusal.is_none().then(|| format!("first launch:   {}", shell_command(&self.first_launch))));
         lines.iter().map(|line| printable(line) + "\n").collect()
     }
 
@@ -187,10 +202,10 @@ impl Plan {
                 "a wrapper or an unread config file may change the GPU and the model; vLLM will measure"
             }
             _ if !self.has_checkpoint => {
-                "the model's config.json is not in that folder or the Hugging Face cache, and we download nothing"
+                self.hub_problem.as_deref().unwrap_or("there is no config.json to read at that path")
             }
             _ if self.gpus.is_empty() => {
-                "NVML does not show the GPUs that this needs; assume some with `--ladder-gpu-memory`"
+                "the host does not show the GPUs that this needs; assume some with `--ladder-gpu`"
             }
             _ => "we cannot size this architecture or these flags; vLLM will measure them",
         }

@@ -1,6 +1,6 @@
 //! Finds the GGUF files that a model's name stands for. Their tensors are loaded as stored, so their size is enough.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::files;
 
@@ -27,6 +27,14 @@ pub fn split(name: &str) -> (String, Option<Wanted<'_>>) {
 
 /// The size of the wanted file with its other shards; `None` unless all are there.
 pub fn bytes(folder: &Path, wanted: Wanted) -> Option<f64> {
+    bytes_among(files::list(folder), |path| Some(path.metadata().ok()?.len()), wanted)
+}
+
+pub fn bytes_among(
+    paths: impl IntoIterator<Item = PathBuf>,
+    size: impl Fn(&Path) -> Option<u64>,
+    wanted: Wanted,
+) -> Option<f64> {
     let is_wanted = |path: &Path| {
         let stem = without_shard(files::name_of(path)).0;
         match wanted {
@@ -36,9 +44,9 @@ pub fn bytes(folder: &Path, wanted: Wanted) -> Option<f64> {
             }
         }
     };
-    let shards: Vec<_> = files::list(folder).into_iter().filter(|path| is_gguf(path) && is_wanted(path)).collect();
+    let shards: Vec<_> = paths.into_iter().filter(|path| is_gguf(path) && is_wanted(path)).collect();
     let is_whole = without_shard(files::name_of(shards.first()?)).1 == shards.len();
-    shards.iter().map(|shard| Some(shard.metadata().ok()?.len() as f64)).sum::<Option<f64>>().filter(|_| is_whole)
+    shards.iter().map(|shard| Some(size(shard)? as f64)).sum::<Option<f64>>().filter(|_| is_whole)
 }
 
 fn is_gguf(path: &Path) -> bool {
@@ -53,4 +61,23 @@ fn without_shard(name: &str) -> (&str, usize) {
         Some((numbered.rsplit_once('-')?.0, count.parse().ok()?))
     };
     sharded().unwrap_or((stem, 1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_finds_its_file_with_all_its_shards() {
+        let folder = tempfile::tempdir().unwrap();
+        let names =
+            ["m-Q4_K_M.gguf", "m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf", "m-F16-00001-of-00002.gguf"];
+        for name in names {
+            std::fs::write(folder.path().join(name), "GGUF").unwrap();
+        }
+        let size = |name| bytes(folder.path(), split(name).1?);
+        assert_eq!(names.map(size), [Some(4.0), Some(8.0), Some(8.0), None]);
+        assert_eq!(["org/m:q4_k_m", "org/m:Q8_0", "org/m:Q2_K", "org/m"].map(size), [Some(4.0), Some(8.0), None, None]);
+        assert_eq!(split("org/m:Q8_0").0, "org/m");
+    }
 }

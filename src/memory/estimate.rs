@@ -17,7 +17,11 @@ impl Ledger {
         let loaded = loaded(knobs, deployment, card.gib.likely);
         let offloaded = offloaded(knobs, deployment).min(loaded.gib);
         let profile = Profile::new(knobs, deployment, loaded.gib.likely / knobs.weight_share());
-        Self {
+        let ledger = Self {
+            checks_free_memory: deployment.has(Feature::FreeMemoryCheck) && knobs.regime != Regime::Extensible,
+            limit_gib: deployment.limit_gib(card.gib.likely),
+            target: Item::NOTHING,
+            serving: Item::NOTHING,
             regime: knobs.regime,
             // An unknown release may give the whole card.
             share: Amount { high: if knobs.knows_share { knobs.share } else { 1.0 }, ..Amount::exact(knobs.share) },
@@ -36,9 +40,11 @@ impl Ledger {
             sampler: profile.sampler(),
             graphs: profile.graphs(),
             warmup: profile.warmup(),
+            growth: profile.growth(),
             request: request(knobs.context, knobs, deployment),
             states: states(knobs, deployment),
-        }
+        };
+        Self { serving: Item::new(ledger.transient(), Source::Computed), ..ledger }
     }
 }
 
@@ -91,7 +97,7 @@ fn offloaded(knobs: &Knobs, deployment: &Deployment) -> Amount {
     let asked = Amount::exact(knobs.offload_gib);
     offload(knobs, deployment).map_or(asked, |offload| {
         let moved = asked + Amount::new(0.0, 0.0, offload.step_gib);
-        // A tower's layers can be moved too, so the high figure has no such limit.
+        // We may have underrated what can be moved, so the high figure has no limit.
         Amount { high: moved.high, ..moved.min(Amount::exact(offload.most_gib)) }
     })
 }
@@ -127,7 +133,8 @@ fn states(knobs: &Knobs, deployment: &Deployment) -> Item {
     let block = deployment.model.and_then(|model| model.state_gib(&knobs.paging())).filter(|_| knobs.has_full_graphs);
     let gib = block.unwrap_or(0.0) * knobs.seqs as f64;
     // A backend may lack full graphs, and older releases check only the captured batches, so only recent ones are sure.
-    let is_sure =
-        deployment.release.is_some_and(|release| release.has(Feature::ExtensibleCache)) && knobs.draft_tokens == 0;
+    let is_sure = deployment.model.is_some_and(|model| model.is_checked)
+        && deployment.surely_has(Feature::OnlyV2Runner)
+        && knobs.draft_tokens == 0;
     Item::new(Amount::new(if is_sure { 0.9 * gib } else { 0.0 }, gib, gib), Source::Computed)
 }

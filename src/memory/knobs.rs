@@ -1,10 +1,10 @@
 //! The settings that decide memory, read from the flags with vLLM's defaults filled in.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::Deployment;
 use crate::model::{self, CacheType, Load, Lora, MediaLimits, Paging, Speculation, Split};
-use crate::text::GIB;
+use crate::text::{GIB, thousands};
 use crate::vllm::{Context, Feature, Flags, Regime, flag, number};
 
 const DEFAULT_CAPTURE_LIMIT: u64 = 512;
@@ -47,7 +47,8 @@ pub struct Knobs {
     pub draft_tokens: u64,
     /// The width of a Mamba state's values, where the flags set it.
     pub state_bytes: Option<f64>,
-    pub caches_state_prefixes: bool,
+    /// The earlier Mamba states that a request keeps for prefix caching.
+    pub prefix_states: u64,
     pub frees_windows: bool,
     pub batches_in_flight: u64,
     /// Whether prompt logprobs may be asked for, which the extensible cache keeps room for.
@@ -105,7 +106,7 @@ impl Knobs {
                 name => CacheType::parse(name),
             },
             block_tokens: (flags.count("block-size").filter(|tokens| *tokens > 0))
-                .unwrap_or(if deployment.release.is_some_and(|r| r.has(Feature::LargeBlocks)) { 64 } else { 16 }),
+                .unwrap_or(if deployment.surely_has(Feature::LargeBlocks) { 64 } else { 16 }),
             seqs: if flags.has(flag::SEQS) { seqs } else { seqs.min(batch) },
             batch,
             is_chunked,
@@ -132,8 +133,7 @@ impl Knobs {
                     _ => None,
                 }
             }),
-            caches_state_prefixes: (flags.switch("enable-prefix-caching"))
-                .unwrap_or(deployment.has(Feature::HybridPrefixCaching)),
+            prefix_states: prefix_states(flags, deployment),
             frees_windows: !is_v0
                 && deployment.has(Feature::HybridCache)
                 && !flags.is_on("disable-hybrid-kv-cache-manager"),
@@ -168,7 +168,7 @@ impl Knobs {
             in_flight_tokens: self.batch.saturating_mul(self.batches_in_flight),
             draft_tokens: self.draft_tokens,
             state_bytes: self.state_bytes,
-            caches_prefixes: self.caches_state_prefixes,
+            prefix_states: self.prefix_states,
             frees_windows: self.frees_windows,
         }
     }
@@ -177,6 +177,11 @@ impl Knobs {
 fn default_share(deployment: &Deployment, regime: Regime) -> Option<f64> {
     let by_release = deployment.release.map(|release| release.default_share(regime));
     if regime == Regime::Extensible { Some(1.0) } else { deployment.default_share.or(by_release) }
+}
+
+fn prefix_states(flags: &Flags, deployment: &Deployment) -> u64 {
+    let is_on = flags.switch("enable-prefix-caching").unwrap_or(deployment.has(Feature::HybridPrefixCaching));
+    u64::from(is_on) * (1 + u64::from(deployment.has(Feature::PrefillCheckpoints)))
 }
 
 fn fixed_cache_gib(flags: &Flags, deployment: &Deployment) -> Option<f64> {
@@ -220,13 +225,7 @@ fn media_limits(flags: &Flags, is_v0: bool) -> MediaLimits {
     if flags.is_on(flag::TEXT_ONLY) {
         return MediaLimits::NONE_ALLOWED;
     }
-    // Up to 0.9 the limits may be written `image=2,video=0`.
-    let pair = |pair: &str| {
-        pair.split_once('=').and_then(|(name, count)| Some((name.trim().to_owned(), count.trim().parse().ok()?)))
-    };
-    let pairs = flags.text(flag::MEDIA_LIMIT).filter(|text| !text.trim_start().starts_with('{'));
-    let limits: Map<String, Value> =
-        pairs.map_or_else(|| flags.json(flag::MEDIA_LIMIT), |pairs| pairs.split(',').filter_map(pair).collect());
+    let limits = flags.media_limits();
     let count =
         |name| limits.get(name).and_then(|limit| limit.as_u64().or(limit["count"].as_u64())).or(is_v0.then_some(1));
     let processor = Value::Object(flags.json("mm-processor-kwargs"));
@@ -237,5 +236,23 @@ fn media_limits(flags: &Flags, is_v0: bool) -> MediaLimits {
         has_size_options: limits.values().any(Value::is_object)
             || processor.as_object().is_some_and(|keys| keys.keys().any(|key| key != "max_pixels")),
         max_pixels: processor["max_pixels"].as_u64().or(processor["size"]["longest_edge"].as_u64()),
+    }
+}
+
+impl Knobs {
+    /// A setting of the user's that vLLM is expected to refuse.
+    pub fn refusal(&self, deployment: &Deployment) -> Option<String> {
+        if !(0.0..=1.0).contains(&self.share) {
+            return Some(format!("a share of {} is not between 0 and 1", self.share));
+        }
+        let (model, ranks) = (deployment.model?, self.split.tensor);
+        if !model.heads.is_multiple_of(ranks) {
+            return Some(format!(
+                "a tensor parallel size of {ranks} does not divide the model's {} heads",
+                model.heads
+            ));
+        }
+        let limit = Some(model.length?.limit).filter(|limit| self.context > *limit)?;
+        Some(format!("a context of {} is above the model's {}", thousands(self.context), thousands(limit)))
     }
 }

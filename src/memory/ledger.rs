@@ -5,7 +5,11 @@ use crate::vllm::Regime;
 
 /// The extensible cache leaves the larger of these free, beside the transient peak (`measure_kv_cache_bytes`).
 const MARGIN_FLOOR_GIB: f64 = 1.0;
-const MARGIN_OF_TRANSIENT: f64 = 0.75;
+const MARGIN_OF_PEAK: f64 = 0.75;
+
+pub fn margin_gib(peak_gib: f64) -> f64 {
+    (peak_gib * MARGIN_OF_PEAK).max(MARGIN_FLOOR_GIB)
+}
 
 /// Where a figure comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +57,10 @@ pub struct Ledger {
     pub fixed_cache_gib: Option<f64>,
     /// V1 in 0.8 takes whatever else is on the card out of the share.
     pub charges_others: bool,
+    /// Whether vLLM refuses to start with less free than its share.
+    pub checks_free_memory: bool,
+    /// The most that this server may take of the card: the user's budget, or what unified memory can spare.
+    pub limit_gib: Option<f64>,
 
     pub card: Item,
     pub others: Item,
@@ -76,11 +84,17 @@ pub struct Ledger {
     pub graphs: Item,
     /// The peak of the warm-up's real steps, which unlike the profiling run use attention.
     pub warmup: Item,
+    /// How far torch's reserved memory grows in the heaviest of those steps. Only the extensible cache measures it.
+    pub growth: Item,
 
     /// The cache for one request of [`super::Knobs::context`] tokens.
     pub request: Item,
     /// The cache that full graphs need for the Mamba states of all sequences. It overlaps `request`.
     pub states: Item,
+    /// The cache for all the requests of the user's target.
+    pub target: Item,
+    /// What requests take at their peak. It is the start's own peak until an OOM shows otherwise.
+    pub serving: Item,
 }
 
 impl Ledger {
@@ -99,13 +113,14 @@ impl Ledger {
 
     /// The highest peak of the whole start, which the extensible cache keeps free.
     pub fn transient(&self) -> Amount {
-        self.peak().max(self.warmup.gib)
+        self.peak().max(self.warmup.gib).max(self.growth.gib)
     }
 
     /// What the extensible cache leaves free beside the transient peak.
     pub fn reserve(&self) -> Amount {
+        let allocated = self.peak().max(self.warmup.gib);
         match self.regime {
-            Regime::Extensible => (self.transient() * MARGIN_OF_TRANSIENT).max(Amount::exact(MARGIN_FLOOR_GIB)),
+            Regime::Extensible => (allocated * MARGIN_OF_PEAK).max(Amount::exact(MARGIN_FLOOR_GIB)),
             _ => Amount::ZERO,
         }
     }
@@ -115,10 +130,9 @@ impl Ledger {
         let later = self.graphs.gib + self.late_buffers.gib;
         self.buffers.gib
             + match self.regime {
-                Regime::GraphsOutside | Regime::Cpu => self.peak(),
                 // The estimate is a trial capture, and some model runners skip it.
                 Regime::GraphsEstimated if self.graphs.gib.high > 0.0 => self.peak() + later.or_nothing(),
-                Regime::GraphsEstimated => self.peak(),
+                Regime::GraphsOutside | Regime::GraphsEstimated | Regime::Cpu => self.peak(),
                 Regime::Extensible => self.transient() + later,
             }
     }
@@ -143,6 +157,6 @@ impl Ledger {
 
     /// The least cache that lets the server start.
     pub fn needed_cache(&self) -> Amount {
-        self.request.gib.max(self.states.gib)
+        self.request.gib.max(self.states.gib).max(self.target.gib)
     }
 }

@@ -32,6 +32,10 @@ impl Remembered {
         Self { folder, record, climb, ooms, is_after_oom: false, lapsed: None }
     }
 
+    pub fn has_record(&self) -> bool {
+        self.record.is_some()
+    }
+
     pub fn recall_record(&mut self, present: &Present) -> Recall<(&Record, &FlagSet)> {
         let Some(record) = &self.record else { return Recall::Nothing };
         let flag_set = record.in_force(Time::now());
@@ -52,9 +56,9 @@ impl Remembered {
         self.lapsed = why.map(str::to_owned);
     }
 
-    pub fn save_climb(&mut self, key: String, climb: SavedClimb) {
-        self.folder.save_climb(key.clone(), climb.clone());
-        if let Some((earlier, _)) = self.climb.replace((key.clone(), climb)).filter(|(earlier, _)| *earlier != key) {
+    pub fn save_climb(&mut self, key: &str, climb: SavedClimb) {
+        self.folder.save_climb(key.to_owned(), climb.clone());
+        if let Some((earlier, _)) = self.climb.replace((key.to_owned(), climb)).filter(|(earlier, _)| earlier != key) {
             self.folder.drop_climb(earlier);
         }
     }

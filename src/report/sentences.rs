@@ -13,17 +13,20 @@ const MOST_EVIDENCE_CHARS: usize = 330;
 
 pub fn of(event: &Event) -> Vec<String> {
     match event {
+        Event::Waiting { holder, card } => {
+            vec![format!("waiting for our turn on card {card}, where {holder} is starting")]
+        }
         Event::Replay { source, changes } if changes.is_empty() => {
             vec![format!("replaying {source}: your command worked unchanged")]
         }
         Event::Replay { source, changes } => {
             [format!("replaying {source}:")].into_iter().chain(prices(changes)).collect()
         }
-        Event::Change(change) => vec![describe_change(change)],
-        Event::Launch { launch, args, env, .. } => {
+        Event::Change(change) => explain_change(change),
+        Event::Launch { launch, program, args, env, .. } => {
             let words: Vec<_> = args.iter().map(|word| shell::quote(word)).collect();
             let variables = env.iter().map(|(name, value)| format!("  with {name}={}", shell::quote(value)));
-            [format!("launch {launch}: vllm serve {}", words.join(" "))].into_iter().chain(variables).collect()
+            [format!("launch {launch}: {program} {}", words.join(" "))].into_iter().chain(variables).collect()
         }
         Event::Phase { launch, phase } => vec![format!("launch {launch}: {}", phase.describe())],
         Event::Heartbeat { launch, phase, seconds } => {
@@ -65,14 +68,20 @@ pub fn of(event: &Event) -> Vec<String> {
 pub fn describe_change(change: &Change) -> String {
     let was = change.was.as_ref().map(|value| format!(" (was {value})")).unwrap_or_default();
     let why = if change.cause == Cause::None { String::new() } else { format!(" for {}", change.cause) };
-    format!("{}{why}: {}{was}; gives up {}", change.step, change.setting(), change.gives_up)
+    let price = change.price.as_ref().map(|price| format!(": {price}")).unwrap_or_default();
+    format!("{}{why}: {}{was}; gives up {}{price}", change.step, change.setting(), change.gives_up)
+}
+
+/// The change, and under it the figures that called for it.
+pub fn explain_change(change: &Change) -> Vec<String> {
+    vec![describe_change(change), format!("  because {}", change.why)]
 }
 
 fn prices(changes: &[Change]) -> impl Iterator<Item = String> {
     changes.iter().map(|change| format!("  {}", describe_change(change)))
 }
 
-fn capacity(served: &Served) -> Option<String> {
+pub fn capacity(served: &Served) -> Option<String> {
     let parts = [
         served.context.map(|tokens| format!("context {} tokens", thousands(tokens))),
         served.kv_tokens.map(|tokens| format!("KV cache {} tokens", thousands(tokens))),

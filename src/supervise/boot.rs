@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use super::turn::Turn;
 use crate::config::Settings;
-use crate::detect::Cause;
-use crate::host::Host;
+use crate::detect::{Cause, Diagnosis};
 use crate::host::install::Install;
+use crate::host::{Host, hub};
 use crate::ladder::{Change, Climb};
 use crate::records::{self, Basis, Hardware, Import, Present, Recall, Remembered, SavedClimb, StateFolder};
 use crate::report::{Event, Reporter};
@@ -15,6 +16,8 @@ use crate::vllm::{Command, Flags, flag};
 
 /// A process that is exiting frees its memory in steps well under this far apart.
 pub const RELEASE_QUIET: Duration = Duration::from_secs(1);
+/// What we ask of systemd for the readings before a launch, each of which has a limit of its own.
+const PREPARATION: Duration = Duration::from_secs(120);
 
 pub struct Boot {
     pub host: Host,
@@ -22,10 +25,11 @@ pub struct Boot {
     pub remembered: Remembered,
     /// Whether the first launch is this machine's own record.
     pub is_from_record: bool,
+    pub turn: Turn,
 }
 
 impl Boot {
-    /// With `will_launch` it waits for memory that is being released, and reads no more than it needs.
+    /// With `will_launch` it waits for its turn and for memory that is being released, and reads only what it needs.
     pub async fn prepare(
         command: Command,
         install: Install,
@@ -37,8 +41,25 @@ impl Boot {
         let flags = &command.flags().clone();
         warn_of_ignored_settings(&command, reporter);
         let mut host = Host::new(install, &command, settings);
+        let mut turn = Turn::default();
+        if will_launch {
+            reporter.systemd.extend(PREPARATION);
+            host.read_gpus(flags).await;
+            reporter.systemd.keeping_alive(false, turn.take(&command, &mut host, settings, reporter)).await;
+            reporter.systemd.extend(PREPARATION);
+        }
         host.identify_files(&command).await;
-        let facts = host.survey(flags, !will_launch).await;
+        let mut facts = host.survey(flags, !will_launch).await;
+        let folder = StateFolder::find(settings.state_dir.clone()).await;
+        folder.unusual_place().into_iter().for_each(|place| reporter.note(place));
+        let remembered = Remembered::open(folder, &records::key(&command, &host, &settings.ladder)).await;
+        // A record is of the installed release.
+        let may_recall = !settings.fresh && !flags.is_one_node_of_several() && settings.release.is_none();
+        if !will_launch {
+            host.ask_hub(flags, hub::Limits::FOR_PLAN, &mut facts).await;
+        } else if facts.card.is_some() && !(may_recall && remembered.has_record()) {
+            host.ask_hub(flags, hub::Limits::BEFORE_LAUNCH, &mut facts).await;
+        }
         let mut climb = Climb::new(settings.ladder.clone(), command, facts);
         if climb.is_held_back_by_neighbour() {
             reporter.note(
@@ -46,19 +67,16 @@ impl Boot {
                     .unwrap_or_else(|| format!("other processes hold {:.1} GiB of the GPU", climb.facts.others_gib())),
             );
             if let Some(limit) = climb.patience(Cause::GpuBusy).filter(|_| will_launch) {
-                host.await_memory(flags, climb.facts.total_gib(), RELEASE_QUIET, limit).await;
+                host.await_memory(flags, climb.facts.total_gib().unwrap_or_default(), RELEASE_QUIET, limit).await;
                 host.update(flags, &mut climb.facts);
             }
         }
-        let folder = StateFolder::new(records::state_dir(settings.state_dir.as_ref()));
-        let remembered = Remembered::open(folder, &records::key(climb.typed(), &host, &settings.ladder)).await;
-        let mut boot = Self { host, climb, remembered, is_from_record: false };
+        let mut boot = Self { host, climb, remembered, is_from_record: false, turn };
         boot.tell_warnings(reporter);
         if import.is_some_and(|import| import.lacks_key(flags)) {
             reporter.warn(format!("the export's server had a key, and this one runs open: set {API_KEY_VARIABLE}"));
         }
         // What this machine has shown outranks another's export.
-        let may_recall = !settings.fresh && !flags.is_one_node_of_several();
         let has_recalled = may_recall && (boot.resume_climb(reporter) || boot.replay_record(reporter));
         if let Some(import) = import.filter(|_| !has_recalled) {
             boot.replay_import(import, flags, settings, reporter);
@@ -80,27 +98,28 @@ impl Boot {
         }
     }
 
-    /// What the climb so far rests on.
-    pub fn basis(&self) -> Basis {
+    /// What the climb so far rests on, with the log of a launch that it has not yet taken in.
+    pub fn basis(&self, last: Option<&Diagnosis>) -> Basis {
+        let last_neighbour = last.and_then(Diagnosis::neighbour_gib);
         let Present { free_gib, total_gib, files } = self.present();
-        let beside_neighbour = total_gib - self.climb.neighbour_gib();
+        let beside_neighbour = total_gib - self.climb.neighbour_gib().max(last_neighbour.unwrap_or(0.0));
         Basis {
             free_gib: free_gib.map(|free| text::round(free.min(beside_neighbour), 2)),
-            is_owed_to_neighbour: self.climb.is_owed_to_neighbour(),
+            is_owed_to_neighbour: self.climb.is_owed_to_neighbour() || last_neighbour.is_some(),
             files,
             lapsed: None,
         }
     }
 
     /// Stores the launches so far, so that a boot that follows an interruption goes on from them.
-    pub fn save_climb(&mut self, settings: &Settings) {
-        let launches = self.climb.past_launches();
+    pub fn save_climb(&mut self, settings: &Settings, last: Option<&Diagnosis>) {
+        let launches = self.climb.past_launches(last);
         if launches.is_empty() {
             return self.remembered.drop_climb();
         }
         let key = records::key(self.climb.typed(), &self.host, &settings.ladder);
-        let climb = SavedClimb { model: self.climb.typed().model_name(), basis: self.basis(), launches };
-        self.remembered.save_climb(key, climb);
+        let climb = SavedClimb { model: self.climb.typed().model_name(), basis: self.basis(last), launches };
+        self.remembered.save_climb(&key, climb);
     }
 
     fn resume_climb(&mut self, reporter: &Reporter) -> bool {
@@ -177,6 +196,9 @@ impl Boot {
 }
 
 fn warn_of_ignored_settings(command: &Command, reporter: &Reporter) {
+    if let Some(word) = command.ignored_model() {
+        reporter.warn(format!("this module ignores `{word}`, and takes its model from `--{}` alone", flag::MODEL));
+    }
     if command.names_an_ignored_config() {
         reporter
             .warn(format!("vLLM ignores its config file in this form; write `--{} FILE` as two words", flag::CONFIG));

@@ -1,12 +1,15 @@
 //! Runs the real binary against a stand-in for vLLM. The tests in `real_vllm` and `sim_card` need an install and
 //! are ignored here; `scripts/test-real-vllm.sh` and `scripts/test-sim-card.sh` run them.
 
+mod amd;
 mod arguments;
+mod assuming;
 mod climbing;
 mod diagnosing;
 mod exports;
 mod extras;
 mod gpus;
+mod hub;
 mod manual;
 mod monitoring;
 mod output;
@@ -18,7 +21,10 @@ mod resuming;
 mod secrets;
 mod serving;
 mod sim_card;
+mod status;
 mod stopping;
+mod turns;
+mod ways_in;
 mod wrappers;
 
 use testkit::{Rig, World};

@@ -3,7 +3,6 @@
 mod failed;
 mod ready;
 
-use std::collections::HashSet;
 use std::io::ErrorKind;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
@@ -41,25 +40,16 @@ pub async fn drive(
 ) -> (u8, Option<Record>) {
     let began = Instant::now();
     let Surroundings { settings, reporter, signals, .. } = &mut around;
-    reporter.systemd.extend(Duration::from_secs(120));
     let boot = signals.unless_stopped(Boot::prepare(command, install, import.as_ref(), settings, reporter, true)).await;
     let (code, found) = match boot {
         None => (stopped(&mut around, false), None),
         Some(boot) => {
             let attempt = boot.climb.attempt();
-            let mut driver = Driver {
-                goal,
-                boot,
-                around: &mut around,
-                told_evidence: attempt.changes.iter().map(|change| change.evidence.clone()).collect(),
-                attempt,
-                began,
-                launches: 0,
-                tried: vec![],
-                found: None,
-            };
+            let mut driver =
+                Driver { goal, boot, around: &mut around, attempt, began, launches: 0, tried: vec![], found: None };
             let code = driver.run().await;
             let Driver { mut boot, found, .. } = driver;
+            boot.turn.release();
             let Surroundings { signals, reporter, .. } = &mut around;
             tokio::select! {
                 () = boot.remembered.folder.close() => {}
@@ -100,8 +90,6 @@ struct Driver<'a> {
     /// Of this boot. A relaunch after the server has served begins another.
     launches: u32,
     tried: Vec<Tried>,
-    /// A change whose evidence is not among these rests on an estimate, which must be told too.
-    told_evidence: HashSet<String>,
     found: Option<Record>,
 }
 
@@ -110,8 +98,7 @@ impl Driver<'_> {
         let mut decision = self.boot.climb.first();
         loop {
             for note in self.boot.climb.take_notes() {
-                self.around.reporter.note(&note);
-                self.told_evidence.insert(note);
+                self.around.reporter.note(note);
             }
             let step = match decision {
                 Decision::Launch(attempt) => self.launch(attempt).await,
@@ -125,7 +112,8 @@ impl Driver<'_> {
     }
 
     async fn launch(&mut self, attempt: Attempt) -> Step {
-        self.unless_stopped(async {}).await?;
+        // A step may have added cards.
+        self.take_turn(&attempt.command).await?;
         let endpoint = Endpoint::of(attempt.command.flags()).filter(|_| self.boot.host.knows_command);
         if let Some(obstacle) = endpoint.and_then(|endpoint| ports::obstacle(&endpoint.address)) {
             return Break(self.give_up(
@@ -153,10 +141,10 @@ impl Driver<'_> {
             Start::Ready(client) => self.on_ready(launch, client).await,
             Start::Stop(signal) => self.stop(launch, signal, false).await,
             Start::Failed => self.on_failure(launch, None).await,
-            Start::BelowFloor(failure) => self.on_failure(launch, Some(*failure)).await,
+            Start::Missed(failure) => self.on_failure(launch, Some(*failure)).await,
             Start::Refit(better) => {
                 self.boot.climb = *better;
-                self.save_climb().await;
+                self.save_climb(None).await;
                 self.end(&mut launch).await?;
                 self.await_memory(None).await?;
                 Continue(Decision::Launch(self.boot.climb.attempt()))
@@ -179,21 +167,25 @@ impl Driver<'_> {
         }
     }
 
+    async fn take_turn(&mut self, command: &Command) -> ControlFlow<u8> {
+        let Surroundings { settings, reporter, signals, has_served, .. } = &mut *self.around;
+        let turn = self.boot.turn.take(command, &mut self.boot.host, settings, reporter);
+        let taken = signals.unless_stopped(reporter.systemd.keeping_alive(*has_served, turn)).await;
+        taken.map_or_else(|| Break(stopped(self.around, false)), Continue)
+    }
+
     fn announce(&mut self, attempt: Attempt) {
         let reporter = &self.around.reporter;
         let is_new = |change: &&Change| {
             !self.attempt.changes.iter().any(|earlier| (&earlier.step, &earlier.args) == (&change.step, &change.args))
         };
-        let occasion = if self.launches == 0 && !self.around.has_served { "before launching" } else { "by estimate" };
         for change in attempt.changes.iter().filter(is_new) {
-            if self.told_evidence.insert(change.evidence.clone()) {
-                reporter.note(format!("{occasion}: {}", change.evidence));
-            }
             reporter.tell(Event::Change(change.without_secrets()));
         }
         self.launches += 1;
         let FlagSet { args, env, changes, .. } = FlagSet::of(&attempt.command, &attempt.changes);
-        reporter.tell(Event::Launch { launch: self.launches, args, env, changes });
+        let program = crate::shell::join(attempt.command.form().program());
+        reporter.tell(Event::Launch { launch: self.launches, program, args, env, changes });
         self.attempt = attempt;
     }
 
@@ -212,11 +204,11 @@ impl Driver<'_> {
     }
 
     /// After a server has been up, its record is what the next boot starts from.
-    async fn save_climb(&mut self) {
+    async fn save_climb(&mut self, failure: Option<&Diagnosis>) {
         if !self.around.has_served {
             // A first launch downloads the model, and the key changes with that.
             self.boot.host.identify_files(self.boot.climb.typed()).await;
-            self.boot.save_climb(&self.around.settings);
+            self.boot.save_climb(&self.around.settings, failure);
         }
     }
 
