@@ -49,8 +49,7 @@ impl Diagnosis {
 
     /// The regime that the log proves, else the one that the release defaults to.
     pub fn regime(&self, release: Option<Release>, flags: &Flags) -> Option<Regime> {
-        // A test plugin can raise CUDA's error on the CPU backend; the error is what needs treating.
-        if self.shows(Sign::Cpu) && !self.shows(Sign::CudaOom) {
+        if self.shows(Sign::Cpu) {
             return Some(Regime::Cpu);
         }
         let proven = [

@@ -77,6 +77,7 @@ impl Climb {
         let (now, next) =
             self.with_situation(|situation| (situation.known.knobs(&self.plan), situation.known.knobs(plan)));
         let now = Knobs { context: log.context().unwrap_or(now.context), knows_context: true, ..now };
+        let is_listed = |rung: usize| self.ladder.rungs[rung].about.effect == Effect::Frees;
         for (index, rung) in self.ladder.rungs.iter().enumerate().rev() {
             let is_further = match rung.step.depth(&now).zip(rung.step.depth(&next)) {
                 Some((now, next)) => plan.has(index) && next > now + 1e-9,
@@ -90,7 +91,9 @@ impl Climb {
                 return Some(format!("the cache holds the whole context of {} tokens", thousands(next.context)));
             }
             // One try at a dearer step's gain is enough, since the next measurement is no better than this one.
-            let may_gain = self.is_our_doing(index) && (rung.about.effect == Effect::Shortens || self.refits <= 1);
+            // Nor is part of one worth a launch if new steps must make up for it.
+            let is_traded = plan.has(index) && plan.rungs().any(|other| !self.plan.has(other) && is_listed(other));
+            let may_gain = self.is_our_doing(index) && (rung.about.effect == Effect::Shortens || self.refits <= 1 && !is_traded);
             if let Some(gain) = rung.step.regained(&now, &next).filter(|_| may_gain) {
                 return Some(gain);
             }

@@ -174,6 +174,8 @@ impl<'a> Search<'a> {
         for rung in rungs.rev().filter(|rung| self.effect(*rung) != Effect::ShrinksCache) {
             // Dropping the step is tried first, since one such as fp8 has a cost of its own.
             let (before, mut too_little, mut depth) = (best.clone(), 0, 0);
+            // V0 chunks only long prompts, so there a longer context can need less, and halving alone would miss it.
+            let stride = (self.scope.knobs.is_v0 && self.effect(rung) == Effect::Shortens).then(|| best.depths[rung] / 32 + 1);
             while too_little < best.depths[rung] {
                 let milder = self.with(&before, rung, depth);
                 if self.is_enough(&milder, &before, rung) {
@@ -181,7 +183,7 @@ impl<'a> Search<'a> {
                 } else {
                     too_little = depth + 1
                 }
-                depth = usize::midpoint(too_little, best.depths[rung]);
+                depth = usize::midpoint(too_little, best.depths[rung]).min(stride.map_or(usize::MAX, |stride| too_little + stride));
             }
         }
         best

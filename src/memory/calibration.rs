@@ -42,7 +42,7 @@ impl Calibration {
         this.corrections.guessed_weights_gib = guessed_weights(launches);
         for (index, launch) in launches.iter().enumerate() {
             let repeats = launches[..index].iter().filter(|earlier| earlier.log.cause == launch.log.cause).count();
-            this.take(index, launch, repeats);
+            this.take(launches, index, repeats);
         }
         this.revise_guesses(launches);
         let variants = |launch: &Observed| Variants::of(&this.ledger(&launch.knobs, &launch.deployment));
@@ -73,8 +73,17 @@ impl Calibration {
         Prediction::new(knobs, &ledger, &self.bounds, &self.launches)
     }
 
-    fn take(&mut self, index: usize, launch: &Observed, repeats: usize) {
-        let cache = self.corrections.take_figures(launch);
+    /// The last launch that told its cache, and that cache.
+    fn last_measured(&self) -> Option<(usize, f64)> {
+        self.bounds.iter().find_map(|(_, bound)| match bound {
+            Bound::Measured { launch, gib, .. } => Some((*launch, *gib)),
+            _ => None,
+        })
+    }
+
+    fn take(&mut self, launches: &[Observed], index: usize, repeats: usize) {
+        let (launch, earlier) = (&launches[index], self.last_measured());
+        let cache = self.corrections.take_figures(launch, earlier.map(|(index, gib)| (&launches[index], gib)));
         if let Some(gib) = cache.filter(|_| launch.knobs.fixed_cache_gib.is_none()) {
             let bound = Bound::Measured { launch: index, figure: launch.cache_figure(), gib };
             self.bounds.retain(|(_, earlier)| !matches!(earlier, Bound::Measured { .. }));
@@ -119,10 +128,7 @@ impl Calibration {
 
     /// Once a later launch has measured the cache, the ledger knows a profiling run's shortfall better than our guess.
     fn revise_guesses(&mut self, launches: &[Observed]) {
-        let measured = self.bounds.iter().find_map(|(_, bound)| match bound {
-            Bound::Measured { launch, .. } => Some(*launch),
-            _ => None,
-        });
+        let measured = self.last_measured().map(|(launch, _)| launch);
         for (stage, bound) in &mut self.bounds {
             if let Bound::Failed { launch, least, likely, margin, .. } = bound
                 && Some(*launch) < measured

@@ -9,6 +9,8 @@ use crate::detect::{Figure, Sign};
 const CARRIED_OVER: Amount = Amount::new(0.7, 1.0, 1.15);
 /// No item is lowered below this part of its estimate, so that it can still be raised again.
 const LEAST_FACTOR: f64 = 0.1;
+/// A compilation that is cold in one launch and warm in the next moves the cache by about this much (simulated).
+const LEAST_TELLING_GIB: f64 = 0.55;
 /// vLLM prints GiB with two decimals.
 const ROUNDING_GIB: f64 = 0.01;
 
@@ -122,7 +124,8 @@ impl Corrections {
     }
 
     /// Takes in every figure of a launch, and returns its cache where the log tells it in any terms.
-    pub fn take_figures(&mut self, launch: &Observed) -> Option<f64> {
+    /// `earlier` is the last launch that told its cache.
+    pub fn take_figures(&mut self, launch: &Observed, earlier: Option<(&Observed, f64)>) -> Option<f64> {
         let log = launch.log;
         if let Some(gib) = log.figure(Figure::WeightsGib).filter(|_| !launch.deployment.is_cpu) {
             self.replace(launch, Part::Weights, gib);
@@ -147,7 +150,9 @@ impl Corrections {
         match (cache, launch.knobs.fixed_cache_gib) {
             (Some(gib), None) => {
                 let figure = launch.cache_figure();
-                self.explain(launch, |ledger| figure.of(ledger).likely, gib, Part::BESIDE_THE_CACHE);
+                let knows_peaks = earlier.is_some_and(|earlier| self.scale_peaks(earlier, (launch, gib)));
+                let parts = if knows_peaks { &[Part::Card, Part::Weights, Part::Buffers] } else { Part::BESIDE_THE_CACHE };
+                self.explain(launch, |ledger| figure.of(ledger).likely, gib, parts);
             }
             (Some(gib), Some(_)) => self.fixed_cache_gib = Some(gib),
             (None, _) => {}
@@ -159,6 +164,25 @@ impl Corrections {
             self.state = Some((gib / blocks.max(1.0), launch.number));
         }
         cache
+    }
+
+    /// Two caches whose launches had very different peaks tell how large peaks really are. Returns whether they did.
+    fn scale_peaks(&mut self, before: (&Observed, f64), after: (&Observed, f64)) -> bool {
+        let scaled = |factor: f64| {
+            let mut scaled = self.clone();
+            Part::PEAKS.iter().for_each(|part| scaled.parts[*part as usize].factor *= factor);
+            scaled
+        };
+        let error = |factor: f64| {
+            let off = |(launch, gib): (&Observed, f64)| launch.cache_figure().of(&scaled(factor).ledger_of(launch)).likely - gib;
+            off(after) - off(before)
+        };
+        let slope = (error(1.1) - error(1.0)) / 0.1;
+        let is_telling = slope.abs() >= LEAST_TELLING_GIB && before.0.cache_figure() == after.0.cache_figure();
+        if is_telling {
+            *self = scaled((1.0 - error(1.0) / slope).clamp(0.4, 2.5));
+        }
+        is_telling
     }
 
     fn replace(&mut self, launch: &Observed, part: Part, gib: f64) {

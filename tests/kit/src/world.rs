@@ -201,7 +201,11 @@ impl Model {
     }
 
     pub fn class(&self) -> &'static str {
-        if self.is_pooling { "LlamaModel" } else { "LlamaForCausalLM" }
+        match () {
+            () if self.is_pooling => "LlamaModel",
+            () if self.has_long_video => "Qwen2_5_VLForConditionalGeneration",
+            () => "LlamaForCausalLM",
+        }
     }
 }
 
