@@ -156,10 +156,11 @@ const MESSAGES: &[Message] = &[
     note(r"Actual usage is ({} GiB for weight|{consumed_gib} GiB for consumed memory [^,]*), {activations_gib} GiB for peak activation"),
     marker(Phase::EngineUp, r"init engine \(profile, create kv cache"),
     marker(Phase::EngineUp, r"Starting vLLM (API)? server .*on").sign(Sign::AboutToListen),
-    marker(Phase::Serving, r"Application startup complete|vLLM gRPC server started|server is ready to accept requests"),
+    marker(Phase::Serving, r"Application startup complete|vLLM gRPC server started|server is ready to accept requests").sign(Sign::AboutToListen),
     row(Role::Alive, r#"Avg prompt throughput|"POST /(v\d|generate|pooling|classify|score|rerank|invocations)\S* HTTP/1\.1" 200"#).at(Phase::Serving),
     sign(Sign::Preempted, r"is preempted by|Preemptions: [1-9]"),
-    sign(Sign::ShuttingDown, r"API server: shutdown triggered|Shutting down FastAPI HTTP server|EngineCore: trigger received signal"),
+    sign(Sign::ShuttingDown, r"API server: shutdown triggered|Shutting down FastAPI HTTP server"),
+    sign(Sign::ShuttingDown, r"EngineCore: trigger received signal").only_after(Sign::AboutToListen),
     row(Role::Harmless, r"resource_tracker: process died unexpectedly"),
 
     // Failures that vLLM words itself.

@@ -20,7 +20,7 @@ pub struct Change {
     pub cause: Cause,
     pub evidence: String,
     /// The figures that called for it. Records of earlier releases lack this and the next.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub why: String,
     /// What it gives up in figures, where that can be said.
     #[serde(default, skip_serializing_if = "Option::is_none")]

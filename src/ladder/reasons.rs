@@ -6,7 +6,7 @@ use super::plan::{Plan, Reason, Reasons};
 use super::situation::Situation;
 use super::step::Effect;
 use crate::detect::{Cause, Diagnosis};
-use crate::memory::{Budget, Prediction, Slack, Stage, host_reserve_gib};
+use crate::memory::{Budget, Prediction, Slack, Source, Stage, host_reserve_gib};
 use crate::text::thousands;
 
 #[derive(Clone, Debug, Serialize)]
@@ -29,19 +29,26 @@ pub fn of_plan(situation: &Situation, plan: &Plan) -> Reasons {
 fn of_step(situation: &Situation, plan: &Plan, rung: usize) -> Reason {
     let mut rest = plan.without(rung);
     situation.known.held.get(rung).into_iter().for_each(|held| rest.insert(rung, held.clone()));
-    // A step that takes the cache that is wanted would hide what the others are for.
-    let grows = |other: usize| situation.known.ladder.rungs[other].about.effect == Effect::GrowsCache;
-    let rest = if grows(rung) { rest } else { rest.only(|other| !grows(other) || other < rung) };
-    let (with, without) = (situation.predict(plan), situation.predict(&rest));
-    let is_helped = |(stage, slack): &(Stage, Slack)| {
-        let is_better = with.slack(*stage).is_none_or(|now| now.likely > slack.likely + 1e-6);
-        slack.careful < 0.0 && (is_better || situation.is_trusted_for(rung, *stage))
+    // A step that sizes the cache to what is wanted can hide what the others are for.
+    let grows = |other: usize| other != rung && situation.known.ladder.rungs[other].about.effect == Effect::GrowsCache;
+    let comparisons = [
+        (plan.clone(), rest.only(|other| !grows(other) || other < rung)),
+        (plan.only(|other| !grows(other)), rest.only(|other| !grows(other))),
+    ];
+    let short_without = |(plan, rest): &(Plan, Plan)| {
+        let (with, without) = (situation.predict(plan), situation.predict(rest));
+        let is_helped = |(stage, slack): &(Stage, Slack)| {
+            let is_better = with.slack(*stage).is_none_or(|now| now.likely > slack.likely + 1e-6);
+            slack.careful < 0.0 && (is_better || situation.is_trusted_for(rung, *stage))
+        };
+        let rank = |(stage, slack): &(Stage, Slack)| {
+            (!situation.treats(rung, *stage), slack.likely >= 0.0, slack.failures == 0, *stage as usize)
+        };
+        let (stage, slack) = without.slacks().filter(is_helped).min_by_key(rank)?;
+        Some((without, stage, slack))
     };
-    let rank = |(stage, slack): &(Stage, Slack)| {
-        (!situation.treats(rung, *stage), slack.likely >= 0.0, slack.failures == 0, *stage as usize)
-    };
-    let Some((stage, slack)) = without.slacks().filter(is_helped).min_by_key(rank) else {
-        let why = demanded(situation, &with, rung);
+    let Some((without, stage, slack)) = comparisons.iter().find_map(short_without) else {
+        let why = demanded(situation, &situation.predict(plan), rung);
         return Reason { cause: Cause::None, evidence: why.clone(), why };
     };
     let why = sentence(situation, &without, stage, slack);
@@ -59,7 +66,12 @@ fn demanded(situation: &Situation, with: &Prediction, rung: usize) -> String {
         let needed = with.ledger.needed_cache().likely;
         return format!("the budget is what is needed, which is {needed:.2} GiB of cache");
     }
-    format!("the ladder file asks for it; the share is {}", with.knobs.share)
+    match ladder.rungs[rung].about.effect {
+        Effect::ShrinksCache => format!("the ladder file caps the share at {}", with.knobs.share),
+        _ => {
+            format!("with it the cache is about {:.2} GiB, which the other steps count on", with.ledger.cache().likely)
+        }
+    }
 }
 
 /// A stage's shortfall in figures.
@@ -88,7 +100,8 @@ pub fn sentence(situation: &Situation, prediction: &Prediction, stage: Stage, sl
         Stage::Serve => ("the heaviest requests need".into(), ledger.serving.gib.likely),
         Stage::Budget => ("the server would take".into(), ledger.footprint().likely),
     };
-    let is_exact = stage == Stage::FreeCheck || stage.needs_cache() && ledger.request.is_known();
+    let is_exact = stage == Stage::FreeCheck
+        || stage.needs_cache() && !matches!(ledger.request.source, Source::Unknown | Source::Logs);
     let kind = if stage.needs_cache() { " of cache" } else { "" };
     let need = format!("{name} {}{needed:.2} GiB{kind}", if is_exact { "" } else { "about " });
     let left = needed + slack.likely;

@@ -93,7 +93,8 @@ impl Climb {
             // One try at a dearer step's gain is enough, since the next measurement is no better than this one.
             // Nor is part of one worth a launch if new steps must make up for it.
             let is_traded = plan.has(index) && plan.rungs().any(|other| !self.plan.has(other) && is_listed(other));
-            let may_gain = self.is_our_doing(index) && (rung.about.effect == Effect::Shortens || self.refits <= 1 && !is_traded);
+            let may_gain =
+                self.is_our_doing(index) && (rung.about.effect == Effect::Shortens || self.refits <= 1 && !is_traded);
             if let Some(gain) = rung.step.regained(&now, &next).filter(|_| may_gain) {
                 return Some(gain);
             }

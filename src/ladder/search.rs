@@ -12,7 +12,7 @@ use super::step::{Effect, Move, Room, Scope};
 use crate::memory::{Prediction, Slack, Stage};
 
 /// Less than this is rounding.
-const NOISE_GIB: f64 = 0.0005;
+const NOISE_GIB: f64 = 1e-5;
 /// A step is passed over if it frees less than this part of what the dearest one does.
 const BARELY: f64 = 0.15;
 
@@ -175,7 +175,8 @@ impl<'a> Search<'a> {
             // Dropping the step is tried first, since one such as fp8 has a cost of its own.
             let (before, mut too_little, mut depth) = (best.clone(), 0, 0);
             // V0 chunks only long prompts, so there a longer context can need less, and halving alone would miss it.
-            let stride = (self.scope.knobs.is_v0 && self.effect(rung) == Effect::Shortens).then(|| best.depths[rung] / 32 + 1);
+            let stride =
+                (self.scope.knobs.is_v0 && self.effect(rung) == Effect::Shortens).then(|| best.depths[rung] / 32 + 1);
             while too_little < best.depths[rung] {
                 let milder = self.with(&before, rung, depth);
                 if self.is_enough(&milder, &before, rung) {
@@ -183,7 +184,8 @@ impl<'a> Search<'a> {
                 } else {
                     too_little = depth + 1
                 }
-                depth = usize::midpoint(too_little, best.depths[rung]).min(stride.map_or(usize::MAX, |stride| too_little + stride));
+                depth = usize::midpoint(too_little, best.depths[rung])
+                    .min(stride.map_or(usize::MAX, |stride| too_little + stride));
             }
         }
         best
@@ -299,23 +301,29 @@ impl<'a> Search<'a> {
         let cache = ledger.cache().likely;
         let beside_cache = |figure: fn(Slack) -> f64| {
             let stages = Stage::ALL.into_iter().filter(|stage| ledger.holds_cache(*stage) && *stage != Stage::Budget);
-            let slacks = stages
-                .filter_map(|stage| prediction.estimate(stage).filter(|slack| slack.counts || stage != Stage::Serve && ledger.fixed_cache_gib.is_none()));
+            let slacks = stages.filter_map(|stage| {
+                prediction
+                    .estimate(stage)
+                    .filter(|slack| slack.counts || stage != Stage::Serve && ledger.fixed_cache_gib.is_none())
+            });
             cache + slacks.map(figure).fold(f64::INFINITY, f64::min)
         };
         let lacking = Stage::NEED_CACHE.iter().filter_map(|stage| prediction.slack(*stage));
         let wanted_gib = cache - lacking.map(|slack| slack.careful).fold(f64::INFINITY, f64::min);
-        let mut most_gib = beside_cache(|slack| slack.careful);
-        // Where the context can go no lower, some risk to a later stage is better than a dearer step.
-        if prediction.knobs.context <= self.scope.demands.context_floor() {
-            most_gib = most_gib.max(wanted_gib.min(beside_cache(deciding)));
-        }
-        let budget_gib = prediction.slack(Stage::Budget).map_or(f64::INFINITY, |slack| cache + slack.careful);
         let is_short = prediction.slacks().any(|(stage, slack)| {
             let is_helped = stage == Stage::FreeCheck || ledger.holds_cache(stage) && stage != Stage::Budget;
             let figure = if slack.failures > 0 || stage == Stage::FreeCheck { slack.careful } else { deciding(slack) };
             is_helped && figure < 0.0 && treats(stage)
         });
+        // Cache that is given up for a stage which has never failed is a sure loss against a small risk.
+        let halfway =
+            |slack: Slack| if slack.failures > 0 { slack.careful } else { f64::midpoint(slack.careful, slack.likely) };
+        let mut most_gib = beside_cache(if is_short { halfway } else { |slack| slack.careful });
+        // Where the context can go no lower, some risk to a later stage is better than a dearer step.
+        if prediction.knobs.context <= self.scope.demands.context_floor() {
+            most_gib = most_gib.max(wanted_gib.min(beside_cache(deciding)));
+        }
+        let budget_gib = prediction.slack(Stage::Budget).map_or(f64::INFINITY, |slack| cache + slack.careful);
         Room { flags, prediction, most_gib: most_gib.min(budget_gib), budget_gib, wanted_gib, is_short }
     }
 }

@@ -4,6 +4,7 @@
 use super::part::Part;
 use super::{Amount, Deployment, Item, Knobs, Ledger, Observed, Source, Stage, estimate};
 use crate::detect::{Figure, Sign};
+use crate::model::CacheType;
 
 /// How far a measured item may be off under other knobs.
 const CARRIED_OVER: Amount = Amount::new(0.7, 1.0, 1.15);
@@ -30,7 +31,8 @@ struct RequestLine {
     scale: f64,
     /// The fixed cache that it was measured with, for which it is exact.
     cache_gib: Option<f64>,
-    measured_in: u32,
+    cache_type: CacheType,
+    source: Source,
 }
 
 #[derive(Clone, Debug)]
@@ -44,7 +46,8 @@ pub struct Corrections {
     fixed_cache_gib: Option<f64>,
     /// The offload with which the weights were measured.
     offload_gib: f64,
-    request: Option<RequestLine>,
+    /// One for each launch that told it, oldest first.
+    requests: Vec<RequestLine>,
     /// The cache for one sequence's Mamba states.
     state: Option<(f64, u32)>,
 }
@@ -57,7 +60,7 @@ impl Default for Corrections {
             guessed_weights_gib: None,
             fixed_cache_gib: None,
             offload_gib: 0.0,
-            request: None,
+            requests: vec![],
             state: None,
         }
     }
@@ -98,8 +101,15 @@ impl Corrections {
             let seqs = if knobs.has_full_graphs { knobs.seqs as f64 } else { 0.0 };
             ledger.states = Item::new(Amount::exact(gib * seqs), Source::Measured(launch));
         }
-        if self.request.is_some() {
+        if !self.requests.is_empty() {
             ledger.request = self.request(knobs.context, knobs, deployment);
+        }
+        // vLLM keeps one block of a fixed cache for itself, and rounds down to whole blocks.
+        if knobs.fixed_cache_gib.is_some()
+            && self.line(knobs).is_none_or(|line| line.cache_gib != knobs.fixed_cache_gib)
+        {
+            let with_block = self.request(knobs.context + 2 * knobs.block_tokens, knobs, deployment);
+            ledger.request.gib.high = ledger.request.gib.high.max(with_block.gib.high);
         }
         if let Some(target) = deployment.target {
             let one = self.request(target.tokens, knobs, deployment);
@@ -111,12 +121,17 @@ impl Corrections {
     /// The cache for one request of any length.
     pub fn request(&self, tokens: u64, knobs: &Knobs, deployment: &Deployment) -> Item {
         let estimate = estimate::request(tokens, knobs, deployment);
-        self.request.map_or(estimate, |line| {
+        self.line(knobs).map_or(estimate, |line| {
             let gib = line.fixed_gib + line.scale * estimate.gib.likely;
             let is_exact = knobs.fixed_cache_gib.is_none() || knobs.fixed_cache_gib == line.cache_gib;
             let high = if is_exact { gib } else { gib * (1.0 + ROUNDING_GIB) + ROUNDING_GIB };
-            Item::new(Amount::new(gib, gib, high).max(Amount::ZERO), Source::Measured(line.measured_in))
+            Item::new(Amount::new(gib, gib, high).max(Amount::ZERO), line.source)
         })
+    }
+
+    /// The last line for this type of cache, or else for any.
+    fn line(&self, knobs: &Knobs) -> Option<&RequestLine> {
+        self.requests.iter().rfind(|line| line.cache_type == knobs.cache_type).or(self.requests.last())
     }
 
     fn ledger_of(&self, launch: &Observed) -> Ledger {
@@ -142,16 +157,21 @@ impl Corrections {
             self.explain(launch, |ledger| ledger.transient().likely, gib, Part::PEAKS);
         }
         let stated = launch.cache_gib();
-        self.take_request(launch, stated);
+        self.take_request(launch, stated, Source::Measured(launch.number));
         let by_tokens = launch
             .requests_held()
             .map(|(tokens, count)| count * self.request(tokens, &launch.knobs, &launch.deployment).gib.likely);
         let cache = stated.or(by_tokens);
+        // A cache that is told only in tokens fixes how requests compare with it, though not its size.
+        if self.requests.is_empty() && !self.ledger_of(launch).request.is_known() {
+            self.take_request(launch, by_tokens, Source::Logs);
+        }
         match (cache, launch.knobs.fixed_cache_gib) {
             (Some(gib), None) => {
                 let figure = launch.cache_figure();
                 let knows_peaks = earlier.is_some_and(|earlier| self.scale_peaks(earlier, (launch, gib)));
-                let parts = if knows_peaks { &[Part::Card, Part::Weights, Part::Buffers] } else { Part::BESIDE_THE_CACHE };
+                let parts =
+                    if knows_peaks { &[Part::Card, Part::Weights, Part::Buffers] } else { Part::BESIDE_THE_CACHE };
                 self.explain(launch, |ledger| figure.of(ledger).likely, gib, parts);
             }
             (Some(gib), Some(_)) => self.fixed_cache_gib = Some(gib),
@@ -174,7 +194,9 @@ impl Corrections {
             scaled
         };
         let error = |factor: f64| {
-            let off = |(launch, gib): (&Observed, f64)| launch.cache_figure().of(&scaled(factor).ledger_of(launch)).likely - gib;
+            let off = |(launch, gib): (&Observed, f64)| {
+                launch.cache_figure().of(&scaled(factor).ledger_of(launch)).likely - gib
+            };
             off(after) - off(before)
         };
         let slope = (error(1.1) - error(1.0)) / 0.1;
@@ -203,7 +225,7 @@ impl Corrections {
     }
 
     /// The line goes through the length that the cache holds, since that is where the next launch will be.
-    fn take_request(&mut self, launch: &Observed, cache_gib: Option<f64>) {
+    fn take_request(&mut self, launch: &Observed, cache_gib: Option<f64>, source: Source) {
         let point = |tokens, gib: f64| {
             let estimate = estimate::request(tokens, &launch.knobs, &launch.deployment).gib.likely;
             (estimate > 0.0 && gib > 0.0).then_some((estimate, gib))
@@ -216,10 +238,16 @@ impl Corrections {
         let second = held.and(needed).filter(|(other, _)| *other > 1.2 * estimate);
         let fixed_gib = match second {
             Some((other, other_gib)) => gib - estimate * (other_gib - gib) / (other - estimate),
-            None => self.request.map_or(0.0, |line| line.fixed_gib),
+            None => self.line(&launch.knobs).map_or(0.0, |line| line.fixed_gib),
         };
         let fixed_gib = if (-ROUNDING_GIB..gib).contains(&fixed_gib) { fixed_gib } else { 0.0 };
-        self.request = Some(RequestLine { fixed_gib, scale: (gib - fixed_gib) / estimate, cache_gib: launch.knobs.fixed_cache_gib, measured_in: launch.number });
+        self.requests.push(RequestLine {
+            fixed_gib,
+            scale: (gib - fixed_gib) / estimate,
+            cache_gib: launch.knobs.fixed_cache_gib,
+            cache_type: launch.knobs.cache_type,
+            source,
+        });
     }
 
     /// Raises the items that an OOM is blamed on, until its stage lacks this much.

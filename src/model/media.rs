@@ -141,11 +141,6 @@ impl Vision {
         !matches!(self.items, Items::Fixed { video: None, .. })
     }
 
-    /// Whether a shorter `--max-model-len` makes the profiled video smaller.
-    pub fn video_follows_context(&self) -> bool {
-        matches!(self.items, Items::Pixels { video: None, .. })
-    }
-
     /// The cap that `max_pixels` in `--mm-processor-kwargs` would lower; `None` where the family has no such key.
     pub fn max_pixels(&self) -> Option<u64> {
         match self.items {

@@ -77,7 +77,9 @@ fn advice_names_the_users_own_ceiling_and_what_is_only_an_estimate() {
     assert!(
         diagnosed("kv_capacity--extensible-capped-no-blocks").0.contains("you set `--gpu-memory-utilization 0.33`")
     );
-    assert!(diagnosed("activations--v0-profile-sampler").0.contains("by estimate: "));
+    assert!(
+        diagnosed("activations--v0-profile-sampler").0.contains("because the sampler for 256 sequences needs about")
+    );
 }
 
 #[test]
@@ -90,4 +92,74 @@ ValueError: To serve at least one request with the models's max seq len (4096), 
     let text = rig.output("diagnose vllm.log");
     assert!(text.contains("you set `--gpu-memory-utilization 0.6`"), "{text}");
     assert!(["fp8_cache", "raise_share", "cap_context"].iter().all(|step| !text.contains(step)), "{text}");
+}
+
+#[test]
+fn each_kind_of_log_from_the_field_gets_its_cause_and_its_advice() {
+    let folder = repository("tests/fixtures/field-logs");
+    for row in fs::read_to_string(folder.join("expected.tsv")).unwrap().lines().skip(1) {
+        let [name, cause, figures, advice] = row.split('\t').collect::<Vec<_>>()[..] else { panic!("{row}") };
+        let rig = Rig::bare(LADDER);
+        fs::copy(folder.join(name), rig.path("vllm.log")).unwrap();
+        let (report, advice) = (rig.json("diagnose vllm.log"), advice.parse::<serde_json::Value>().unwrap());
+        assert_eq!(report["cause"], cause, "{name}");
+        for (figure, value) in figures.parse::<serde_json::Value>().unwrap().as_object().unwrap() {
+            let rounded = |value: &serde_json::Value| value.as_f64().map(|number| (number * 100.0).round());
+            assert_eq!(rounded(&report["figures"][figure]), rounded(value), "{name}: {figure}");
+        }
+        let setting = |change: &serde_json::Value| format!("{} {} {}", change["step"], change["args"], change["env"]);
+        let steps = report["next"].as_array().unwrap().iter().map(setting).collect::<Vec<_>>().join(" ");
+        let with_hints = format!("{steps} {}", report["hints"]);
+        let texts = [("has", &steps, true), ("lacks", &steps, false), ("hint", &with_hints, true)];
+        for (key, text, is_wanted) in texts.into_iter().chain([("evidence", &report["evidence"].to_string(), true)]) {
+            for part in advice[key].as_array().into_iter().flatten() {
+                assert_eq!(text.contains(part.as_str().unwrap()), is_wanted, "{name}: {part} in {text}");
+            }
+        }
+    }
+}
+
+fn traceback(frames: &str, error: &str) -> String {
+    let frames: Vec<_> = frames.split(' ').map(|name| format!("  File \"x.py\", line 1, in {name}\n")).collect();
+    format!("Traceback (most recent call last):\n{}{error}\n", frames.concat())
+}
+
+#[test]
+fn a_failure_to_pin_is_the_hosts_under_any_of_its_frames() {
+    let rig = Rig::bare(LADDER);
+    for frame in ["device_loading_context", "_offload_to_cpu_internal", "allocate_embedding_weight"] {
+        rig.write("vllm.log", traceback(&format!("load_model {frame}"), "RuntimeError: CUDA error: out of memory"));
+        assert_eq!(rig.json("diagnose vllm.log")["cause"], "host_memory", "{frame}");
+    }
+}
+
+#[test]
+fn the_bare_mamba_assertion_gets_fewer_sequences_and_keeps_the_context() {
+    let rig = Rig::bare(LADDER);
+    let start = "INFO 01-01 00:00:00 [a.py:1] vLLM API server version 0.16.0
+INFO 01-01 00:00:00 [a.py:1] Using max model len 32768
+INFO 01-01 00:00:00 [a.py:1] Available KV cache memory: 4.0 GiB
+INFO 01-01 00:00:00 [a.py:1] GPU KV cache size: 131,072 tokens\n";
+    rig.write("vllm.log", format!("{start}{}", traceback("capture_model causal_conv1d_update", "AssertionError")));
+    let report = rig.json("diagnose vllm.log");
+    let steps: Vec<_> = report["next"].as_array().unwrap().iter().map(|change| &change["step"]).collect();
+    assert!(report["cause"] == "kv_capacity" && steps.last().unwrap() == &"fewer_seqs", "{report}");
+    assert!(!steps.contains(&&"cap_context".into()));
+}
+
+#[test]
+fn the_next_command_is_whole_and_quoted_and_has_no_secret() {
+    let rig = Rig::bare(LADDER);
+    let echo = r#"{'model_tag': 'org/m', 'api_key': ['hunter2-key'], 'served_model_name': ['a b', "it's"], 'max_model_len': 32768, 'hf_overrides': {'rope': {'factor': 2.0, 'on': True}}, 'enable_prefix_caching': False, 'lora_modules': [LoRAModulePath(name='x', path='y')]}"#;
+    let error = "ValueError: To serve at least one request with the model's max seq len (32768), (4.00 GiB KV cache is needed, which is larger than the available KV cache memory (3.50 GiB).";
+    let log = format!("INFO 01-01 00:00:00 [a.py:1] non-default args: {echo}\n{}", traceback("run_engine_core", error));
+    rig.write("vllm.log", log);
+    let (text, report) = (rig.output("diagnose vllm.log"), rig.json("diagnose vllm.log"));
+    let command = report["command"].as_str().unwrap();
+    assert!(text.trim_end().ends_with(command) && !text.contains("hunter2"), "{text}");
+    for word in ["org/m", "a b", "it's", r#"{"rope":{"factor":2.0,"on":true}}"#, "--no-enable-prefix-caching"] {
+        assert!(shell_words::split(command).unwrap().contains(&word.to_owned()), "{word} in {command}");
+    }
+    assert!((24_000.0..28_672.0).contains(&crate::value_of(command, "--max-model-len")), "{command}");
+    assert_eq!(report["left_out"], serde_json::json!(["`--lora-modules`"]));
 }

@@ -60,7 +60,7 @@ fn an_offload_is_computed_but_never_on_unified_memory() {
     let rig = informed(&world);
     rig.output("find MODEL");
     assert_eq!(rig.launches().len(), 1, "{}", rig.told());
-    assert!((41.0..49.0).contains(&value_of(&rig.launches()[0], "--cpu-offload-gb")));
+    assert!((39.0..49.0).contains(&value_of(&rig.launches()[0], "--cpu-offload-gb")));
 
     let rig = informed(&world.fault(Fault::NvmlUnified));
     assert_ne!(rig.run("find MODEL"), 0);
@@ -79,7 +79,7 @@ fn fp8_is_passed_over_on_a_card_without_it() {
 fn what_cannot_fit_is_refused_without_a_launch() {
     let rig = informed(&World::default().with(|world| (world.model, world.host_gib) = (Model::billions(70), 32.0)));
     assert_eq!((rig.run("serve MODEL"), rig.launches().len()), (69, 0));
-    rig.assert_told("8 such GPUs would hold it");
+    rig.assert_told("8 such GPUs");
 
     let rig = informed(&World::roomy().with(|world| world.gpu.neighbour_gib = 72.0));
     assert_eq!((rig.run("serve MODEL --ladder-config keep-speed"), rig.launches().len()), (75, 0));

@@ -80,11 +80,10 @@ fn every_option_is_in_the_reference_the_man_page_and_the_completions() {
 
 #[test]
 fn every_step_and_cause_is_in_the_manual() {
-    let steps = fs::read_dir(repository("src/ladder/steps")).unwrap();
-    for step in steps.map(|file| file.unwrap().path().file_stem().unwrap().display().to_string()) {
-        assert!(step == "mod" || page("docs/ladder-file.md").contains(&format!("| `{step}` |")), "{step}");
-    }
     let schema: Value = page("configs/ladder.schema.json").parse().unwrap();
+    for step in schema["properties"]["steps"]["items"]["oneOf"][1]["properties"].as_object().unwrap().keys() {
+        assert!(page("docs/ladder-file.md").contains(&format!("| `{step}` |")), "{step}");
+    }
     for cause in crate::strings(&schema["properties"]["patterns"]["items"]["properties"]["cause"]["enum"]) {
         assert!(page("docs/causes.md").contains(&format!("| `{cause}` |")), "{cause}");
     }

@@ -171,7 +171,9 @@ fn a_record_and_an_export_of_format_1_open_whole() {
 
 #[test]
 fn sixteen_instances_share_a_folder_while_writers_are_killed() {
-    let rigs: Vec<_> = (0..16).map(|_| rig(&World::roomy())).collect();
+    let mut rigs: Vec<_> = (0..16).map(|_| rig(&World::roomy())).collect();
+    // On one card they would take turns, and not write at once.
+    rigs.iter_mut().enumerate().for_each(|(index, rig)| rig.set("CUDA_VISIBLE_DEVICES", (index / 2).to_string()));
     let (shared, random) = (rigs[0].path("state"), Mutex::new(fastrand::Rng::with_seed(6)));
     let boot = |index: usize, rig: &Rig| {
         let line = format!("find MODEL --max-num-seqs {} --ladder-state-dir {}", 8 + index / 2, shared.display());

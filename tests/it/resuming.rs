@@ -26,7 +26,8 @@ fn the_next_boot_goes_on_from_the_last_failure() {
         rig.output(&format!("find {TYPED}"));
         rig.assert_told("resuming a climb");
         assert_eq!((rig.launches().len(), rig.steps()[0].as_str()), (1, "cap_context"), "{}", rig.told());
-        assert_eq!(rig.files("state/climbs").len(), 0);
+        // A writer that is killed may leave its temporary file.
+        assert!(rig.files("state/climbs").iter().all(|file| file.extension().is_none_or(|ending| ending != "json")));
     }
 }
 

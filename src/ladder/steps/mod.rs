@@ -4,6 +4,8 @@ pub mod budget;
 mod media_limits;
 mod offload;
 pub mod target;
+#[cfg(test)]
+mod tests;
 
 /// What every step's file needs.
 mod prelude {

@@ -7,6 +7,8 @@ use crate::vllm::{Flags, Regime};
 
 /// What stays free beside the measured peak. It is a guess, which the simulated card has borne out under load.
 const KEPT_GIB: f64 = 0.2;
+/// vLLM keeps a block of the cache for itself, which for a hybrid model is about this large.
+const ROUNDING_GIB: f64 = 0.06;
 /// vLLM's default share once the cache is fixed.
 const FIXED_SHARE: f64 = 0.92;
 
@@ -42,8 +44,7 @@ impl Step for TakeMargin {
         let within_share = ledger.budget().likely - taken;
         let within_card = ledger.free().likely - taken - KEPT_GIB - (slack.likely - slack.careful) / 2.0;
         let most = within_share.min(within_card).min(room.budget_gib);
-        // In whole MiB, and so rounded up first.
-        let size = most.min(ledger.needed_cache().high * 1.005 + 0.002);
+        let size = most.min(ledger.needed_cache().high * 1.02 + ROUNDING_GIB);
         let is_needed = room.wanted_gib > ledger.cache().likely && most > cache.max(0.0) + 0.1;
         // A fixed cache brings back the check of free memory.
         let share = round_down(prediction.checked_share()).min(prediction.knobs.share);

@@ -81,7 +81,7 @@ fn a_mixture_of_experts_takes_a_few_megabytes_and_not_its_index() {
     hub.put_json(REPOSITORY, "config.json", &Model::billions(47).config());
     hub.put(REPOSITORY, "model.safetensors.index.json", vec![], 9 << 20);
     put_weights(&hub, REPOSITORY, 57, 16, 1200);
-    assert_eq!(weights_gib(&planner(&hub), PLAN), 57);
+    assert_eq!(weights_gib(&planner(&hub), &format!("{PLAN} --ladder-keep cpu-offload-gb")), 57);
     let bytes = hub.state().bytes_sent;
     println!("{bytes} bytes for 16 shards with 19,200 tensors");
     assert!(bytes < 5_000_000);

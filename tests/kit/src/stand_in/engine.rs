@@ -50,6 +50,10 @@ pub fn run(world: &World, words: &Words) {
 /// The log of one start, without its processes. The world must have no faults and no delay.
 pub fn transcript(world: &World, words: &Words, options: &Options) -> (Run, String) {
     let (run, log) = (crate::judge::launch(world, options), Log { world, process: "EngineCore" });
+    if let Some(complaint) = words.complaint(world.minor()) {
+        let text = format!("vllm serve: error: {complaint}\n");
+        return (Run { failure: Some(Failure::Refused(complaint)), ..run }, text);
+    }
     let text = super::log::captured(|| {
         super::api::greet(&log, words);
         narrate(&log, words, options, &run);
