@@ -6,7 +6,7 @@ use clap::ArgMatches;
 
 use super::show;
 use crate::exit::{self, Error, Result};
-use crate::records::{Climbs, Store};
+use crate::records::{Climbs, Spoiled, Store};
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
     let places = show::places("forget", matches)?;
@@ -15,13 +15,16 @@ pub fn run(matches: &ArgMatches) -> Result<u8> {
     let set_aside = listing.set_aside.iter().filter(|_| model.is_none()).map(|(path, _)| path);
     let paths: Vec<_> = show::of_model(&listing.records, model).map(|(path, _)| path).chain(set_aside).collect();
     let climbs = Climbs::new(&places.folder).paths(model.map(String::as_str));
-    for path in paths.iter().copied().chain(&climbs) {
+    let spoiled: Vec<_> =
+ places.all().flat_map(|folder| Spoiled::new(folder).paths(model.map(String::as_str))).collect();
+    for path in paths.iter().copied().chain(&climbs).chain(&spoiled) {
         if let Some(error) = std::fs::remove_file(path).err().filter(|error| error.kind() != ErrorKind::NotFound) {
             return Err(Error::new(exit::FAILED, format!("cannot remove {}: {error}", path.display())));
         }
     }
     super::tell(&match paths.len() {
         0 if !climbs.is_empty() => "forgot an unfinished climb".into(),
+        0 if !spoiled.is_empty() => "forgot which steps spoiled the answers".into(),
         0 => show::nothing_for(model, &store),
         1 => "forgot 1 flag set".into(),
         count => format!("forgot {count} flag sets"),

@@ -1,5 +1,6 @@
 //! The state folder, as a boot uses it. It may be on a file system that hangs, so no call here waits for long.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -7,8 +8,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::store::Listing;
-use super::{Climbs, Places, Record, SavedClimb, Store, logs};
+use super::{Climbs, Places, Record, SavedClimb, Spoiled, Store, logs};
 use crate::worker::Worker;
 
 const READ_PATIENCE: Duration = Duration::from_secs(2);
@@ -18,6 +18,17 @@ const WRITE_PATIENCE: Duration = Duration::from_secs(1);
 const LAST_WRITE_PATIENCE: Duration = Duration::from_secs(4);
 
 type Job = Box<dyn FnOnce() + Send>;
+
+/// What the folder holds for one boot.
+#[derive(Default)]
+pub struct Stored {
+    /// The newest with its key.
+    pub record: Option<Record>,
+    pub climb: Option<SavedClimb>,
+    /// Under any key, newest first.
+    pub of_model: Vec<Record>,
+    pub spoiling_steps: BTreeSet<String>,
+}
 
 pub struct StateFolder {
     /// `None` where there is no home folder.
@@ -48,18 +59,33 @@ impl StateFolder {
         self.places.as_ref().map(|places| places.folder.clone())
     }
 
-    /// The newest record with this key, and the saved climb.
-    pub async fn read(&mut self, key: &str) -> (Option<Record>, Option<SavedClimb>) {
-        let Some(places) = self.places.clone() else { return (None, None) };
-        let key = key.to_owned();
-        let reading = move || (Store::list(&places, &key), Climbs::read(&Climbs::new(&places.folder).path(&key)));
-        let Ok(Ok((listing, climb))) = timeout(READ_PATIENCE, tokio::task::spawn_blocking(reading)).await else {
-            self.complain_of_hang();
-            return (None, None);
+    pub async fn read(&mut self, key: &str, model: &str) -> Stored {
+        let Some(places) = self.places.clone() else { return Stored::default() };
+        let (key, model, problems) = (key.to_owned(), model.to_owned(), self.problems.0.clone());
+        let reading = move || {
+            let listing = Store::list(&places, &key);
+            listing.warnings().for_each(|warning| drop(problems.send(warning)));
+            let all = Store::list(&places, "").records.into_iter().map(|(_, record)| record);
+            Stored {
+                record: listing.records.into_iter().next().map(|(_, record)| record),
+                climb: Climbs::read(&Climbs::new(&places.folder).path(&key)),
+                of_model: all.filter(|record| super::is_same_model(&record.model, &model)).collect(),
+                spoiling_steps: places.all().flat_map(|folder| Spoiled::new(folder).steps(&model)).collect(),
+            }
         };
-        listing.warnings().for_each(|warning| drop(self.problems.0.send(warning)));
-        let Listing { records, .. } = listing;
-        (records.into_iter().next().map(|(_, record)| record), climb)
+        let stored = timeout(READ_PATIENCE, tokio::task::spawn_blocking(reading)).await.ok().and_then(Result::ok);
+        stored.unwrap_or_else(|| {
+            self.complain_of_hang();
+            Stored::default()
+        })
+    }
+
+    pub fn save_spoiling_step(&mut self, model: String, step: String) {
+        self.write("remember the step that spoiled the answers", move |folder| Spoiled::new(folder).save(model, step));
+    }
+
+    pub fn drop_spoiling_step(&mut self, model: String, step: String) {
+        self.write("clear a step of blame", move |folder| remove(&Spoiled::new(folder).path(&model, &step)));
     }
 
     pub fn save_record(&mut self, record: Record) {
@@ -71,10 +97,7 @@ impl StateFolder {
     }
 
     pub fn drop_climb(&mut self, key: String) {
-        self.write("drop the saved climb", move |folder| {
-            let path = Climbs::new(folder).path(&key);
-            if path.exists() { std::fs::remove_file(path) } else { Ok(()) }
-        });
+        self.write("drop the saved climb", move |folder| remove(&Climbs::new(folder).path(&key)));
     }
 
     /// Returns the log's path once it is there.
@@ -127,4 +150,8 @@ impl StateFolder {
         }
         self.told[already_told..].to_vec()
     }
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    if path.exists() { std::fs::remove_file(path) } else { Ok(()) }
 }

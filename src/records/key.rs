@@ -43,8 +43,13 @@ const IDLE_VARIABLE_WORDS: &[&str] = &[
 ];
 
 pub fn key(command: &Command, host: &Host, ladder: &Ladder) -> String {
-    let gpus: Vec<_> = host.presumed(command.flags()).iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
     let release = host.install.version.clone().unwrap_or_else(|| format!("{:?}", host.install.words));
+    key_on(&release, command, host, ladder)
+}
+
+/// The key that it has with this release installed.
+pub fn key_on(release: &str, command: &Command, host: &Host, ladder: &Ladder) -> String {
+    let gpus: Vec<_> = host.presumed(command.flags()).iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
     let parts = json!([flags(command), variables(gpus.is_empty()), host.revision, release, gpus, terms(ladder)]);
     fingerprint::hash(parts.to_string().as_bytes())
 }

@@ -10,20 +10,24 @@ mod logs;
 mod places;
 mod record;
 mod remembered;
+mod spoiled;
 mod store;
 mod turn_locks;
+mod upgrade;
 
 pub use basis::{Basis, Present};
 pub use climbs::{Climbs, SavedClimb};
 pub use folder::StateFolder;
 pub use import::Import;
 pub use instances::{Instance, InstanceFile, running};
-pub use key::key;
+pub use key::{key, key_on};
 pub use places::{Places, state_dir};
 pub use record::{FlagSet, Hardware, Record, SCHEMA, Served, Time};
 pub use remembered::{Recall, Remembered};
+pub use spoiled::Spoiled;
 pub use store::Store;
 pub use turn_locks::{Holder, TurnLocks};
+pub use upgrade::loss_by_upgrade;
 
 pub fn is_same_model(one: &str, other: &str) -> bool {
     one.trim_end_matches('/') == other.trim_end_matches('/')

@@ -1,5 +1,8 @@
 //! What one boot remembers of its deployment: when a record or a saved climb may be used, and what replaces them.
 
+use std::collections::BTreeSet;
+
+use super::folder::Stored;
 use super::record::Time;
 use super::{Basis, FlagSet, Present, Record, SavedClimb, StateFolder};
 use crate::ladder::PastLaunch;
@@ -10,6 +13,9 @@ pub struct Remembered {
     record: Option<Record>,
     /// With its key, which changes when a first launch downloads the model.
     climb: Option<(String, SavedClimb)>,
+    /// The records of this model when the boot began, newest first.
+    of_model: Vec<Record>,
+    pub spoiling_steps: BTreeSet<String>,
     ooms: Vec<Time>,
     /// Whether the flags in force include a step taken after an OOM while serving.
     is_after_oom: bool,
@@ -25,11 +31,11 @@ pub enum Recall<T> {
 }
 
 impl Remembered {
-    pub async fn open(mut folder: StateFolder, key: &str) -> Self {
-        let (record, climb) = folder.read(key).await;
+    pub async fn open(mut folder: StateFolder, key: &str, model: &str) -> Self {
+        let Stored { record, climb, of_model, spoiling_steps } = folder.read(key, model).await;
         let ooms = record.as_ref().map(|record| record.ooms_while_serving.clone()).unwrap_or_default();
         let climb = climb.map(|climb| (key.to_owned(), climb));
-        Self { folder, record, climb, ooms, is_after_oom: false, lapsed: None }
+        Self { folder, record, climb, of_model, spoiling_steps, ooms, is_after_oom: false, lapsed: None }
     }
 
     pub fn has_record(&self) -> bool {
@@ -42,8 +48,19 @@ impl Remembered {
         if let Some(why) = record.basis().lapse(present).filter(|_| !flag_set.changes.is_empty()) {
             return Recall::Lapsed(why);
         }
+        if let Some(change) = flag_set.changes.iter().find(|change| self.spoiling_steps.contains(&change.step)) {
+            return Recall::Lapsed(format!("{} has spoiled this model's answers", change.step));
+        }
         self.is_after_oom = record.is_after_oom(Time::now());
         Recall::Valid((record, flag_set))
+    }
+
+    /// The last record of this deployment before this boot, once. `key_on` gives its key on a release.
+    pub fn take_last_on_any_release(&mut self, key: &str, key_on: impl Fn(&str) -> String) -> Option<Record> {
+        let is_ours = |record: &Record| {
+            record.key == key || record.vllm.as_deref().is_some_and(|release| record.key == key_on(release))
+        };
+        std::mem::take(&mut self.of_model).into_iter().find(is_ours)
     }
 
     pub fn recall_climb(&self, present: &Present) -> Recall<&[PastLaunch]> {
@@ -78,6 +95,8 @@ impl Remembered {
         self.ooms.retain(|time| time.is_recent(Time::now()));
         self.ooms.push(Time::now());
         self.is_after_oom = true;
+        // A gain that was left for the next boot would only bring the OOM closer.
+        self.drop_climb();
         if let Some(record) = &mut self.record {
             record.ooms_while_serving.clone_from(&self.ooms);
             self.folder.save_record(record.clone());

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::detect::{Cause, Figures, Phase};
 use crate::ladder::{Change, Layout};
+use crate::memory::Target;
 use crate::records::Served;
 
 #[derive(Clone, Debug, Serialize)]
@@ -56,6 +57,7 @@ pub enum Event {
         served: Served,
         changes: Vec<Change>,
         memory: Option<Layout>,
+        load: Option<Load>,
         logs: Vec<String>,
     },
     Stopping {
@@ -75,6 +77,19 @@ pub enum Event {
     Warning {
         message: String,
     },
+}
+
+/// What the load proof measured.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Load {
+    pub context: u64,
+    /// For a prompt of the full context, alone.
+    pub first_token_seconds: f64,
+    #[serde(flatten)]
+    pub at_once: Target,
+    /// Both rates are over the whole time that those requests took. A pooling model generates nothing.
+    pub prompt_tokens_per_second: f64,
+    pub tokens_per_second: Option<f64>,
 }
 
 /// A launch that failed.

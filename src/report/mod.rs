@@ -13,7 +13,7 @@ mod status;
 mod systemd;
 mod wording;
 
-pub use event::{Event, Tried};
+pub use event::{Event, Load, Tried};
 pub use files::write_termination_log;
 pub use sentences::{capacity, describe_change, explain_change, printable};
 pub use sink::{Sink, Sinks};

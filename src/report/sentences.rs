@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Event, Tried, bar};
+use super::{Event, Load, Tried, bar};
 use crate::detect::Cause;
 use crate::ladder::Change;
 use crate::records::Served;
@@ -39,13 +39,14 @@ pub fn of(event: &Event) -> Vec<String> {
                 .chain(evidence.iter().map(|text| format!("  evidence: {}", text::shorten(text, MOST_EVIDENCE_CHARS))))
                 .collect()
         }
-        Event::Ready { launches, seconds, url, served, changes, memory, logs } => {
+        Event::Ready { launches, seconds, url, served, changes, memory, load, logs } => {
             let at = url.as_ref().map(|url| format!(" at {url}")).unwrap_or_default();
             let outcome = if changes.is_empty() { ", with your flags unchanged" } else { ", with these changes:" };
             let mut lines =
                 vec![format!("serving{at} after {} in {}{outcome}", text::launches(*launches), time(*seconds))];
             lines.extend(prices(changes).chain(capacity(served)));
             lines.extend(memory.iter().flat_map(bar::lines).map(|line| format!("  {line}")));
+            lines.extend(load.iter().flat_map(under_load));
             lines.extend(logs.iter().map(|path| format!("  log of a failed launch: {path}")));
             lines
         }
@@ -89,6 +90,15 @@ pub fn capacity(served: &Served) -> Option<String> {
     ];
     let parts: Vec<_> = parts.into_iter().flatten().collect();
     (!parts.is_empty()).then(|| format!("  {}", parts.join(", ")))
+}
+
+fn under_load(load: &Load) -> [String; 2] {
+    let Load { context, first_token_seconds, at_once, prompt_tokens_per_second, tokens_per_second } = load;
+    let generated = tokens_per_second.map(|rate| format!(" and {rate} generated")).unwrap_or_default();
+    [
+        format!("  time to the first token: {first_token_seconds:.2} s at the full context of {}", thousands(*context)),
+        format!("  {at_once} at once: {prompt_tokens_per_second:.0} prompt tokens a second{generated}"),
+    ]
 }
 
 fn attempt(tried: &Tried) -> Vec<String> {

@@ -52,7 +52,12 @@ impl Boot {
         let mut facts = host.survey(flags, !will_launch).await;
         let folder = StateFolder::find(settings.state_dir.clone()).await;
         folder.unusual_place().into_iter().for_each(|place| reporter.note(place));
-        let remembered = Remembered::open(folder, &records::key(&command, &host, &settings.ladder)).await;
+        let key = records::key(&command, &host, &settings.ladder);
+        let remembered = Remembered::open(folder, &key, &command.model_name()).await;
+        facts.spoiling_steps.clone_from(&remembered.spoiling_steps);
+        for step in &facts.spoiling_steps {
+            reporter.note(format!("leaving out {step}: it has spoiled this model's answers; `forget` clears that"));
+        }
         // A record is of the installed release.
         let may_recall = !settings.fresh && !flags.is_one_node_of_several() && settings.release.is_none();
         if !will_launch {
@@ -131,8 +136,11 @@ impl Boot {
             }
             Recall::Valid(launches) => {
                 let count = text::launches(launches.len() as u32);
-                reporter.note(format!("resuming a climb that was interrupted after {count}"));
+                reporter.note(format!("resuming a climb from the {count} of an earlier boot"));
+                // Those launches ran with their steps, whatever has been held against one since.
+                let spoiling_steps = std::mem::take(&mut self.climb.facts.spoiling_steps);
                 self.climb.resume(launches);
+                self.climb.facts.spoiling_steps = spoiling_steps;
                 true
             }
         }

@@ -113,7 +113,7 @@ impl Launch {
     }
 
     /// A flag's value in the server's own words, where a wrapper has changed them, else in the user's.
-    fn flag(&self, name: &str) -> Option<&str> {
+    pub fn flag(&self, name: &str) -> Option<&str> {
         self.server.as_ref().and_then(|server| server.command.flags().text(name)).or(self.flags.text(name))
     }
 

@@ -1,14 +1,17 @@
 //! One launch's processes, output, readiness and end, and the driver that carries out the climb.
 
+mod answer;
 mod boot;
 mod driver;
 mod http;
 pub mod keeper;
 mod launch;
 mod liveness;
+mod load;
 mod probe;
 mod prove;
 mod relay;
+mod scrape;
 mod serving;
 mod signals;
 mod starting;

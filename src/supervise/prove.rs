@@ -5,11 +5,43 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::http::Client;
+use super::http::{Client, Response};
 use crate::text;
 
-const JSON: &str = "application/json";
+pub const COMPLETIONS: &str = "/v1/completions";
+pub const JSON: &str = "application/json";
 const BOUNDARY: &str = "vllm-ladder-proof";
+
+/// Why a request did not succeed, in words.
+pub enum Complaint {
+    /// The server does not take such a request.
+    Refused(String),
+    /// It took the request, and could not do it.
+    Failed(String),
+    Unanswered(String),
+}
+
+impl Complaint {
+    pub fn into_text(self) -> String {
+        let (Self::Refused(text) | Self::Failed(text) | Self::Unanswered(text)) = self;
+        text
+    }
+}
+
+/// Returns the reply, which is null unless it is JSON.
+pub async fn post(client: &Client, path: &str, content_type: &str, body: Vec<u8>) -> Result<Value, Complaint> {
+    let response = client.post(path, content_type, body).await;
+    let Response { status, body } =
+        response.map_err(|error| Complaint::Unanswered(format!("POST {path} failed: {error}")))?;
+    let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+    // Some releases report an unsupported task with status 200.
+    if status.is_success() && reply["error"].is_null() && reply["object"] != "error" {
+        return Ok(reply);
+    }
+    let text = format!("POST {path} gave {status}: {}", text::shorten(&String::from_utf8_lossy(&body), 200));
+    let has_failed = status.is_server_error() && status != hyper::StatusCode::NOT_IMPLEMENTED;
+    Err(if has_failed { Complaint::Failed(text) } else { Complaint::Refused(text) })
+}
 
 async fn model(client: &Client) -> Option<Value> {
     let response = timeout(Duration::from_secs(5), client.get("/v1/models")).await.ok()?.ok()?;
@@ -20,14 +52,17 @@ pub async fn context(client: &Client) -> Option<u64> {
     model(client).await?["max_model_len"].as_u64()
 }
 
+/// The name that requests must give.
+pub async fn name(client: &Client) -> Option<String> {
+    model(client).await?["id"].as_str().map(str::to_owned)
+}
+
 /// Returns the path that answered. vLLM refuses the paths of other tasks without touching the engine.
-pub async fn prove(client: &Client, fallback_name: &str, may_generate: bool) -> Result<&'static str, String> {
-    let listed = model(client).await.unwrap_or_default();
-    let name = listed["id"].as_str().unwrap_or(fallback_name);
+pub async fn prove(client: &Client, name: &str, may_generate: bool) -> Result<&'static str, String> {
     let body = |value: Value| (JSON.to_owned(), value.to_string().into_bytes());
     let input = || body(json!({ "model": name, "input": "Paris" }));
     let mut requests = [
-        ("/v1/completions", body(json!({ "model": name, "prompt": "The capital of France is", "max_tokens": 4 }))),
+        (COMPLETIONS, body(json!({ "model": name, "prompt": "The capital of France is", "max_tokens": 4 }))),
         ("/v1/embeddings", input()),
         ("/classify", input()),
         ("/rerank", body(json!({ "model": name, "query": "France", "documents": ["Paris"] }))),
@@ -39,22 +74,11 @@ pub async fn prove(client: &Client, fallback_name: &str, may_generate: bool) -> 
     }
     let mut refusal = None;
     for (path, (content_type, body)) in requests {
-        let response =
-            client.post(path, &content_type, body).await.map_err(|error| format!("POST {path} failed: {error}"))?;
-        let answer: Value = serde_json::from_slice(&response.body).unwrap_or_default();
-        // Some releases report an unsupported task with status 200.
-        if response.status.is_success() && answer["error"].is_null() && answer["object"] != "error" {
-            return Ok(path);
+        match post(client, path, &content_type, body).await {
+            Ok(_) => return Ok(path),
+            Err(Complaint::Refused(text)) => refusal = refusal.or(Some(text)),
+            Err(complaint) => return Err(complaint.into_text()),
         }
-        let complaint = format!(
-            "POST {path} gave {}: {}",
-            response.status,
-            text::shorten(&String::from_utf8_lossy(&response.body), 200)
-        );
-        if response.status.is_server_error() && response.status != hyper::StatusCode::NOT_IMPLEMENTED {
-            return Err(complaint);
-        }
-        refusal.get_or_insert(complaint);
     }
     Err(refusal.unwrap_or_default())
 }

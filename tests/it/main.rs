@@ -14,8 +14,10 @@ mod manual;
 mod monitoring;
 mod output;
 mod planning;
+mod proofs;
 mod readiness;
 mod real_vllm;
+mod real_vllm_proofs;
 mod records;
 mod resuming;
 mod secrets;
@@ -23,6 +25,7 @@ mod serving;
 mod status;
 mod stopping;
 mod turns;
+mod upgrades;
 mod ways_in;
 mod wrappers;
 

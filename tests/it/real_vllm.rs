@@ -15,7 +15,7 @@ use crate::{LADDER, value_of};
 
 const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// Holds 4,480 tokens, and the model's context is 8,192.
-const SMALL_CACHE: &str = "--kv-cache-memory-bytes 104857600";
+pub const SMALL_CACHE: &str = "--kv-cache-memory-bytes 104857600";
 const AMPLE_CACHE: &str = "--kv-cache-memory-bytes 268435456";
 
 fn install() -> PathBuf {
@@ -26,7 +26,7 @@ fn is_old() -> bool {
     install().ends_with("vllm-0.10.2")
 }
 
-fn real() -> Rig {
+pub fn real() -> Rig {
     let mut rig = Rig::bare(LADDER);
     rig.patience = Duration::from_secs(600);
     rig.set("PATH", format!("{}/bin:/usr/bin:/bin", install().display()));
@@ -45,7 +45,7 @@ fn real() -> Rig {
     rig
 }
 
-fn serve(flags: &str) -> String {
+pub fn serve(flags: &str) -> String {
     format!("serve {SMOL} --host 127.0.0.1 --port PORT {flags}")
 }
 
@@ -54,7 +54,7 @@ fn serve_plainly() -> String {
 }
 
 #[track_caller]
-fn assert_completes(rig: &Rig) {
+pub fn assert_completes(rig: &Rig) {
     let request = json!({ "model": SMOL, "prompt": "The capital of France is", "max_tokens": 4, "temperature": 0 });
     assert!(holds_within(rig.patience, || rig.post("/health", "").is_some()), "{}", rig.read("stdout"));
     let (status, answer) = rig.post("/v1/completions", &request.to_string()).unwrap();

@@ -6,12 +6,11 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Driver, Step, stopped};
-use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign};
+use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
 use crate::host::NOISE_GIB;
 use crate::ladder::{Change, Decision, advice};
 use crate::report::{Event, Tried};
 use crate::supervise::boot::{Boot, RELEASE_QUIET};
-use crate::supervise::http::Client;
 use crate::supervise::launch::Launch;
 use crate::supervise::probe;
 use crate::{exit, text};
@@ -34,7 +33,12 @@ impl Driver<'_> {
 
     async fn decide(&mut self, log: &Diagnosis, launch: &Launch) -> Step {
         let was_released = self.await_memory(Some(log)).await?;
-        match self.boot.climb.after_failure(log, was_released) {
+        let decision = self.boot.climb.after_failure(log, was_released);
+        self.follow(decision, launch).await
+    }
+
+    async fn follow(&mut self, decision: Decision, launch: &Launch) -> Step {
+        match decision {
             Decision::Stop(verdict) => Break(self.pronounce(verdict, launch.exit_code())),
             launch @ Decision::Launch(_) => {
                 self.save_climb(None).await;
@@ -112,8 +116,11 @@ impl Driver<'_> {
         Continue(then.zip(host.free_gib(&flags)).is_some_and(|(then, now)| now > then + 2.0 * NOISE_GIB))
     }
 
-    pub(super) async fn on_failed_proof(&mut self, mut launch: Launch, complaint: &str, client: &Client) -> Step {
-        if probe::health(client).await != probe::Health::Good {
+    /// `what` names the proof, and says how it went wrong.
+    pub(super) async fn on_failed_proof(&mut self, mut launch: Launch, what: &str) -> Step {
+        if let Some(client) = &launch.client
+            && probe::health(client).await != probe::Health::Good
+        {
             // The engine's traceback may still be on its way.
             sleep(Duration::from_millis(200)).await;
         }
@@ -123,8 +130,18 @@ impl Driver<'_> {
             return self.decide(&log, &launch).await;
         }
         let reason =
-            format!("the server started, but failed its first request: {}", self.redactor(&launch).redact(complaint));
+            format!("the server started, but failed {}", self.redactor(&launch).redact(what));
         Break(self.give_up(exit::SERVER_DIED, reason, vec![]))
+    }
+
+    /// `log` is that of a good start, and the climb takes it as one.
+    pub(super) async fn on_nonsense(&mut self, mut launch: Launch, log: &Diagnosis, evidence: Option<Evidence>) -> Step {
+        launch.end(self.around).await;
+        let failure = Diagnosis { cause: Cause::Other, phase: Phase::Serving, evidence, ..log.clone() };
+        self.tell_failure(&launch, &failure).await;
+        self.await_memory(None).await?;
+        let decision = self.boot.climb.after_nonsense(log);
+        self.follow(decision, &launch).await
     }
 
     pub(super) async fn on_death(&mut self, mut launch: Launch) -> Step {

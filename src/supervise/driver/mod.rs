@@ -1,6 +1,7 @@
 //! Carries out the climb: launches, watches, tells, and asks the ladder what comes next.
 
 mod failed;
+mod proof;
 mod ready;
 
 use std::io::ErrorKind;
@@ -17,7 +18,7 @@ use crate::detect::{Cause, Diagnosis, Sign};
 use crate::exit;
 use crate::host::install::Install;
 use crate::host::{self, ports};
-use crate::ladder::{Attempt, Change, Decision, Ending, Verdict};
+use crate::ladder::{Attempt, Change, Climb, Decision, Ending, Verdict};
 use crate::records::{FlagSet, Import, Record};
 use crate::report::{Event, Tried};
 use crate::vllm::secrets::{self, Redactor};
@@ -46,7 +47,7 @@ pub async fn drive(
         Some(boot) => {
             let attempt = boot.climb.attempt();
             let mut driver =
-                Driver { goal, boot, around: &mut around, attempt, began, launches: 0, tried: vec![], found: None };
+                Driver { goal, boot, around: &mut around, attempt, began, launches: 0, tried: vec![], accused: None, found: None };
             let code = driver.run().await;
             let Driver { mut boot, found, .. } = driver;
             boot.turn.release();
@@ -90,6 +91,8 @@ struct Driver<'a> {
     /// Of this boot. A relaunch after the server has served begins another.
     launches: u32,
     tried: Vec<Tried>,
+    /// Until the next answer check shows whether undoing it helped.
+    accused: Option<proof::Accused>,
     found: Option<Record>,
 }
 
@@ -142,13 +145,7 @@ impl Driver<'_> {
             Start::Stop(signal) => self.stop(launch, signal, false).await,
             Start::Failed => self.on_failure(launch, None).await,
             Start::Missed(failure) => self.on_failure(launch, Some(*failure)).await,
-            Start::Refit(better) => {
-                self.boot.climb = *better;
-                self.save_climb(None).await;
-                self.end(&mut launch).await?;
-                self.await_memory(None).await?;
-                Continue(Decision::Launch(self.boot.climb.attempt()))
-            }
+            Start::Refit(better) => self.refit(launch, *better).await,
             Start::Stalled(reason) => {
                 self.end(&mut launch).await?;
                 self.tell_failure(&launch, &Diagnosis { cause: Cause::Other, evidence: None, ..launch.diagnosis() })
@@ -165,6 +162,15 @@ impl Driver<'_> {
                 ))
             }
         }
+    }
+
+    /// Ends a launch that would work, for a better one.
+    async fn refit(&mut self, mut launch: Launch, better: Climb) -> Step {
+        self.boot.climb = better;
+        self.save_climb(None).await;
+        self.end(&mut launch).await?;
+        self.await_memory(None).await?;
+        Continue(Decision::Launch(self.boot.climb.attempt()))
     }
 
     async fn take_turn(&mut self, command: &Command) -> ControlFlow<u8> {

@@ -6,19 +6,20 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::{Driver, Goal, Step};
+use crate::config::Proof;
 use crate::detect::{Diagnosis, Figure, Sign};
 use crate::exit;
 use crate::host::files;
-use crate::ladder::{Change, Layout};
+use crate::ladder::{Change, Climb, Layout};
 use crate::records::{self, FlagSet, Hardware, Record, SCHEMA, Served, Time};
-use crate::report::Event;
+use crate::report::{Event, Load};
 use crate::supervise::boot::Boot;
 use crate::supervise::http::Client;
 use crate::supervise::launch::{Launch, Surroundings};
 use crate::supervise::liveness::Node;
 use crate::supervise::prove;
+use crate::supervise::scrape::Metrics;
 use crate::supervise::serving::{self, End};
-use crate::supervise::signals::Request;
 use crate::supervise::starting::seconds_since;
 use crate::vllm::{Context, Flags, flag, secrets};
 
@@ -35,26 +36,31 @@ impl Driver<'_> {
         let _ = timeout(Duration::from_millis(500), launch.relay.drained()).await;
         launch.relay.observed().detector.proved_healthy();
         let mut log = launch.diagnosis();
-        let is_auto = self.flags().context() == Context::Auto;
-        let is_context_unknown = log.context().is_none() || is_auto && log.figure(Figure::FittedLen).is_none();
-        if let Some(client) =
-            launch.client.as_ref().filter(|client| is_context_unknown && client.endpoint.speaks_http())
-        {
-            match self.around.signals.unless_stopped(prove::context(client)).await {
-                None => return self.stop(launch, libc::SIGTERM, true).await,
-                Some(Some(tokens)) => {
-                    log.figures.set(if is_auto { Figure::FittedLen } else { Figure::MaxSeqLen }, tokens as f64);
-                }
-                Some(None) => {}
+        if let Some(client) = launch.client.as_ref().filter(|client| client.endpoint.speaks_http()) {
+            let (flags, settings) = (self.flags(), &self.around.settings);
+            let needs_cache = settings.ladder.demands.target.is_some() || settings.prove == Some(Proof::Load);
+            if self.around.signals.unless_stopped(fill_in(&mut log, client, &flags, needs_cache)).await.is_none() {
+                return self.stop(launch, libc::SIGTERM, true).await;
             }
         }
         if let Some(failure) = self.boot.climb.miss(&log) {
             return self.on_failure(launch, Some(failure)).await;
         }
-        if self.goal == Goal::Find {
-            return self.prove(launch, &log).await;
+        // What `find` starts has no traffic.
+        if let Some(better) = self.better_climb(&log).filter(|_| self.goal == Goal::Find) {
+            return self.refit(launch, better).await;
         }
-        self.sum_up(&launch, &log).await;
+        let load = match self.prove(&mut launch, &log).await {
+            Ok(load) => load,
+            Err(why) => return self.on_unproved(launch, &log, why).await,
+        };
+        let record = self.sum_up(&launch, &log, load).await;
+        if self.goal == Goal::Find {
+            self.found = Some(record);
+            launch.ask_to_stop(libc::SIGTERM, true, self.around).await;
+            launch.end(self.around).await;
+            return Break(exit::OK);
+        }
         self.around.has_served = true;
         self.boot.turn.release();
         match serving::watch(&mut launch, self.around).await {
@@ -63,8 +69,12 @@ impl Driver<'_> {
         }
     }
 
+    fn better_climb(&self, log: &Diagnosis) -> Option<Climb> {
+        log.figure(Figure::KvTokens).and_then(|_| self.boot.climb.refit(log))
+    }
+
     /// Remembers a launch that serves, and sums it up.
-    async fn sum_up(&mut self, launch: &Launch, log: &Diagnosis) -> Record {
+    async fn sum_up(&mut self, launch: &Launch, log: &Diagnosis, load: Option<Load>) -> Record {
         let flags = self.flags();
         let typed_context = if let Context::Tokens(tokens) = flags.context() { Some(tokens) } else { None };
         let fitted = log.figures.count(Figure::FittedLen);
@@ -73,7 +83,12 @@ impl Driver<'_> {
             kv_tokens: log.figures.count(Figure::KvTokens),
             concurrency: log.figure(Figure::Concurrency),
         };
+        let better = self.better_climb(log).filter(|_| self.boot.climb.lapse(log).is_none());
+        let gain = better.and_then(|mut better| better.take_notes().into_iter().next());
         let Boot { climb, remembered, .. } = &mut self.boot;
+        let hints = climb.way_out(served.context);
+        let is_target_unchecked =
+            self.around.settings.ladder.demands.target.is_some() && climb.requests_held(log).is_none();
         if !climb.is_replay() {
             remembered.set_lapsed(None);
         }
@@ -89,7 +104,7 @@ impl Driver<'_> {
         }
         let is_kept = |change: &&Change| flag_set.changes.iter().any(|kept| kept.step == change.step);
         let changes = self.attempt.changes.iter().filter(is_kept).map(Change::without_secrets).collect();
-        let record = self.remember(flag_set, log).await;
+        let (record, loss) = self.remember(flag_set, log, gain.is_some()).await;
         self.around.reporter.tell(Event::Ready {
             launches: self.launches,
             seconds: seconds_since(self.began),
@@ -97,8 +112,18 @@ impl Driver<'_> {
             served,
             changes,
             memory: Layout::measured(log, &self.boot.climb.facts, self.boot.climb.share()),
+            load,
             logs: self.tried.iter().filter_map(|tried| tried.log.clone()).collect(),
         });
+        let reporter = &self.around.reporter;
+        if let Some(gain) = gain {
+            reporter.note(format!("{gain}; the server may have traffic by now, so the next boot takes it"));
+        }
+        hints.into_iter().for_each(|hint| reporter.note(format!("hint: {hint}")));
+        loss.into_iter().for_each(|loss| reporter.warn(loss));
+        if is_target_unchecked {
+            reporter.warn("the target could not be checked, because neither the log nor `/metrics` states the cache");
+        }
         self.warn_of_tight_cache(served);
         if log.shows(Sign::FellBackToV0) && !self.boot.climb.typed().flags().has(flag::CACHE_DTYPE) {
             self.around.reporter.warn("the fp8 cache made this vLLM fall back to its V0 engine");
@@ -106,7 +131,8 @@ impl Driver<'_> {
         record
     }
 
-    async fn remember(&mut self, flag_set: FlagSet, log: &Diagnosis) -> Record {
+    /// Returns the record, and what an upgrade has cost. With `has_gain` the next boot climbs on from this launch.
+    async fn remember(&mut self, flag_set: FlagSet, log: &Diagnosis, has_gain: bool) -> (Record, Option<String>) {
         let (boot, Surroundings { settings, reporter, .. }) = (&mut self.boot, &*self.around);
         // On a first boot the revision is known only now.
         boot.host.identify_files(boot.climb.typed()).await;
@@ -130,10 +156,16 @@ impl Driver<'_> {
             ooms_while_serving: vec![],
             basis,
         };
+        let key_on = |release: &str| records::key_on(release, typed, &boot.host, &settings.ladder);
+        let earlier = boot.remembered.take_last_on_any_release(&record.key, key_on);
+        let loss = earlier.and_then(|earlier| records::loss_by_upgrade(&earlier, &record));
         let record = boot.remembered.note_served(record, boot.is_from_record && boot.climb.is_replay());
+        if has_gain {
+            boot.save_climb(settings, None);
+        }
         boot.remembered.folder.flush().await;
         boot.tell_warnings(reporter);
-        record
+        (record, loss)
     }
 
     fn warn_of_tight_cache(&self, served: Served) {
@@ -157,33 +189,16 @@ impl Driver<'_> {
             _ => {}
         }
     }
+}
 
-    async fn prove(&mut self, mut launch: Launch, log: &Diagnosis) -> Step {
-        let flags = self.flags();
-        if let Some(client) = launch.client.clone().filter(|client| client.endpoint.speaks_http()) {
-            let name = flags.text(flag::SERVED_NAME).or(flags.model()).unwrap_or_default();
-            let may_generate =
-                self.boot.climb.facts.model.as_ref().map_or(!flags.asks_for_pooling(), |model| model.generates_text);
-            let proof = timeout(self.around.settings.stall_timeout, prove::prove(&client, name, may_generate));
-            tokio::pin!(proof);
-            let outcome = loop {
-                tokio::select! {
-                    request = self.around.signals.next() => if let Request::Stop(signal) = request {
-                        return self.stop(launch, signal, true).await;
-                    },
-                    outcome = &mut proof => break outcome.unwrap_or_else(|_| Err("it gave no answer in time".into())),
-                }
-            };
-            match outcome {
-                Ok(path) => self.around.reporter.note(format!("proved with a request to {path}")),
-                Err(complaint) => return self.on_failed_proof(launch, &complaint, &client).await,
-            }
-        } else {
-            self.around.reporter.warn("this server takes no plain HTTP requests, so only its start is proved");
-        }
-        self.found = Some(self.sum_up(&launch, log).await);
-        launch.ask_to_stop(libc::SIGTERM, true, self.around).await;
-        launch.end(self.around).await;
-        Break(exit::OK)
+/// Asks the server for the figures that its log does not state.
+async fn fill_in(log: &mut Diagnosis, client: &Client, flags: &Flags, needs_cache: bool) {
+    let is_auto = flags.context() == Context::Auto;
+    let is_context_unknown = log.context().is_none() || is_auto && log.figure(Figure::FittedLen).is_none();
+    if is_context_unknown && let Some(tokens) = prove::context(client).await {
+        log.figures.set(if is_auto { Figure::FittedLen } else { Figure::MaxSeqLen }, tokens as f64);
+    }
+    if needs_cache && log.cache_tokens().is_none() {
+        Metrics::read(client).await.state_cache(flags, &mut log.figures);
     }
 }

@@ -104,6 +104,15 @@ pub enum Fault {
     /// Stays up and unhealthy when the engine dies.
     KeepsAlive,
     EveryRequestIsDemanding,
+    /// Answers nonsense if the command has this flag.
+    NonsenseWith(String),
+    /// Gives every completion this status and body.
+    Replies(u16, String),
+    /// Holds a completion of this many prompt tokens or more, until the file `gate` exists.
+    HoldsPrompts(usize),
+    /// Preempts long requests, unless the command has this flag.
+    PreemptsWithout(String),
+    NoMetrics,
     NvmlHangs,
     NvmlFails,
     NvmlUnified,

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, exit};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -24,6 +24,7 @@ pub struct State {
     pub is_serving: AtomicBool,
     pub is_stopping: AtomicBool,
     pub has_failed: AtomicBool,
+    pub preemptions: AtomicU64,
 }
 
 pub fn run(world: &World, words: &Words, args: &[String]) {
@@ -65,8 +66,9 @@ pub fn run(world: &World, words: &Words, args: &[String]) {
             log.info("Starting vLLM server on http://127.0.0.1");
             socket.listen(128).unwrap();
             log.raw("INFO:     Application startup complete.");
-            let server =
-                Server { log: &log, words, state: &state, engine: link, context: context.trim().parse().unwrap() };
+            let (context, tokens) = context.trim().split_once(' ').unwrap();
+            let (context, cache_tokens) = (context.parse().unwrap(), tokens.parse().unwrap());
+            let server = Server { log: &log, words, state: &state, engine: link.into(), context, cache_tokens };
             scope.spawn(move || server.serve(&socket));
         }
         journal(&json!({ "event": "serving" }));

@@ -50,7 +50,7 @@ pub fn run(world: &World, words: &Words) {
 fn serve(log: &Log, run: &Run) {
     log.info("init engine (profile, create kv cache, warmup model) took 0.22 seconds");
     let mut api = File::from(stdin().as_fd().try_clone_to_owned().unwrap());
-    let _ = writeln!(api, "{}", run.context);
+    let _ = writeln!(api, "{} {}", run.context, run.tokens.unwrap_or(0));
     for request in BufReader::new(stdin()).lines().map_while(Result::ok) {
         if let Some(failure) = memory::demanding_request(log.world, run).filter(|_| request == "demanding") {
             log.failure("EngineCore encountered a fatal error.", &failure, run);

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustls::pki_types::PrivateKeyDer;
@@ -14,10 +14,12 @@ use socket2::{SockAddr, Socket, Type};
 use super::api::State;
 use super::journal;
 use super::log::Log;
-use crate::World;
+use crate::{Fault, World};
 use crate::options::Words;
 
 pub const QUOTED_OOM: &str = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 96.00 MiB.";
+/// A prompt of this many tokens is a demanding request.
+const LONG_PROMPT: usize = 2048;
 
 pub fn bind(world: &World, words: &Words) -> io::Result<Option<Socket>> {
     if words.has("headless") {
@@ -40,20 +42,23 @@ pub struct Server<'a> {
     pub log: &'a Log<'a>,
     pub words: &'a Words,
     pub state: &'a State,
-    pub engine: UnixStream,
+    pub engine: Mutex<UnixStream>,
     pub context: u64,
+    pub cache_tokens: u64,
 }
 
 impl Server<'_> {
     pub fn serve(&self, socket: &Socket) {
         let tls = self.words.has("ssl-certfile").then(self_signed);
-        while let Ok((stream, _)) = socket.accept() {
-            let _ = match &tls {
-                _ if self.words.has("grpc") => Ok(()),
-                Some(config) => self.answer(StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), stream)),
-                None => self.answer(stream),
-            };
-        }
+        std::thread::scope(|scope| {
+            while let Ok((stream, _)) = socket.accept() {
+                scope.spawn(|| match &tls {
+                    _ if self.words.has("grpc") => Ok(()),
+                    Some(config) => self.answer(StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), stream)),
+                    None => self.answer(stream),
+                });
+            }
+        });
     }
 
     fn answer(&self, stream: impl Read + Write) -> io::Result<()> {
@@ -75,7 +80,7 @@ impl Server<'_> {
         let (status, body) =
             if is_refused { (401, json!({ "error": "Unauthorized" })) } else { self.route(path, &body) };
         journal(&json!({ "event": "request", "path": path, "status": status }));
-        let body = body.to_string();
+        let body = body.as_str().map_or_else(|| body.to_string(), str::to_owned);
         stream.get_mut().write_all(
             format!("HTTP/1.1 {status} X\r\ncontent-length: {}\r\nconnection: close\r\n\r\n{body}", body.len())
                 .as_bytes(),
@@ -91,13 +96,8 @@ impl Server<'_> {
             "/health" if self.state.has_failed.load(SeqCst) => 503,
             "/health" => 200,
             "/v1/models" => return (200, json!({ "data": [{ "id": name, "max_model_len": self.context }] })),
-            _ if path == task && request["model"] == json!(name) => {
-                self.ask_engine(if self.log.world.has(&crate::Fault::EveryRequestIsDemanding) {
-                    "demanding"
-                } else {
-                    "plain"
-                })
-            }
+            "/metrics" if !self.log.world.has(&Fault::NoMetrics) => return (200, self.metrics().into()),
+            _ if path == task && request["model"] == json!(name) => return self.complete(&request),
             "/test/demanding" => self.ask_engine("demanding"),
             "/test/quote" => {
                 self.log.info(&format!("Received request cmpl-1: prompt: '{QUOTED_OOM}'"));
@@ -118,11 +118,63 @@ impl Server<'_> {
         (status, json!({}))
     }
 
+    fn metrics(&self) -> String {
+        let (blocks, preemptions) = (self.cache_tokens / 16, self.state.preemptions.load(SeqCst));
+        format!(
+            "vllm:num_preemptions_total{{engine=\"0\"}} {preemptions}.0\n\
+             vllm:cache_config_info{{block_size=\"16\",engine=\"0\",num_gpu_blocks=\"{blocks}\"}} 1.0\n"
+        )
+    }
+
+    fn complete(&self, request: &Value) -> (u16, Value) {
+        let (world, prompt) = (self.log.world, request.get("prompt").unwrap_or(&request["input"]));
+        let (text, reply) = (prompt.as_str().unwrap_or_default(), request["max_tokens"].as_u64().unwrap_or(0) as usize);
+        let prompts = if prompt[0].is_array() { prompt.as_array().unwrap() } else { std::slice::from_ref(prompt) };
+        let length = prompts[0].as_array().map_or(text.split(' ').count(), Vec::len);
+        for prompt in prompts {
+            let opening = prompt.as_array().map(|ids| &ids[..ids.len().min(16)]);
+            journal(&json!({ "event": "prompt", "tokens": length + reply, "opening": opening }));
+        }
+        if (length + reply) as u64 > self.context {
+            return (400, json!({ "error": { "message": "This model's maximum context length is exceeded." } }));
+        }
+        let mut words = continuation(text, reply);
+        for fault in &world.faults {
+            match fault {
+                Fault::Replies(status, body) => return (*status, body.as_str().into()),
+                Fault::NonsenseWith(flag) if self.words.has(flag) => words = " pe 0".repeat(reply / 2),
+                Fault::HoldsPrompts(least) if length >= *least => {
+                    crate::rig::holds_within(std::time::Duration::from_secs(600), || World::file("gate").exists());
+                }
+                Fault::PreemptsWithout(flag) if length >= LONG_PROMPT && !self.words.has(flag) => {
+                    self.state.preemptions.fetch_add(1, SeqCst);
+                }
+                _ => {}
+            }
+        }
+        let is_demanding = world.has(&Fault::EveryRequestIsDemanding) || length >= LONG_PROMPT;
+        match self.ask_engine(if is_demanding { "demanding" } else { "plain" }) {
+            200 => (200, json!({ "choices": [{ "text": words }], "usage": { "completion_tokens": reply * prompts.len() } })),
+            status => (status, json!({})),
+        }
+    }
+
     fn ask_engine(&self, request: &str) -> u16 {
-        let mut answer = String::new();
-        let _ = writeln!(&self.engine, "{request}").and_then(|()| BufReader::new(&self.engine).read_line(&mut answer));
+        let (engine, mut answer) = (self.engine.lock().unwrap(), String::new());
+        let _ = writeln!(&*engine, "{request}").and_then(|()| BufReader::new(&*engine).read_line(&mut answer));
         if answer.is_empty() { 500 } else { 200 }
     }
+}
+
+/// Each word is the one that followed the last two words before.
+fn continuation(prompt: &str, count: usize) -> String {
+    let mut words: Vec<_> = prompt.split(' ').collect();
+    let given = words.len();
+    for _ in 0..count {
+        let earlier = words.windows(3).find(|run| words.ends_with(&run[..2]));
+        words.push(earlier.map_or("and", |run| run[2]));
+    }
+    words[given..].iter().flat_map(|word| [" ", word]).collect()
 }
 
 #[allow(deprecated, reason = "the only provider that builds without a large C library")]

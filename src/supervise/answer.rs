@@ -1,0 +1,119 @@
+//! Whether a server's answers make sense. Any sound language model goes on with a text that repeats, and it can do so
+//! only by reading its cache.
+
+use serde_json::json;
+
+use super::http::Client;
+use super::prove::{self, COMPLETIONS, Complaint, JSON};
+
+/// The words are short, so that no single token gets far. The second text is sent only if the first is not continued.
+const TEXTS: [&str; 2] = [
+    "The old cat sat by the red door and saw a boy run up the hill to fly his new kite in the wind. ",
+    "We put six eggs in a blue box and took it on the bus to see my aunt at her farm by the sea. ",
+];
+const REPEATS: usize = 5;
+/// How much of the last repeat the prompt has.
+const OPENING_WORDS: usize = 3;
+/// Enough for the run below even where each token is one byte.
+const REPLY_TOKENS: u64 = 32;
+/// A reply is sound if this many letters in a row are the text's. The first token alone can be right without the cache.
+const SOUND_LETTERS: usize = 16;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Answer {
+    Sound,
+    /// With the last reply.
+    Nonsense(String),
+    /// With the reason why there is nothing to judge.
+    Unknown(String),
+}
+
+/// Nonsense takes a readable wrong reply to every text.
+pub async fn check(client: &Client, model: &str) -> Answer {
+    let mut answer = Answer::Sound;
+    for text in TEXTS {
+        answer = ask(client, model, text).await.map_or_else(Answer::Unknown, |reply| judge(text, &reply));
+        if !matches!(answer, Answer::Nonsense(_)) {
+            break;
+        }
+    }
+    answer
+}
+
+async fn ask(client: &Client, model: &str, text: &str) -> Result<String, String> {
+    let request = json!({
+        "model": model,
+        "prompt": text.repeat(REPEATS) + split(text).0,
+        "max_tokens": REPLY_TOKENS,
+        "temperature": 0,
+        // A model's own defaults may punish the very repetition that we ask for.
+        "repetition_penalty": 1,
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
+        // Logits that are not numbers give token 0, which is often a special one.
+        "skip_special_tokens": false,
+    });
+    let reply = prove::post(client, COMPLETIONS, JSON, request.to_string().into_bytes()).await;
+    let reply = reply.map_err(Complaint::into_text)?;
+    reply["choices"][0]["text"].as_str().map(str::to_owned).ok_or_else(|| "the reply has no text".into())
+}
+
+/// The opening that ends the prompt, and what should follow it.
+fn split(text: &str) -> (&str, &str) {
+    text.split_at(text.match_indices(' ').nth(OPENING_WORDS - 1).map_or(0, |(at, _)| at))
+}
+
+fn judge(text: &str, reply: &str) -> Answer {
+    let (written, repeated) = (letters(reply), letters(&text.repeat(2)));
+    if written.windows(SOUND_LETTERS).any(|run| repeated.windows(SOUND_LETTERS).any(|other| run == other)) {
+        return Answer::Sound;
+    }
+    // A model may end its turn, and a server may cap its replies.
+    let is_short = reply.chars().count() < SOUND_LETTERS;
+    let is_right_so_far = !reply.trim().is_empty() && split(text).1.trim().starts_with(reply.trim());
+    if is_right_so_far || is_short && letters(split(text).1).starts_with(&written) {
+        Answer::Unknown("the reply is too short to judge".into())
+    } else {
+        Answer::Nonsense(reply.into())
+    }
+}
+
+/// Tokenizers differ in case, spaces and punctuation.
+fn letters(text: &str) -> Vec<char> {
+    text.chars().filter(char::is_ascii_alphanumeric).map(|letter| letter.to_ascii_lowercase()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_continuation_is_sound_however_it_is_spelt() {
+        for reply in [
+            " sat by the red door and saw a boy",
+            "s at b y the r ed do or and s aw",
+            "ĠsatĠbyĠtheĠredĠdoorĠandĠsaw",
+            " SAT BY THE RED DOOR, AND SAW",
+            " sat by the red door and then it rained all day.",
+            "\n\n<think>The user repeats: the old cat sat by the red door",
+            " in the wind. The old cat sat",
+        ] {
+            assert_eq!(judge(TEXTS[0], reply), Answer::Sound, "{reply}");
+        }
+    }
+
+    #[test]
+    fn a_short_reply_accuses_nothing() {
+        for reply in ["", "\n", ".", " sat", " sat by the red door"] {
+            assert!(matches!(judge(TEXTS[0], reply), Answer::Unknown(_)), "{reply}");
+        }
+    }
+
+    #[test]
+    fn what_a_spoiled_cache_gives_is_nonsense() {
+        let repeated = ["!", "\n", " the", " sat", "<unk>", " by the", "的"].map(|token| token.repeat(32));
+        for reply in repeated.iter().map(String::as_str).chain([" sat pérd 1 1 0 of of, in a the .", "qx zzk"]) {
+            assert_eq!(judge(TEXTS[0], reply), Answer::Nonsense(reply.into()));
+        }
+    }
+}

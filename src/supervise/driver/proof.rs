@@ -1,0 +1,238 @@
+//! What a launch that answers must pass before it counts, and what follows when it does not.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use tokio::time::{Instant, interval_at, sleep};
+
+use super::{Driver, Goal, Step};
+use crate::config::Proof;
+use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
+use crate::memory::Target;
+use crate::report::Load;
+use crate::supervise::answer::{self, Answer};
+use crate::supervise::http::Client;
+use crate::supervise::launch::{Launch, Surroundings};
+use crate::supervise::load::Workload;
+use crate::supervise::probe::{self, Health};
+use crate::supervise::prove::{self, Complaint};
+use crate::supervise::signals::Request;
+use crate::text::{self, thousands};
+use crate::vllm::flag;
+
+/// Readiness waits for the answer check, which a user may never have asked for.
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+const PROGRESS_PERIOD: Duration = Duration::from_secs(10);
+/// vLLM's smallest default on a GPU.
+const USUAL_BATCH: u64 = 2048;
+
+/// Why a launch does not count.
+pub(super) enum Unproved {
+    Stopped(i32),
+    /// With what it failed, in words.
+    Failed(String),
+    /// With the lossy step to blame, and the reply.
+    Nonsense(String, String),
+    Preempted(Target),
+}
+
+/// A step that was undone for nonsense.
+pub(super) struct Accused {
+    step: String,
+    model: String,
+    /// Every step that was in force then.
+    among: Vec<String>,
+}
+
+impl Driver<'_> {
+    fn proof(&self) -> Proof {
+        let is_in_doubt = self.boot.climb.lossy_step().is_some() || self.accused.is_some();
+        let by_default = if self.goal == Goal::Find || is_in_doubt { Proof::Answer } else { Proof::None };
+        self.around.settings.prove.unwrap_or(by_default)
+    }
+
+    /// Returns what the load proof measured, if it ran to its end.
+    pub(super) async fn prove(&mut self, launch: &mut Launch, log: &Diagnosis) -> Result<Option<Load>, Unproved> {
+        let (proof, flags, limit) = (self.proof(), self.flags(), self.around.settings.stall_timeout);
+        if proof == Proof::None {
+            return Ok(None);
+        }
+        let Some(client) = launch.client.clone().filter(|client| client.endpoint.speaks_http()) else {
+            self.around.reporter.warn("this server takes no plain HTTP requests, so only its start is proved");
+            return Ok(None);
+        };
+        let listed = self.attend(launch, "the model's name", limit, prove::name(&client)).await?.flatten();
+        let model = listed.unwrap_or_else(|| flags.text(flag::SERVED_NAME).or(flags.model()).unwrap_or_default().into());
+        let known = self.boot.climb.facts.model.as_ref();
+        let mut generates = known.map_or(!flags.asks_for_pooling(), |model| model.generates_text);
+        if self.goal == Goal::Find {
+            let outcome = self.attend(launch, "a first request", limit, prove::prove(&client, &model, generates)).await?;
+            let path = outcome.unwrap_or_else(|| Err("it gave no answer in time".into()));
+            let path = path.map_err(|complaint| Unproved::Failed(format!("its first request: {complaint}")))?;
+            self.around.reporter.note(format!("proved with a request to {path}"));
+            generates = path == prove::COMPLETIONS;
+        }
+        if generates && launch.flag("load-format").or(flags.text("load-format")) != Some("dummy") {
+            self.check_answer(launch, &client, &model).await?;
+        }
+        if proof < Proof::Load {
+            return Ok(None);
+        }
+        let Some(workload) = self.workload(model, generates, log) else {
+            self.around.reporter.warn("the load is not proved, because the server does not state its context");
+            return Ok(None);
+        };
+        self.prove_load(launch, &client, &workload).await
+    }
+
+    async fn check_answer(&mut self, launch: &mut Launch, client: &Client, model: &str) -> Result<(), Unproved> {
+        let limit = ANSWER_LIMIT.min(self.around.settings.stall_timeout);
+        let answer = self.attend(launch, "the answer check", limit, answer::check(client, model)).await?;
+        let accused = self.accused.take();
+        match answer.unwrap_or_else(|| Answer::Unknown(format!("no reply came in {}", text::duration(limit)))) {
+            Answer::Sound => self.around.reporter.note("the answers are sound: it continued a text that repeats"),
+            Answer::Unknown(why) if is_dead(client).await => {
+                return Err(Unproved::Failed(format!("its first request: {why}")));
+            }
+            Answer::Unknown(why) => {
+                let why = self.redactor(launch).redact(&why);
+                self.around.reporter.note(format!("the answers are not checked: {why}"));
+            }
+            Answer::Nonsense(reply) => {
+                let reply = format!("{:?}", text::shorten(&reply, 80));
+                let step = self.boot.climb.lossy_step().map(str::to_owned);
+                // Where a new lossy step has taken its place, both may be at fault.
+                let is_cleared = |accused: &Accused| step.as_ref().is_none_or(|step| accused.among.contains(step));
+                if let Some(Accused { step, model, .. }) = accused.filter(is_cleared) {
+                    self.around.reporter.note(format!("the answers are no better without {step}, so it is not blamed"));
+                    self.boot.remembered.folder.drop_spoiling_step(model, step);
+                }
+                if let Some(step) = step {
+                    return Err(Unproved::Nonsense(step, reply));
+                }
+                self.around.reporter.warn(format!(
+                    "the answers look like nonsense, and no step of ours is to blame: a text that repeats was \
+                     continued with {reply}; check the checkpoint and your own flags"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn workload(&self, model: String, generates: bool, log: &Diagnosis) -> Option<Workload> {
+        let context = log.context()?;
+        let fitting = log.cache_tokens().map_or(1, |tokens| tokens as u64 / context);
+        let most = Target { requests: fitting.min(self.boot.climb.seqs()).max(1), tokens: context };
+        let at_once = self.around.settings.ladder.demands.target.unwrap_or(most);
+        let batch = log.figures.count(Figure::BatchTokens).or(self.flags().count(flag::BATCH));
+        Some(Workload { model, generates, context, at_once, batch: batch.unwrap_or(USUAL_BATCH).max(1) })
+    }
+
+    async fn prove_load(
+        &mut self,
+        launch: &mut Launch,
+        client: &Client,
+        workload: &Workload,
+    ) -> Result<Option<Load>, Unproved> {
+        let (limit, at_once) = (self.around.settings.stall_timeout, workload.at_once);
+        self.around.reporter.note(format!(
+            "proving the load, for at most {}: a prompt of {} tokens, then {at_once} at once",
+            text::duration(limit),
+            thousands(workload.context)
+        ));
+        let answered = Cell::new(0);
+        let progress = || format!("the load ({} of {} requests answered)", answered.get(), at_once.requests + 1);
+        let outcome = self.attend_with(launch, progress, limit, workload.run(client, &answered)).await?;
+        let why = match outcome {
+            Some(Ok((load, preemptions))) => {
+                let is_preempted = preemptions.map_or(launch.diagnosis().shows(Sign::Preempted), |count| count > 0.0);
+                let missed = self.around.settings.ladder.demands.target.filter(|_| is_preempted);
+                return missed.map_or(Ok(Some(load)), |target| Err(Unproved::Preempted(target)));
+            }
+            Some(Err(Complaint::Failed(why))) => return Err(Unproved::Failed(format!("the load: {why}"))),
+            Some(Err(Complaint::Refused(why) | Complaint::Unanswered(why))) => why,
+            None => format!("{} outlasted `--ladder-stall-timeout`", progress()),
+        };
+        // When one rank runs out of memory the others wait for it, and the server still calls itself healthy.
+        if is_dead(client).await || launch.diagnosis().cause.is_device_memory() {
+            return Err(Unproved::Failed(format!("the load: {why}")));
+        }
+        self.around.reporter.warn(format!("the load is not proved: {}", self.redactor(launch).redact(&why)));
+        Ok(None)
+    }
+
+    async fn attend<T>(
+        &mut self,
+        launch: &mut Launch,
+        what: &str,
+        limit: Duration,
+        work: impl Future<Output = T>,
+    ) -> Result<Option<T>, Unproved> {
+        self.attend_with(launch, || what.into(), limit, work).await
+    }
+
+    /// Runs `work` while it minds signals, systemd and the server's life. Returns `None` when the time is up.
+    async fn attend_with<T>(
+        &mut self,
+        launch: &mut Launch,
+        what: impl Fn() -> String,
+        limit: Duration,
+        work: impl Future<Output = T>,
+    ) -> Result<Option<T>, Unproved> {
+        let Surroundings { signals, reporter, has_served, .. } = &mut *self.around;
+        let (began, period) = (Instant::now(), (limit / 4).clamp(Duration::from_millis(50), PROGRESS_PERIOD));
+        let mut ticks = interval_at(began + period, period);
+        let (work, time_up) = (reporter.systemd.keeping_alive(*has_served, work), sleep(limit));
+        tokio::pin!(work, time_up);
+        loop {
+            tokio::select! {
+                biased;
+                request = signals.next() => match request {
+                    Request::Stop(signal) => return Err(Unproved::Stopped(signal)),
+                    Request::Forward(signal) => {
+                        launch.signal(signal);
+                    }
+                },
+                outcome = &mut work => return Ok(Some(outcome)),
+                () = launch.tree.exited() => return Err(Unproved::Failed(format!("{}: it exited", what()))),
+                () = &mut time_up => return Ok(None),
+                _ = ticks.tick() => {
+                    reporter.note(format!("still waiting for {} after {}", what(), text::duration(began.elapsed())));
+                }
+            }
+        }
+    }
+
+    pub(super) async fn on_unproved(&mut self, launch: Launch, log: &Diagnosis, why: Unproved) -> Step {
+        let evidence = |text| Some(Evidence { line: 0, text });
+        match why {
+            Unproved::Stopped(signal) => self.stop(launch, signal, true).await,
+            Unproved::Failed(what) => self.on_failed_proof(launch, &what).await,
+            Unproved::Preempted(target) => {
+                let mut miss = Diagnosis { cause: Cause::KvCapacity, phase: Phase::FinalSizing, ..log.clone() };
+                miss.signs.insert(Sign::MissedTarget);
+                miss.evidence = evidence(format!("requests were preempted under the target of {target}"));
+                self.on_failure(launch, Some(miss)).await
+            }
+            Unproved::Nonsense(step, reply) => {
+                let model = self.attempt.command.model_name();
+                // Stored first, since we may be ended at any moment.
+                self.boot.remembered.folder.save_spoiling_step(model.clone(), step.clone());
+                self.boot.remembered.folder.flush().await;
+                let text = format!("with {step} the answers are nonsense: a text that repeats was continued with {reply}");
+                let among = self.attempt.changes.iter().map(|change| change.step.clone()).collect();
+                self.accused = Some(Accused { step, model, among });
+                self.on_nonsense(launch, log, evidence(text)).await
+            }
+        }
+    }
+}
+
+/// A server that is only slow to answer is not.
+async fn is_dead(client: &Client) -> bool {
+    match probe::health(client).await {
+        Health::Good => false,
+        Health::Bad => true,
+        Health::NoAnswer => client.connect().await.is_err(),
+    }
+}

@@ -1,0 +1,88 @@
+//! What a server's own `/metrics` say, where its log is too quiet to.
+
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use super::http::Client;
+use crate::detect::{Figure, Figures};
+use crate::vllm::Flags;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Empty if the server gives none.
+#[derive(Default)]
+pub struct Metrics(String);
+
+impl Metrics {
+    pub async fn read(client: &Client) -> Self {
+        let response = timeout(PATIENCE, client.get("/metrics")).await.ok().and_then(Result::ok);
+        let body = response.filter(|response| response.status.is_success()).map(|response| response.body);
+        Self(String::from_utf8_lossy(&body.unwrap_or_default()).into_owned())
+    }
+
+    /// The labels and the value of each sample, as text.
+    fn samples(&self, name: &'static str) -> impl Iterator<Item = (&str, &str)> {
+        let samples = self.0.lines().filter_map(move |line| line.strip_prefix(name)?.rsplit_once(' '));
+        samples.filter(|(labels, _)| labels.is_empty() || labels.starts_with('{'))
+    }
+
+    /// Over all engines.
+    pub fn preemptions(&self) -> Option<f64> {
+        let counts = self.samples("vllm:num_preemptions_total").filter_map(|(_, count)| count.parse::<f64>().ok());
+        counts.reduce(|sum, count| sum + count)
+    }
+
+    fn cache_setting(&self, name: &str) -> Option<f64> {
+        let (labels, _) = self.samples("vllm:cache_config_info").next()?;
+        let value = labels.split(['{', ',', '}']).find_map(|label| label.trim().strip_prefix(name)?.strip_prefix('='))?;
+        value.trim_matches('"').parse().ok().filter(|value| *value > 0.0 && *value < 1e15)
+    }
+
+    /// Adds one engine's cache, as a log would have stated it.
+    pub fn state_cache(&self, flags: &Flags, figures: &mut Figures) {
+        let tokens = self.cache_setting("kv_cache_size_tokens").or_else(|| self.tokens_by_blocks(flags));
+        let concurrency = self.cache_setting("kv_cache_max_concurrency").map(|times| crate::text::round(times, 4));
+        tokens.into_iter().for_each(|tokens| figures.set(Figure::KvTokens, tokens));
+        concurrency.into_iter().for_each(|times| figures.set(Figure::Concurrency, times));
+    }
+
+    /// Older releases give only the blocks, summed over data-parallel engines.
+    fn tokens_by_blocks(&self, flags: &Flags) -> Option<f64> {
+        let is_hybrid = ["sliding_window", "mamba_block_size", "mamba_page_size_padded"]
+            .iter()
+            .any(|name| self.cache_setting(name).is_some());
+        let tokens = self.cache_setting("num_gpu_blocks")? * self.cache_setting("block_size")?;
+        let [shards, engines] = ["decode-context-parallel-size", "data-parallel-size"].map(|name| flags.size(name));
+        (!is_hybrid).then(|| (tokens * shards as f64 / engines as f64).floor())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cache(labels: &str, flags: &[&str]) -> [Option<f64>; 2] {
+        let (metrics, mut figures) = (Metrics(format!("vllm:cache_config_info{{{labels}}} 1.0\n")), Figures::default());
+        metrics.state_cache(&Flags::parse(&flags.iter().map(|&word| word.into()).collect::<Vec<_>>()), &mut figures);
+        [Figure::KvTokens, Figure::Concurrency].map(|figure| figures.get(figure))
+    }
+
+    #[test]
+    fn the_cache_is_read_as_each_release_states_it() {
+        let blocks = r#"hash_block_size="4",block_size="16",num_gpu_blocks="2912",num_gpu_blocks_override="None""#;
+        assert_eq!(cache(blocks, &[]), [Some(46592.0), None]);
+        assert_eq!(cache(blocks, &["-dp", "2"]), [Some(23296.0), None]);
+        assert_eq!(cache(&format!(r#"{blocks},sliding_window="4096""#), &[]), [None, None]);
+        let stated = format!(r#"{blocks},kv_cache_max_concurrency="2.5",kv_cache_size_tokens="20480""#);
+        assert_eq!(cache(&stated, &[]), [Some(20480.0), Some(2.5)]);
+        assert_eq!(cache(r#"block_size="16",num_gpu_blocks="None""#, &[]), [None, None]);
+    }
+
+    #[test]
+    fn preemptions_are_summed_over_engines() {
+        let text = "# HELP vllm:num_preemptions_total Count.\nvllm:num_preemptions_total{model_name=\"a b\"} 2.0\n\
+                    vllm:num_preemptions_total{engine=\"1\"} 1.0\nvllm:num_preemptions_created{engine=\"1\"} 1.7e+09\n";
+        assert_eq!((Metrics(text.into()).preemptions(), Metrics::default().preemptions()), (Some(3.0), None));
+    }
+}

@@ -1,0 +1,41 @@
+//! What an upgrade of vLLM has cost, and what a launch that serves leaves for later.
+
+use testkit::World;
+
+use crate::{informed, rig};
+
+fn on(version: &str, buffers_gib: f64) -> World {
+    World::default().with(|world| (world.version, world.habits.buffers_gib) = (version.into(), buffers_gib))
+}
+
+#[test]
+fn a_marked_loss_on_a_new_release_is_told_once_with_both_figures() {
+    for (rig, has_metadata) in [(informed(&on("0.11.2", 0.1)), true), (rig(&on("0.11.2", 0.1)), false)] {
+        let cache_on = |version: &str, buffers_gib, flags: &str| {
+            rig.change_world(&on(version, buffers_gib));
+            if has_metadata {
+                rig.install_version(version);
+            }
+            rig.json(&format!("find MODEL --max-model-len {flags}"))["served"]["kv_tokens"].as_u64().unwrap()
+        };
+        let is_told = || rig.told().contains("this command gets");
+        cache_on("0.11.2", 0.1, "4096");
+        let before = cache_on("0.12.0", 0.15, "4096");
+        assert!(!is_told(), "a small loss: {}", rig.told());
+        cache_on("0.13.0", 1.5, "8192");
+        assert!(!is_told(), "another command: {}", rig.told());
+        let after = cache_on("0.13.0", 1.5, "4096");
+        let [before, after] = [before, after].map(|tokens| format!("{},{:03}", tokens / 1000, tokens % 1000));
+        rig.assert_told(&format!("a KV cache of {after} tokens, where vLLM 0.12.0 gave {before}"));
+        cache_on("0.13.0", 1.5, "4096");
+        assert!(!is_told(), "a second boot: {}", rig.told());
+    }
+}
+
+#[test]
+fn a_dear_result_is_followed_by_a_way_out() {
+    let rig = informed(&World::default().with(|world| world.model = testkit::world::Model::billions(14)));
+    assert_eq!(rig.serve("serve MODEL").stop(), 0);
+    let told = rig.told();
+    assert!(told.split_once("serving at").unwrap().1.contains("hint: by estimate"), "{told}");
+}
