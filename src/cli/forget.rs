@@ -16,7 +16,7 @@ pub fn run(matches: &ArgMatches) -> Result<u8> {
     let paths: Vec<_> = show::of_model(&listing.records, model).map(|(path, _)| path).chain(set_aside).collect();
     let climbs = Climbs::new(&places.folder).paths(model.map(String::as_str));
     let spoiled: Vec<_> =
- places.all().flat_map(|folder| Spoiled::new(folder).paths(model.map(String::as_str))).collect();
+        places.all().flat_map(|folder| Spoiled::new(folder).paths(model.map(String::as_str))).collect();
     for path in paths.iter().copied().chain(&climbs).chain(&spoiled) {
         if let Some(error) = std::fs::remove_file(path).err().filter(|error| error.kind() != ErrorKind::NotFound) {
             return Err(Error::new(exit::FAILED, format!("cannot remove {}: {error}", path.display())));

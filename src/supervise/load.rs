@@ -81,7 +81,10 @@ impl Workload {
         let prompt = || (0..length).map(|_| fastrand::u8(TOKEN_IDS)).collect::<Value>();
         let input = if count == 1 { prompt() } else { (0..count).map(|_| prompt()).collect() };
         if self.generates {
-            (prove::COMPLETIONS, json!({ "model": self.model, "prompt": input, "max_tokens": reply, "ignore_eos": true }))
+            (
+                prove::COMPLETIONS,
+                json!({ "model": self.model, "prompt": input, "max_tokens": reply, "ignore_eos": true }),
+            )
         } else {
             ("/v1/embeddings", json!({ "model": self.model, "input": input }))
         }

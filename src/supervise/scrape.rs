@@ -35,7 +35,8 @@ impl Metrics {
 
     fn cache_setting(&self, name: &str) -> Option<f64> {
         let (labels, _) = self.samples("vllm:cache_config_info").next()?;
-        let value = labels.split(['{', ',', '}']).find_map(|label| label.trim().strip_prefix(name)?.strip_prefix('='))?;
+        let value =
+            labels.split(['{', ',', '}']).find_map(|label| label.trim().strip_prefix(name)?.strip_prefix('='))?;
         value.trim_matches('"').parse().ok().filter(|value| *value > 0.0 && *value < 1e15)
     }
 

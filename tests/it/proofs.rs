@@ -1,6 +1,7 @@
 //! The answer check, the load proof, and a target that the log is too quiet to show.
 
 use std::collections::BTreeSet;
+use std::fs;
 
 use serde_json::json;
 use testkit::{Fault, Rig, World, wait_until};
@@ -96,6 +97,29 @@ fn nonsense_that_is_no_steps_doing_is_served_with_a_warning_and_held_against_non
 }
 
 #[test]
+fn of_several_lossy_steps_only_one_that_is_shown_guilty_stays_blamed() {
+    let line = "MODEL --max-model-len 120000 --ladder-config lossy.yaml";
+    let blamed = |rig: &Rig| rig.files("state/spoiled").iter().map(|path| fs::read_to_string(path).unwrap()).collect();
+    let rig = informed(&spoiled_by("kv-cache-dtype"));
+    rig.write("lossy.yaml", "steps: [fp8_cache, quantize]");
+    assert_eq!((rig.run(&format!("serve {line}")), blamed(&rig)), (69, String::new()), "{}", rig.told());
+    rig.assert_told("the answers are nonsense");
+
+    rig.write("lossy.yaml", "steps: [fp8_cache, quantize, cap_context]");
+    serve(&rig, line);
+    let blamed: String = blamed(&rig);
+    assert!(blamed.contains("fp8_cache") && !blamed.contains("quantize"), "{}", rig.told());
+}
+
+#[test]
+fn a_pooling_model_gets_the_load_and_no_answer_check() {
+    let rig = informed(&spoiled_by("port").with(|world| world.model.is_pooling = true));
+    serve(&rig, "MODEL --max-model-len 4096 --ladder-target 2x1K --ladder-prove load");
+    assert_eq!((load_of(&rig), rig.journal("prompt").len()), (vec![4096, 1024, 1024], 3));
+    assert!(rig.events("ready")[0]["load"]["tokens_per_second"].is_null());
+}
+
+#[test]
 fn a_reply_that_cannot_be_had_or_read_changes_nothing() {
     let replies = [(500, "{}"), (403, ""), (200, "<html>"), (200, r#"{"choices":[{"text":""}]}"#)];
     let faults = replies.map(|(status, body)| Fault::Replies(status, body.into()));
@@ -175,7 +199,9 @@ fn preemption_is_a_miss_only_of_a_target() {
 #[test]
 fn a_load_that_is_slow_or_refused_is_a_warning_and_one_that_fails_is_exit_70() {
     let line = "MODEL --max-model-len 4096 --ladder-prove load --ladder-stall-timeout 3s";
-    for (fault, told) in [(Fault::HoldsPrompts(2048), "still waiting for the load"), (Fault::Replies(400, "no".into()), "400")] {
+    for (fault, told) in
+        [(Fault::HoldsPrompts(2048), "still waiting for the load"), (Fault::Replies(400, "no".into()), "400")]
+    {
         let rig = rig(&World::default().fault(fault));
         serve(&rig, line);
         rig.assert_told("the load is not proved");
@@ -188,12 +214,14 @@ fn a_load_that_is_slow_or_refused_is_a_warning_and_one_that_fails_is_exit_70() {
 
 #[test]
 fn a_quiet_server_that_misses_its_target_is_not_served() {
-    let quiet = World::default().with(|world| world.is_quiet = true);
-    let line = "MODEL --max-model-len 8192 --ladder-target 6x8K";
-    let measured = rig(&quiet);
-    serve(&measured, line);
-    assert_eq!(measured.causes(), ["kv_capacity"]);
-    assert!(measured.events("ready")[0]["kv_tokens"].as_u64() >= Some(6 * 8192), "{}", measured.told());
+    // No estimate foresees these buffers.
+    let quiet = World::default().with(|world| (world.is_quiet, world.habits.buffers_gib) = (true, 1.5));
+    let line = "MODEL --max-model-len 8192 --ladder-target 4x8K";
+    let (cured, unread) = (informed(&quiet), rig(&quiet));
+    serve(&cured, line);
+    assert_eq!(cured.causes(), ["kv_capacity"], "{}", cured.told());
+    assert!(cured.events("ready")[0]["kv_tokens"].as_u64() >= Some(4 * 8192), "{}", cured.told());
+    assert_eq!(unread.run("serve MODEL --max-model-len 8192 --ladder-target 100x8K"), 69);
 
     let silent = rig(&quiet.fault(Fault::NoMetrics));
     serve(&silent, line);

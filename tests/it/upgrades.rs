@@ -1,8 +1,9 @@
 //! What an upgrade of vLLM has cost, and what a launch that serves leaves for later.
 
-use testkit::World;
+use testkit::world::Model;
+use testkit::{Fault, Rig, World};
 
-use crate::{informed, rig};
+use crate::{informed, rig, value_of};
 
 fn on(version: &str, buffers_gib: f64) -> World {
     World::default().with(|world| (world.version, world.habits.buffers_gib) = (version.into(), buffers_gib))
@@ -33,8 +34,30 @@ fn a_marked_loss_on_a_new_release_is_told_once_with_both_figures() {
 }
 
 #[test]
+fn a_gain_that_shows_once_the_port_is_open_is_taken_by_find_at_once_and_by_serve_at_the_next_boot() {
+    // Said early, so that the launch is not ended for the gain while it starts.
+    let listens = Fault::Says("INFO 01-01 00:00:00 [api_server.py:1] Starting vLLM server on http://127.0.0.1".into());
+    let world = World::default().fault(listens).with(|world| world.model = Model::billions(12));
+    let line = "MODEL --max-model-len 4096";
+    let offload = |rig: &Rig| value_of(rig.launches().last().unwrap(), "--cpu-offload-gb");
+    let served = rig(&world);
+    assert_eq!(served.serve(&format!("serve {line}")).stop(), 0);
+    served.assert_told("the next boot takes it");
+    let first = offload(&served);
+    for _with_the_gain_and_its_replay in 0..2 {
+        assert_eq!((served.serve(&format!("serve {line}")).stop(), served.launches().len()), (0, 1));
+        assert!(offload(&served) < first, "{}", served.told());
+    }
+    served.assert_told("replaying");
+
+    let found = rig(&world);
+    found.output(&format!("find {line}"));
+    assert!(offload(&found) < first, "{}", found.told());
+}
+
+#[test]
 fn a_dear_result_is_followed_by_a_way_out() {
-    let rig = informed(&World::default().with(|world| world.model = testkit::world::Model::billions(14)));
+    let rig = informed(&World::default().with(|world| world.model = Model::billions(14)));
     assert_eq!(rig.serve("serve MODEL").stop(), 0);
     let told = rig.told();
     assert!(told.split_once("serving at").unwrap().1.contains("hint: by estimate"), "{told}");

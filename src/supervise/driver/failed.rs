@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Driver, Step, stopped};
-use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
+use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign};
 use crate::host::NOISE_GIB;
 use crate::ladder::{Change, Decision, advice};
 use crate::report::{Event, Tried};
@@ -37,7 +37,7 @@ impl Driver<'_> {
         self.follow(decision, launch).await
     }
 
-    async fn follow(&mut self, decision: Decision, launch: &Launch) -> Step {
+    pub(super) async fn follow(&mut self, decision: Decision, launch: &Launch) -> Step {
         match decision {
             Decision::Stop(verdict) => Break(self.pronounce(verdict, launch.exit_code())),
             launch @ Decision::Launch(_) => {
@@ -129,19 +129,8 @@ impl Driver<'_> {
         if log.cause.is_device_memory() {
             return self.decide(&log, &launch).await;
         }
-        let reason =
-            format!("the server started, but failed {}", self.redactor(&launch).redact(what));
+        let reason = format!("the server started, but failed {}", self.redactor(&launch).redact(what));
         Break(self.give_up(exit::SERVER_DIED, reason, vec![]))
-    }
-
-    /// `log` is that of a good start, and the climb takes it as one.
-    pub(super) async fn on_nonsense(&mut self, mut launch: Launch, log: &Diagnosis, evidence: Option<Evidence>) -> Step {
-        launch.end(self.around).await;
-        let failure = Diagnosis { cause: Cause::Other, phase: Phase::Serving, evidence, ..log.clone() };
-        self.tell_failure(&launch, &failure).await;
-        self.await_memory(None).await?;
-        let decision = self.boot.climb.after_nonsense(log);
-        self.follow(decision, &launch).await
     }
 
     pub(super) async fn on_death(&mut self, mut launch: Launch) -> Step {

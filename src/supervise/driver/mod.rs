@@ -46,8 +46,17 @@ pub async fn drive(
         None => (stopped(&mut around, false), None),
         Some(boot) => {
             let attempt = boot.climb.attempt();
-            let mut driver =
-                Driver { goal, boot, around: &mut around, attempt, began, launches: 0, tried: vec![], accused: None, found: None };
+            let mut driver = Driver {
+                goal,
+                boot,
+                around: &mut around,
+                attempt,
+                began,
+                launches: 0,
+                tried: vec![],
+                accused: None,
+                found: None,
+            };
             let code = driver.run().await;
             let Driver { mut boot, found, .. } = driver;
             boot.turn.release();

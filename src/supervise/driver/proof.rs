@@ -8,6 +8,7 @@ use tokio::time::{Instant, interval_at, sleep};
 use super::{Driver, Goal, Step};
 use crate::config::Proof;
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
+use crate::ladder::{Decision, Rung};
 use crate::memory::Target;
 use crate::report::Load;
 use crate::supervise::answer::{self, Answer};
@@ -62,11 +63,13 @@ impl Driver<'_> {
             return Ok(None);
         };
         let listed = self.attend(launch, "the model's name", limit, prove::name(&client)).await?.flatten();
-        let model = listed.unwrap_or_else(|| flags.text(flag::SERVED_NAME).or(flags.model()).unwrap_or_default().into());
+        let model =
+            listed.unwrap_or_else(|| flags.text(flag::SERVED_NAME).or(flags.model()).unwrap_or_default().into());
         let known = self.boot.climb.facts.model.as_ref();
         let mut generates = known.map_or(!flags.asks_for_pooling(), |model| model.generates_text);
         if self.goal == Goal::Find {
-            let outcome = self.attend(launch, "a first request", limit, prove::prove(&client, &model, generates)).await?;
+            let outcome =
+                self.attend(launch, "a first request", limit, prove::prove(&client, &model, generates)).await?;
             let path = outcome.unwrap_or_else(|| Err("it gave no answer in time".into()));
             let path = path.map_err(|complaint| Unproved::Failed(format!("its first request: {complaint}")))?;
             self.around.reporter.note(format!("proved with a request to {path}"));
@@ -204,27 +207,42 @@ impl Driver<'_> {
     }
 
     pub(super) async fn on_unproved(&mut self, launch: Launch, log: &Diagnosis, why: Unproved) -> Step {
-        let evidence = |text| Some(Evidence { line: 0, text });
         match why {
             Unproved::Stopped(signal) => self.stop(launch, signal, true).await,
             Unproved::Failed(what) => self.on_failed_proof(launch, &what).await,
             Unproved::Preempted(target) => {
                 let mut miss = Diagnosis { cause: Cause::KvCapacity, phase: Phase::FinalSizing, ..log.clone() };
                 miss.signs.insert(Sign::MissedTarget);
-                miss.evidence = evidence(format!("requests were preempted under the target of {target}"));
+                let text = format!("requests were preempted under the target of {target}");
+                miss.evidence = Some(Evidence { line: 0, text });
                 self.on_failure(launch, Some(miss)).await
             }
-            Unproved::Nonsense(step, reply) => {
-                let model = self.attempt.command.model_name();
-                // Stored first, since we may be ended at any moment.
-                self.boot.remembered.folder.save_spoiling_step(model.clone(), step.clone());
-                self.boot.remembered.folder.flush().await;
-                let text = format!("with {step} the answers are nonsense: a text that repeats was continued with {reply}");
-                let among = self.attempt.changes.iter().map(|change| change.step.clone()).collect();
-                self.accused = Some(Accused { step, model, among });
-                self.on_nonsense(launch, log, evidence(text)).await
-            }
+            Unproved::Nonsense(step, reply) => self.on_nonsense(launch, log, step, &reply).await,
         }
+    }
+
+    /// `log` is that of a good start, and the climb takes it as one.
+    async fn on_nonsense(&mut self, mut launch: Launch, log: &Diagnosis, step: String, reply: &str) -> Step {
+        let model = self.attempt.command.model_name();
+        // Stored first, since we may be ended at any moment.
+        self.boot.remembered.folder.save_spoiling_step(model.clone(), step.clone());
+        self.boot.remembered.folder.flush().await;
+        launch.end(self.around).await;
+        let text = format!("with {step} the answers are nonsense: a text that repeats was continued with {reply}");
+        let evidence = Some(Evidence { line: 0, text });
+        let failure = Diagnosis { cause: Cause::Other, phase: Phase::Serving, evidence, ..log.clone() };
+        self.tell_failure(&launch, &failure).await;
+        self.await_memory(None).await?;
+        let among: Vec<_> = self.attempt.changes.iter().map(|change| change.step.clone()).collect();
+        let is_suspect = |rung: &&Rung| rung.about.is_lossy && among.iter().any(|step| step == rung.name());
+        let suspects = self.around.settings.ladder.rungs.iter().filter(is_suspect).count();
+        let decision = self.boot.climb.after_nonsense(log);
+        if suspects > 1 && matches!(decision, Decision::Stop(_)) {
+            // No launch will show which of them it was.
+            self.boot.remembered.folder.drop_spoiling_step(model.clone(), step.clone());
+        }
+        self.accused = Some(Accused { step, model, among });
+        self.follow(decision, &launch).await
     }
 }
 

@@ -3,8 +3,8 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
 use rustls::pki_types::PrivateKeyDer;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
@@ -14,8 +14,8 @@ use socket2::{SockAddr, Socket, Type};
 use super::api::State;
 use super::journal;
 use super::log::Log;
-use crate::{Fault, World};
 use crate::options::Words;
+use crate::{Fault, World};
 
 pub const QUOTED_OOM: &str = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 96.00 MiB.";
 /// A prompt of this many tokens is a demanding request.
@@ -54,7 +54,9 @@ impl Server<'_> {
             while let Ok((stream, _)) = socket.accept() {
                 scope.spawn(|| match &tls {
                     _ if self.words.has("grpc") => Ok(()),
-                    Some(config) => self.answer(StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), stream)),
+                    Some(config) => {
+                        self.answer(StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), stream))
+                    }
                     None => self.answer(stream),
                 });
             }
@@ -154,7 +156,10 @@ impl Server<'_> {
         }
         let is_demanding = world.has(&Fault::EveryRequestIsDemanding) || length >= LONG_PROMPT;
         match self.ask_engine(if is_demanding { "demanding" } else { "plain" }) {
-            200 => (200, json!({ "choices": [{ "text": words }], "usage": { "completion_tokens": reply * prompts.len() } })),
+            200 => (
+                200,
+                json!({ "choices": [{ "text": words }], "usage": { "completion_tokens": reply * prompts.len() } }),
+            ),
             status => (status, json!({})),
         }
     }
