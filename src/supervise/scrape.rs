@@ -44,8 +44,12 @@ impl Metrics {
     pub fn state_cache(&self, flags: &Flags, figures: &mut Figures) {
         let tokens = self.cache_setting("kv_cache_size_tokens").or_else(|| self.tokens_by_blocks(flags));
         let concurrency = self.cache_setting("kv_cache_max_concurrency").map(|times| crate::text::round(times, 4));
-        tokens.into_iter().for_each(|tokens| figures.set(Figure::KvTokens, tokens));
-        concurrency.into_iter().for_each(|times| figures.set(Figure::Concurrency, times));
+        if let Some(tokens) = tokens {
+            figures.set(Figure::KvTokens, tokens);
+        }
+        if let Some(times) = concurrency {
+            figures.set(Figure::Concurrency, times);
+        }
     }
 
     /// Older releases give only the blocks, summed over data-parallel engines.

@@ -119,8 +119,12 @@ impl Driver<'_> {
         if let Some(gain) = gain {
             reporter.note(format!("{gain}; the server may have traffic by now, so the next boot takes it"));
         }
-        hints.into_iter().for_each(|hint| reporter.note(format!("hint: {hint}")));
-        loss.into_iter().for_each(|loss| reporter.warn(loss));
+        for hint in hints {
+            reporter.note(format!("hint: {hint}"));
+        }
+        if let Some(loss) = loss {
+            reporter.warn(loss);
+        }
         if is_target_unchecked {
             reporter.warn("the target could not be checked, because neither the log nor `/metrics` states the cache");
         }
