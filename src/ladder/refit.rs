@@ -33,9 +33,10 @@ impl Climb {
         let mut with_same_steps = informed.clone();
         with_same_steps.proven = self.plan.only(|rung| self.ladder.rungs[rung].about.effect == Effect::Frees);
         let (plan, reasons, gain) = [&informed, &with_same_steps].into_iter().find_map(|climb| {
-            let (plan, reasons) = climb.next_plan(log).ok().filter(|(plan, _)| *plan != self.plan)?;
+            let (best, reasons) = climb.next_plan(log).ok().filter(|(best, _)| best.plan != self.plan)?;
             let freer = is_outgrown.then(|| "more memory is free than when these flags were found".into());
-            let gain = informed.overrun().or_else(|| informed.gain(&plan, log)).or(freer)?;
+            let gain = || informed.gain(&best.plan, log).filter(|_| best.is_safe());
+            let (gain, plan) = (informed.overrun().or_else(gain).or(freer)?, best.plan.clone());
             Some((plan, reasons, gain))
         })?;
         informed.notes.push(format!("{gain}, which is worth one more launch"));
@@ -88,7 +89,9 @@ impl Climb {
             if rung.about.effect == Effect::Shortens && is_cut && !plan.has(index) {
                 return Some(format!("the cache holds the whole context of {} tokens", thousands(next.context)));
             }
-            if let Some(gain) = rung.step.regained(&now, &next).filter(|_| self.is_our_doing(index)) {
+            // One try at a dearer step's gain is enough, since the next measurement is no better than this one.
+            let may_gain = self.is_our_doing(index) && (rung.about.effect == Effect::Shortens || self.refits <= 1);
+            if let Some(gain) = rung.step.regained(&now, &next).filter(|_| may_gain) {
                 return Some(gain);
             }
         }

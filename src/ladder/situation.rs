@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::plan::{Launched, Plan};
 use super::step::{Moves, Scope, unless};
-use super::{Facts, Ladder};
+use super::{Facts, Ladder, NEIGHBOUR_GIB};
 use crate::detect::Cause;
 use crate::memory::{Calibration, Deployment, Knobs, Observed, Prediction, Stage};
 use crate::vllm::{Flags, flag};
@@ -88,6 +88,8 @@ impl<'a> Situation<'a> {
         let model = known.held.over(known.typed).model().map(str::to_owned);
         let is_same_model = |(_, launch): &(u32, &Launched)| launch.plan.over(known.typed).model() == model.as_deref();
         let launches: Vec<_> = (1..).zip(history).filter(is_same_model).collect();
+        // A smaller difference is the error of one reading or the other.
+        let has_changed = |then: &f64| (then - known.facts.others_gib()).abs() >= NEIGHBOUR_GIB;
         let observe = |(number, launch): &(u32, &'a Launched)| {
             // A step that has since been undone had no effect.
             let (knobs, deployment) = known.read(
@@ -96,7 +98,7 @@ impl<'a> Situation<'a> {
                     .only(|rung| !known.banned.contains(&rung) || known.ladder.rungs[rung].about.is_lossy)
                     .over(known.typed),
             );
-            let deployment = Deployment { others_gib: launch.others_gib.or(deployment.others_gib), ..deployment };
+            let deployment = Deployment { others_gib: launch.others_gib.filter(has_changed).or(deployment.others_gib), ..deployment };
             Observed { number: *number, knobs, deployment, log: &launch.log, freed_gib: freed_since(known, launch) }
         };
         let calibration = Calibration::new(&launches.iter().map(observe).collect::<Vec<_>>());

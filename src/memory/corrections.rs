@@ -2,7 +2,7 @@
 //! among the items, each by as much as it was unsure.
 
 use super::part::Part;
-use super::{Amount, Deployment, Item, Knobs, Ledger, Observed, Source, estimate};
+use super::{Amount, Deployment, Item, Knobs, Ledger, Observed, Source, Stage, estimate};
 use crate::detect::{Figure, Sign};
 
 /// How far a measured item may be off under other knobs.
@@ -17,6 +17,8 @@ struct Correction {
     factor: f64,
     offset: f64,
     measured_in: Option<u32>,
+    /// Whether an OOM has raised it. Its estimate's range then says nothing any more.
+    is_blamed: bool,
 }
 
 /// The cache for one request, as a line through the estimate: Mamba states and padding do not follow the length.
@@ -24,6 +26,8 @@ struct Correction {
 struct RequestLine {
     fixed_gib: f64,
     scale: f64,
+    /// The fixed cache that it was measured with, for which it is exact.
+    cache_gib: Option<f64>,
     measured_in: u32,
 }
 
@@ -36,6 +40,8 @@ pub struct Corrections {
     pub guessed_weights_gib: Option<f64>,
     /// A cache that the user fixed in other terms than bytes.
     fixed_cache_gib: Option<f64>,
+    /// The offload with which the weights were measured.
+    offload_gib: f64,
     request: Option<RequestLine>,
     /// The cache for one sequence's Mamba states.
     state: Option<(f64, u32)>,
@@ -44,10 +50,11 @@ pub struct Corrections {
 impl Default for Corrections {
     fn default() -> Self {
         Self {
-            parts: [Correction { factor: 1.0, offset: 0.0, measured_in: None }; Part::ALL.len()],
+            parts: [Correction { factor: 1.0, offset: 0.0, measured_in: None, is_blamed: false }; Part::ALL.len()],
             implied_card_gib: None,
             guessed_weights_gib: None,
             fixed_cache_gib: None,
+            offload_gib: 0.0,
             request: None,
             state: None,
         }
@@ -70,7 +77,13 @@ impl Corrections {
             if let Some(launch) = correction.measured_in {
                 let range = if part.scales() { CARRIED_OVER } else { Amount::exact(1.0) };
                 *item = Item::new(range * item.gib.likely, Source::Measured(launch));
+            } else if correction.is_blamed && part.scales() {
+                *item = Item::new(CARRIED_OVER * item.gib.likely, Source::Logs);
             }
+        }
+        // Whole parameters move, so the measured launch may have moved more than it asked for, and another may not.
+        if self.offload_gib > 0.0 && knobs.offload_gib != self.offload_gib {
+            ledger.weights.gib.high += (ledger.offloaded.gib.high - ledger.offloaded.gib.likely).max(0.2);
         }
         if let Some(gib) = self.implied_card_gib.filter(|_| !ledger.card.is_known()) {
             ledger.card = Item::new(Amount::exact(gib), Source::Logs);
@@ -98,7 +111,9 @@ impl Corrections {
         let estimate = estimate::request(tokens, knobs, deployment);
         self.request.map_or(estimate, |line| {
             let gib = line.fixed_gib + line.scale * estimate.gib.likely;
-            Item::new(Amount::exact(gib.max(0.0)), Source::Measured(line.measured_in))
+            let is_exact = knobs.fixed_cache_gib.is_none() || knobs.fixed_cache_gib == line.cache_gib;
+            let high = if is_exact { gib } else { gib * (1.0 + ROUNDING_GIB) + ROUNDING_GIB };
+            Item::new(Amount::new(gib, gib, high).max(Amount::ZERO), Source::Measured(line.measured_in))
         })
     }
 
@@ -111,6 +126,11 @@ impl Corrections {
         let log = launch.log;
         if let Some(gib) = log.figure(Figure::WeightsGib).filter(|_| !launch.deployment.is_cpu) {
             self.replace(launch, Part::Weights, gib);
+            self.offload_gib = launch.knobs.offload_gib;
+        }
+        if let Some(free) = launch.free_at_start() {
+            let ledger = self.ledger_of(launch);
+            self.replace(launch, Part::Context, (ledger.card.gib - ledger.others.gib).likely - free);
         }
         if let Some(gib) = log.figure(Figure::GraphsGib).filter(|gib| *gib > 0.0) {
             self.replace(launch, Part::Graphs, gib);
@@ -175,7 +195,15 @@ impl Corrections {
             None => self.request.map_or(0.0, |line| line.fixed_gib),
         };
         let fixed_gib = if (-ROUNDING_GIB..gib).contains(&fixed_gib) { fixed_gib } else { 0.0 };
-        self.request = Some(RequestLine { fixed_gib, scale: (gib - fixed_gib) / estimate, measured_in: launch.number });
+        self.request = Some(RequestLine { fixed_gib, scale: (gib - fixed_gib) / estimate, cache_gib: launch.knobs.fixed_cache_gib, measured_in: launch.number });
+    }
+
+    /// Raises the items that an OOM is blamed on, until its stage lacks this much.
+    pub fn blame(&mut self, launch: &Observed, stage: Stage, lacking_gib: f64) {
+        self.explain(launch, |ledger| ledger.spare(stage).likely, -lacking_gib, stage.culprits());
+        if let [part] = stage.culprits() {
+            self.parts[*part as usize].is_blamed = true;
+        }
     }
 
     /// Moves `parts`, and a card or weights that nothing states, until `quantity` is `value` for this launch.

@@ -43,7 +43,7 @@ impl Observed<'_> {
     }
 
     fn is_warm(&self) -> bool {
-        let has_grown = self.log.shows(Sign::AfterWarmup) || self.log.figure(Figure::KvTokens).is_some();
+        let has_grown = self.log.shows(Sign::AfterWarmup) || self.log.cache_tokens().is_some();
         self.is_up() || self.is_extensible() && has_grown
     }
 
@@ -72,7 +72,7 @@ impl Observed<'_> {
             Stage::Sampler => is_profiled,
             Stage::TrialCapture => is_sized,
             Stage::Capacity | Stage::States => {
-                is_allocated || cause != Cause::KvCapacity && log.figure(Figure::KvTokens).is_some()
+                is_allocated || cause != Cause::KvCapacity && log.cache_tokens().is_some()
             }
             Stage::Allocation => is_allocated,
             Stage::Capture | Stage::Warmup => self.is_warm(),
@@ -115,6 +115,12 @@ impl Observed<'_> {
             },
             (Cause::HostMemory | Cause::FlagRejected | Cause::Other | Cause::None, _) => &[],
         }
+    }
+
+    /// What was free once the CUDA context existed.
+    pub(super) fn free_at_start(&self) -> Option<f64> {
+        let was_checked = self.suspects(0) == [Stage::FreeCheck];
+        self.log.figure(Figure::FreeGib).filter(|_| was_checked).or(self.log.figure(Figure::StartFreeGib))
     }
 
     /// Which of vLLM's two figures the log's last one is.
