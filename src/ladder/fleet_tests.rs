@@ -158,7 +158,11 @@ fn targets_are_met_in_few_launches() {
         let is_forbidden = ladder.demands.target.unwrap().forbidden_by(Command::new(words(&deployment.flags)).flags());
         let (outcome, _) = climb(&deployment, &ladder, true);
         // Neither a quiet log nor one figure for an unknown hybrid says what the cache holds at another length.
-        let Some((options, _)) = outcome.served.filter(|_| is_forbidden.is_none() && !world.is_quiet && world.model.state_gib == 0.0) else { continue };
+        let Some((options, _)) =
+            outcome.served.filter(|_| is_forbidden.is_none() && !world.is_quiet && world.model.state_gib == 0.0)
+        else {
+            continue;
+        };
         let at_length = Options { context: Some(tokens), fits_context: false, ..options.clone() };
         let (run, held) =
             (testkit::judge::launch(world, &options), testkit::judge::launch(world, &at_length).tokens.unwrap());

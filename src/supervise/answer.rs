@@ -1,7 +1,10 @@
 //! Whether a server's answers make sense. Any sound language model goes on with a text that repeats, and it can do so
 //! only by reading its cache.
 
+use std::time::Duration;
+
 use serde_json::json;
+use tokio::time::timeout;
 
 use super::http::Client;
 use super::prove::{self, COMPLETIONS, Complaint, JSON};
@@ -11,6 +14,8 @@ const TEXTS: [&str; 2] = [
     "The old cat sat by the red door and saw a boy run up the hill to fly his new kite in the wind. ",
     "We put six eggs in a blue box and took it on the bus to see my aunt at her farm by the sea. ",
 ];
+/// For each reply. Readiness waits for this check, which a user may never have asked for.
+const PATIENCE: Duration = Duration::from_secs(60);
 const REPEATS: usize = 5;
 /// How much of the last repeat the prompt has.
 const OPENING_WORDS: usize = 3;
@@ -53,7 +58,8 @@ async fn ask(client: &Client, model: &str, text: &str) -> Result<String, String>
         // Logits that are not numbers give token 0, which is often a special one.
         "skip_special_tokens": false,
     });
-    let reply = prove::post(client, COMPLETIONS, JSON, request.to_string().into_bytes()).await;
+    let reply = timeout(PATIENCE, prove::post(client, COMPLETIONS, JSON, request.to_string().into_bytes())).await;
+    let reply = reply.map_err(|_| format!("no reply came in {}", crate::text::duration(PATIENCE)))?;
     let reply = reply.map_err(Complaint::into_text)?;
     reply["choices"][0]["text"].as_str().map(str::to_owned).ok_or_else(|| "the reply has no text".into())
 }

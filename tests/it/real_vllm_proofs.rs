@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::real_vllm::{SMALL_CACHE, assert_completes, real, serve};
 
-/// The small cache holds the whole context only in 8 bits, so fp8 is taken first and a shorter context after it.
+/// The default ladder would only shorten the context.
 const LOSSY_FIRST: &str = "steps: [fp8_cache, cap_context]";
 
 #[test]
@@ -22,7 +22,7 @@ fn a_spoiled_cache_is_caught_and_its_step_undone() {
     let mut rig = real();
     rig.set("SPOIL_FP8_CACHE", "1");
     rig.set("VLLM_LADDER_CONFIG", rig.write("ladder.yaml", LOSSY_FIRST));
-    let running = rig.serve(&serve(SMALL_CACHE));
+    let running = rig.serve(&serve(&format!("{SMALL_CACHE} --ladder-min-context 1K --ladder-min-concurrency 2")));
     assert_completes(&rig);
     assert_eq!((running.stop(), rig.steps()), (0, vec!["cap_context".into()]), "{}", rig.told());
     rig.assert_told("with fp8_cache the answers are nonsense");
@@ -35,11 +35,11 @@ fn a_spoiled_cache_is_caught_and_its_step_undone() {
 fn the_load_is_proved_and_a_quiet_servers_cache_is_read_from_its_metrics() {
     let mut rig = real();
     rig.set("VLLM_LOGGING_LEVEL", "WARNING");
-    let flags = format!("{SMALL_CACHE} --max-model-len 512 --api-key hush --ladder-target 3x256 --ladder-prove load");
+    let flags = format!("{SMALL_CACHE} --max-model-len 256 --api-key hush --ladder-target 3x128 --ladder-prove load");
     assert_eq!(rig.serve(&serve(&flags)).stop(), 0);
     let ready = &rig.events("ready")[0];
     let (load, told) = (&ready["load"], rig.told());
-    assert_eq!(json!([ready["kv_tokens"], load["context"], load["requests"]]), json!([4480, 512, 3]), "{told}");
+    assert_eq!(json!([ready["kv_tokens"], load["context"], load["requests"]]), json!([4480, 256, 3]), "{told}");
     assert!(load["first_token_seconds"].as_f64() > Some(0.0) && load["tokens_per_second"].as_f64() > Some(0.0));
     assert!(told.contains("the answers are sound") && !told.contains("warning"), "{told}");
     println!("{told}");

@@ -21,8 +21,6 @@ use crate::supervise::signals::Request;
 use crate::text::{self, thousands};
 use crate::vllm::flag;
 
-/// Readiness waits for the answer check, which a user may never have asked for.
-const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 const PROGRESS_PERIOD: Duration = Duration::from_secs(10);
 /// vLLM's smallest default on a GPU.
 const USUAL_BATCH: u64 = 2048;
@@ -89,7 +87,7 @@ impl Driver<'_> {
     }
 
     async fn check_answer(&mut self, launch: &mut Launch, client: &Client, model: &str) -> Result<(), Unproved> {
-        let limit = ANSWER_LIMIT.min(self.around.settings.stall_timeout);
+        let limit = self.around.settings.stall_timeout;
         let answer = self.attend(launch, "the answer check", limit, answer::check(client, model)).await?;
         let accused = self.accused.take();
         match answer.unwrap_or_else(|| Answer::Unknown(format!("no reply came in {}", text::duration(limit)))) {
