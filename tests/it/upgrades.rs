@@ -38,9 +38,14 @@ fn a_gain_that_shows_once_the_port_is_open_is_taken_by_find_at_once_and_by_serve
     // Said early, so that the launch is not ended for the gain while it starts.
     let listens = Fault::Says("INFO 01-01 00:00:00 [api_server.py:1] Starting vLLM server on http://127.0.0.1".into());
     let world = World::default().fault(listens).with(|world| world.model = Model::billions(12));
-    let line = "MODEL --max-model-len 4096";
+    let line = "MODEL --max-model-len 4096 --ladder-config offload.yaml";
+    let offloading = || {
+        let rig = rig(&world);
+        rig.write("offload.yaml", "steps: [cpu_offload]");
+        rig
+    };
     let offload = |rig: &Rig| value_of(rig.launches().last().unwrap(), "--cpu-offload-gb");
-    let served = rig(&world);
+    let served = offloading();
     assert_eq!(served.serve(&format!("serve {line}")).stop(), 0);
     served.assert_told("the next boot takes it");
     let first = offload(&served);
@@ -50,7 +55,7 @@ fn a_gain_that_shows_once_the_port_is_open_is_taken_by_find_at_once_and_by_serve
     }
     served.assert_told("replaying");
 
-    let found = rig(&world);
+    let found = offloading();
     found.output(&format!("find {line}"));
     assert!(offload(&found) < first, "{}", found.told());
 }
