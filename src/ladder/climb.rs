@@ -137,8 +137,9 @@ impl Climb {
             return Decision::Stop(verdict);
         }
         let is_unified = self.facts.card.as_ref().is_some_and(|card| card.is_unified);
+        let knows_card = self.facts.card.is_some();
         // Unified memory hangs the host when it runs out, so there a likely failure is enough.
-        let is_doomed = |least: &Candidate| least.is_sure_to_fail() || is_unified && !least.fits();
+        let is_doomed = |least: &Candidate| knows_card && least.is_sure_to_fail() || is_unified && !least.fits();
         let may_replay = |situation: &Situation| {
             let prediction = situation.predict(&self.plan);
             prediction
@@ -158,7 +159,7 @@ impl Climb {
                 least.prediction.slack(Stage::Capacity).is_some_and(|slack| 2.0 * slack.hopeful < slack.likely);
             let misses_target = least.prediction.slack(Stage::Target).is_some_and(|slack| slack.hopeful < 0.0);
             let is_left_alone = is_untried && !is_doomed(&least) && !misses_target || self.is_refused(situation);
-            let plan = if is_unlikely && is_left_alone && !self.is_refused(situation) {
+            let plan = if knows_card && is_unlikely && is_left_alone && !self.is_refused(situation) {
                 search.delegate(least).plan
             } else {
                 least.plan
@@ -390,8 +391,22 @@ impl Climb {
                 self.notes.clear();
                 Decision::Stop(Verdict::untreatable(log))
             }
-            Err(verdict) => Decision::Stop(verdict),
+            Err(verdict) => self.return_to_what_started().unwrap_or(Decision::Stop(verdict)),
         }
+    }
+
+    /// A launch that was ended for a gain is still there to be had, if the gain came to nothing.
+    fn return_to_what_started(&mut self) -> Option<Decision> {
+        let is_sound = |launch: &&Launched| {
+            launch.log.cause == Cause::None
+                && !self.has_failed(&launch.plan)
+                && !launch.plan.rungs().any(|rung| self.banned.contains(&rung))
+        };
+        let plan = self.history.iter().rfind(is_sound)?.plan.clone();
+        self.notes.push("nothing better fits, so the flags that started before are used".into());
+        self.refits = u32::MAX;
+        self.take_and_tell(plan, Reasons::new());
+        Some(self.launch())
     }
 
     fn has_failed(&self, plan: &Plan) -> bool {
@@ -419,10 +434,17 @@ impl Climb {
                 };
                 is_good(candidate) || may_gamble && !is_lost && !self.has_failed(&candidate.plan)
             };
-            // A server that has served keeps its context if another step treats the OOM.
-            let spares_context =
-                |rung: usize| self.ladder.rungs[rung].treats(Cause::RuntimeOom) || self.ladder.rungs[rung].is_implied;
-            let best = ((log.cause == Cause::RuntimeOom).then(|| search(false, &spares_context)).filter(is_good))
+            // A server that has served keeps its context if another step treats the OOM. Where more room has twice not
+            // helped, the requests are made smaller.
+            let ooms = self.history.iter().filter(|launch| launch.log.cause == Cause::RuntimeOom).count();
+            let sparing = |may_shrink_cache: bool| {
+                let may_use = |index: usize| {
+                    let rung = &self.ladder.rungs[index];
+                    rung.is_implied || rung.treats(Cause::RuntimeOom) && (may_shrink_cache || !rung.sizes_cache())
+                };
+                (log.cause == Cause::RuntimeOom).then(|| search(false, &may_use)).filter(is_good)
+            };
+            let best = ((ooms > 2).then(|| sparing(false)).flatten().or_else(|| sparing(true)))
                 .or_else(|| Some(search(false, &|_| true)).filter(is_worth_trying))
                 .unwrap_or_else(|| search(true, &|_| true));
             if !is_worth_trying(&best) {

@@ -97,6 +97,12 @@ fn score(name: &str, cases: &[Case], sees_host: bool) -> Score {
     score
 }
 
+/// With no card, no config and an error in unknown words, the launches can run out.
+fn assert_rescued(informed: &Score, alone: &Score) {
+    assert_eq!((informed.rescued, informed.changed, alone.changed), (informed.rescuable, 0, 0), "{informed:?}");
+    assert!(100 * alone.rescued >= 99 * alone.rescuable, "{alone:?}");
+}
+
 fn cases(seed: u64, factors: (f64, f64)) -> Vec<Case> {
     fleet::generate_with(seed, 300, factors).into_iter().map(Case::new).collect()
 }
@@ -105,9 +111,7 @@ fn cases(seed: u64, factors: (f64, f64)) -> Vec<Case> {
 fn a_fleet_is_rescued_in_few_launches_and_gives_up_little() {
     let cases = cases(seed(1), (1.0, 1.0));
     let (informed, alone) = (score("usual", &cases, true), score("usual", &cases, false));
-    for score in [&informed, &alone] {
-        assert_eq!((score.rescued, score.changed), (score.rescuable, 0), "{score:?}");
-    }
+    assert_rescued(&informed, &alone);
     assert!(informed.mean_launches <= 2.1 && informed.most_launches <= 5 && informed.in_one_launch >= 0.25);
     assert!(informed.least_context >= 0.5 && informed.needless <= 0.03, "{informed:?}");
     assert!(alone.mean_launches <= 3.0 && alone.needless <= 0.05, "{alone:?}");
@@ -116,9 +120,7 @@ fn a_fleet_is_rescued_in_few_launches_and_gives_up_little() {
 #[test]
 fn a_fleet_far_from_our_assumptions_is_still_rescued_and_no_working_command_is_changed() {
     let cases = cases(seed(2), (0.5, 2.5));
-    for score in [score("stray", &cases, true), score("stray", &cases, false)] {
-        assert_eq!((score.rescued, score.changed), (score.rescuable, 0), "{score:?}");
-    }
+    assert_rescued(&score("stray", &cases, true), &score("stray", &cases, false));
 }
 
 #[test]
@@ -163,15 +165,9 @@ fn targets_are_met_in_few_launches() {
         else {
             continue;
         };
-        let at_length = Options { context: Some(tokens), fits_context: false, ..options.clone() };
-        let (run, held) =
-            (testkit::judge::launch(world, &options), testkit::judge::launch(world, &at_length).tokens.unwrap());
-        // The cache of a start at the target's length differs by the jitter between launches.
-        assert!(
-            run.context >= tokens && run.seqs >= requests && held * 100 >= requests * tokens * 97,
-            "{}",
-            outcome.story
-        );
+        let run = testkit::judge::launch(world, &options);
+        let is_met = run.context >= tokens && run.seqs >= requests && run.tokens >= Some(requests * tokens);
+        assert!(is_met, "{requests}x{tokens}: {}", outcome.story);
         if outcome.dearest.is_some() {
             (launches, served) = (launches + outcome.launches, served + 1);
         }

@@ -17,7 +17,7 @@ const NOISE_GIB: f64 = 1e-5;
 const BARELY: f64 = 0.15;
 
 /// A model that we cannot size may have this part of the card in items that the steps shrink, unknown to us.
-const DOUBT_OF_CARD: f64 = 0.1;
+const DOUBT_OF_CARD: f64 = 0.04;
 
 /// How many moves of each rung are taken. For a rung that sizes the cache, 1 turns it on.
 type Depths = Vec<usize>;
@@ -70,7 +70,8 @@ impl Candidate {
     /// Whether it falls so far short that another launch could teach us nothing.
     pub fn is_hopeless(&self) -> bool {
         let doubt = DOUBT_OF_CARD * self.prediction.ledger.card.gib.likely;
-        self.prediction.slacks().any(|(_, slack)| slack.best < -doubt)
+        let is_exact = |stage: Stage| stage.needs_cache() && self.prediction.ledger.fixed_cache_gib.is_some();
+        self.prediction.slacks().any(|(stage, slack)| slack.best < if is_exact(stage) { -NOISE_GIB } else { -doubt })
     }
 
     /// Whether every stage has its margin.

@@ -44,7 +44,8 @@ impl Ledger {
             request: request(knobs.context, knobs, deployment),
             states: states(knobs, deployment),
         };
-        Self { serving: Item::new(ledger.transient(), Source::Computed), ..ledger }
+        let serving = ledger.warmup.gib.max(ledger.forward.gib).max(ledger.encoder.gib);
+        Self { serving: Item::new(serving, Source::Computed), ..ledger }
     }
 }
 

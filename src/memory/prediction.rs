@@ -19,6 +19,9 @@ const CLOSE_OF_CACHE: f64 = 0.11;
 /// Doubt alone never keeps more than this part of the card from the cache. vLLM's own default keeps 8 to 10%.
 const MOST_BESIDE_CACHE: f64 = 0.03;
 
+/// Each failure after the second shows that the ledger is off here, and adds this part of the card to the margins.
+const CAUTION_OF_CARD: f64 = 0.02;
+
 /// What a launch has shown of one stage. `launch` counts from 0.
 #[derive(Clone, Copy, Debug)]
 pub enum Bound {
@@ -139,6 +142,7 @@ impl Prediction {
         } else {
             JITTER_GIB + JITTER_OF_CACHE * ledger.cache().likely.max(0.0)
         };
+        let failures = bounds.iter().filter(|(_, bound)| matches!(bound, Bound::Failed { .. })).count();
         let slack = |stage: Stage| {
             let index = stage as usize;
             let bounds = bounds.iter().filter(|(bounded, _)| *bounded == stage).map(|(_, bound)| *bound);
@@ -171,7 +175,8 @@ impl Prediction {
             slack.careful -= match stage {
                 Stage::FreeCheck => FREE_JITTER_GIB,
                 _ if stage.needs_cache() => jitter,
-                _ => 0.0,
+                Stage::Budget | Stage::Serve => 0.0,
+                _ => CAUTION_OF_CARD * ledger.card.gib.likely * failures.saturating_sub(2) as f64,
             };
             let is_fittable = stage == Stage::Capacity && slack.failures < 2;
             let close = slack.likely - jitter - CLOSE_OF_CACHE * ledger.cache().likely.max(0.0);

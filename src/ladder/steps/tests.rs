@@ -15,7 +15,11 @@ fn climb(ladder: &str, config: Value, gib: f64, minor: u32, flags: &str) -> Clim
     let facts = Facts {
         release,
         card: Some(Card { total_gib: gib, capability: Some((8, 9)), ..Card::default() }),
-        model: Some(Model::new(&Files { config, ..Files::default() }, command.flags(), release)),
+        model: Some(Model::new(
+            &Files { config, processor: json!({ "max_pixels": 12_845_056 }), ..Files::default() },
+            command.flags(),
+            release,
+        )),
         host_free_gib: Some(64.0),
         ..Facts::default()
     };
@@ -119,7 +123,7 @@ fn experts_are_offloaded_first_where_the_release_can() {
 fn a_video_that_follows_the_context_gets_a_number_and_keeps_the_weights_on_the_card() {
     let taken = first("", card_model("qwen2.5-vl-7b"), 22.0, 35, "").unwrap();
     assert!(taken.contains("--max-model-len") && !taken.contains("auto") && !taken.contains("offload"), "{taken}");
-    let kept = first("keep: [max-model-len]", card_model("qwen2.5-vl-7b"), 30.0, 35, "").unwrap();
+    let kept = first("min_context: 120000", card_model("qwen2.5-vl-7b"), 29.0, 35, "").unwrap();
     assert!(kept.contains(r#"{"video":0}"#) && !kept.contains("offload"), "{kept}");
 }
 
@@ -127,8 +131,10 @@ fn a_video_that_follows_the_context_gets_a_number_and_keeps_the_weights_on_the_c
 fn lora_slots_and_a_draft_give_way_where_a_ladder_names_them() {
     let flags = "--max-model-len 8192 --enable-lora --max-loras 8 --max-lora-rank 256";
     assert_eq!(first("steps: [fewer_loras]", llama_8b(), 24.0, 27, flags).unwrap(), "--max-loras 2");
-    let flags = r#"--max-model-len 32768 --language-model-only --speculative-config '{"method":"mtp","num_speculative_tokens":16}' --kv-cache-memory-bytes 2G --enforce-eager"#;
-    let taken = first("steps: [smaller_draft]", card_model("qwen3.5-9b"), 80.0, 35, flags).unwrap();
+    let flags = r#"--max-model-len 32768 --language-model-only --speculative-config '{"method":"mtp","num_speculative_tokens":16}' --kv-cache-memory-bytes 1400M --enforce-eager"#;
+    let mut climb = climb("steps: [smaller_draft]", card_model("qwen3.5-9b"), 80.0, 35, flags);
+    let log = "ValueError: To serve at least one request with the model's max seq len (32768), (2.0 GiB KV cache is needed, which is larger than the available KV cache memory (1.37 GiB).\n";
+    let taken = settings(climb.first()).filter(|taken| !taken.is_empty()).or_else(|| after(&mut climb, log)).unwrap();
     assert!(taken.starts_with("--speculative-config") && !taken.contains(":16"), "{taken}");
 }
 
@@ -150,7 +156,7 @@ fn every_reason_has_figures_that_call_for_its_step() {
     assert!(
         offload.why.starts_with("the weights need about") && offload.price.as_ref().unwrap().contains("cross the bus")
     );
-    assert!(climb.way_out(None)[0].contains("2 such GPUs"), "{:?}", climb.way_out(None));
+    assert!(climb.way_out(None)[0].contains("4 such GPUs"), "{:?}", climb.way_out(None));
 }
 
 #[test]
