@@ -48,6 +48,11 @@ impl Attempt {
 }
 
 impl Change {
+    /// What the user's own budget or target sets gives nothing up.
+    pub fn is_sacrifice(&self) -> bool {
+        !["budget", "target"].contains(&self.step.as_str())
+    }
+
     /// The flags and variables as one would type them, without secrets.
     pub fn setting(&self) -> String {
         let Self { args, env, .. } = self.without_secrets();

@@ -10,7 +10,7 @@ use super::situation::{Known, Situation};
 use super::step::{Effect, Move, Patience};
 use super::{Attempt, Change, Decision, Ending, Facts, Ladder, NEIGHBOUR_GIB, PastLaunch, Verdict, adopt, blame};
 use crate::detect::{Cause, Diagnosis, Sign};
-use crate::memory::Stage;
+use crate::memory::{Slack, Stage};
 use crate::text::thousands;
 use crate::vllm::{Command, Context, Flags, flag};
 
@@ -141,9 +141,10 @@ impl Climb {
         let is_doomed = |least: &Candidate| least.is_sure_to_fail() || is_unified && !least.fits();
         let may_replay = |situation: &Situation| {
             let prediction = situation.predict(&self.plan);
-            prediction
-                .slacks()
-                .all(|(stage, slack)| stage != Stage::FreeCheck && stage != Stage::Budget || slack.best >= 0.0)
+            let passes =
+                |stage, figure: fn(Slack) -> f64| prediction.slack(stage).is_none_or(|slack| figure(slack) >= 0.0);
+            passes(Stage::FreeCheck, |slack| slack.best)
+                && passes(Stage::Budget, if is_unified { |slack| slack.likely } else { |slack| slack.best })
         };
         if self.is_replay && self.with_situation(may_replay) {
             return self.launch();
@@ -189,6 +190,15 @@ impl Climb {
         let reason = format!("the target is {target}, and the model takes at most {} tokens", thousands(limit));
         let hint = format!("the nearest target that it can take is {}x{limit}", target.requests);
         Some(Verdict::new(Ending::DoesNotFit, reason, vec![hint]))
+    }
+
+    /// A neighbour has left, so the launch of this log and those before it show nothing of the card as it is now.
+    pub fn start_again(&mut self, log: &Diagnosis) -> Decision {
+        self.facts.learn(log, &self.flags());
+        self.facts.seen.others_gib = None;
+        (self.plan, self.proven, self.is_replay) = (Plan::default(), Plan::default(), false);
+        self.history.clear();
+        self.first()
     }
 
     /// Whether the first launch would be different on an empty card.
@@ -269,7 +279,7 @@ impl Climb {
     }
 
     /// Takes the moves that cure this failure by themselves, and returns whether there were any.
-    fn apply_cures(&mut self, log: &Diagnosis) -> bool {
+    pub(super) fn apply_cures(&mut self, log: &Diagnosis) -> bool {
         let cures: Vec<_> = self.with_known(|known| {
             let scope = known.scope(known.held);
             let usable = self

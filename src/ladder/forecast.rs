@@ -24,9 +24,9 @@ pub struct Forecast {
     /// The CUDA context, which lies outside the working memory.
     #[serde(skip)]
     pub context_gib: f64,
-    /// The most that the server holds of the card.
+    /// What vLLM leaves free on the card, whatever its share.
     #[serde(skip)]
-    pub footprint_gib: Option<f64>,
+    pub reserve_gib: f64,
     #[serde(skip)]
     pub is_cache_fixed: bool,
     /// Whether the estimate leaves room for that request; `None` where a part of it is unknown.
@@ -35,6 +35,9 @@ pub struct Forecast {
     /// Why vLLM is expected to refuse the command before memory matters.
     #[serde(skip)]
     pub refusal: Option<String>,
+    /// Why the model's weights or cache cannot be sized.
+    #[serde(skip)]
+    pub unsized_because: Option<String>,
 }
 
 impl Forecast {
@@ -49,6 +52,9 @@ impl Climb {
         self.with_situation(|situation| {
             let Prediction { knobs, ledger, .. } = situation.predict(&self.plan);
             let refusal = knobs.refusal(&situation.known.deployment(&self.flags()));
+            let problem = self.facts.model.as_ref().and_then(|model| {
+                model.weights(&knobs.load()).and(model.request(knobs.context, &knobs.paging())).err()
+            });
             let weights = known(ledger.weights);
             let estimated =
                 weights.and(known(ledger.card)).filter(|_| refusal.is_none()).map(|_| ledger.cache().likely.max(0.0));
@@ -68,8 +74,9 @@ impl Climb {
                 kv_needed_gib: request.map(|gib| round(gib.abs(), 2)),
                 share: knobs.share,
                 refusal,
+                unsized_because: problem.map(str::to_owned),
                 context_gib: ledger.context.gib.likely,
-                footprint_gib: estimated.map(|_| ledger.footprint().likely),
+                reserve_gib: ledger.reserve().likely,
                 is_cache_fixed: knobs.fixed_cache_gib.is_some(),
                 has_room: (estimated.and(cache).zip(request).zip(weights))
                     .map(|((cache, request), weights)| has_room(cache, request) && fits_card(weights)),

@@ -29,6 +29,8 @@ mod climb;
 
 pub mod forecast;
 mod miss;
+mod neighbour;
+mod outlook;
 mod refit;
 
 pub use change::{Attempt, Change, PastLaunch};
@@ -36,6 +38,7 @@ pub use climb::Climb;
 pub use demands::{Demands, WORTHWHILE_GAIN};
 pub use facts::{Facts, NEIGHBOUR_GIB};
 pub use layout::Layout;
+pub use outlook::{Outlook, Sacrifice};
 pub use reasons::PassedOver;
 pub use rung::{Ladder, Rung};
 pub use step::Step;

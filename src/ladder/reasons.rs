@@ -5,6 +5,7 @@ use serde::Serialize;
 use super::plan::{Plan, Reason, Reasons};
 use super::situation::Situation;
 use super::step::Effect;
+use super::steps::budget;
 use crate::detect::{Cause, Diagnosis};
 use crate::memory::{Budget, Prediction, Slack, Stage, host_reserve_gib};
 use crate::text::thousands;
@@ -56,8 +57,11 @@ fn of_step(situation: &Situation, plan: &Plan, rung: usize) -> Reason {
 fn demanded(situation: &Situation, with: &Prediction, rung: usize) -> String {
     let ladder = situation.known.ladder;
     if ladder.rungs[rung].is_implied && ladder.demands.budget == Some(Budget::Needed) {
-        let needed = with.ledger.needed_cache().likely;
+        let needed = budget::needed_gib(&ladder.demands, with).unwrap_or(with.ledger.needed_cache().likely);
         return format!("the budget is what is needed, which is {needed:.2} GiB of cache");
+    }
+    if let Some(gib) = with.ledger.limit_gib.filter(|_| ladder.rungs[rung].is_implied) {
+        return limit(situation, gib);
     }
     format!("the ladder file asks for it; the share is {}", with.knobs.share)
 }

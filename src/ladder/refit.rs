@@ -2,17 +2,16 @@
 
 use super::plan::Plan;
 use super::step::Effect;
+use super::steps::budget::{self, MOST_OF_NEEDED};
 use super::{Climb, WORTHWHILE_GAIN};
 use crate::detect::{Diagnosis, Figure};
-use crate::memory::{Budget, Knobs, Stage};
+use crate::memory::{Knobs, Stage};
 use crate::text::thousands;
 use crate::vllm::{Context, Release};
 
 const MOST_REFITS: u32 = 2;
 /// A warm start finds more cache than a cold one, but not this much more.
 const FREED_GIB: f64 = 1.5;
-/// `--ladder-budget needed` allows a quarter more cache than is needed.
-const MOST_OF_NEEDED: f64 = 1.25;
 
 impl Climb {
     /// Given the measured cache of a launch: a climb whose next launch is worth ending it for.
@@ -20,13 +19,18 @@ impl Climb {
         let has_spare_launches = self.launches + 2 <= self.ladder.max_launches && self.refits < MOST_REFITS;
         let is_outgrown = self.lapse(log).is_some();
         let has_budget = self.ladder.demands.budget.is_some();
-        if self.is_replay && !is_outgrown || !has_spare_launches || self.plan.is_empty() && !has_budget {
+        let may_gain = !self.plan.is_empty() && (!self.is_replay || is_outgrown);
+        if !has_spare_launches || !may_gain && !has_budget {
             return None;
         }
         let mut informed = self.clone();
         (informed.is_replay, informed.refits, informed.launches) = (false, self.refits + 1, self.launches + 1);
         informed.record(log);
-        if is_outgrown {
+        let overrun = informed.overrun();
+        if !may_gain && overrun.is_none() {
+            return None;
+        }
+        if is_outgrown || overrun.is_some() {
             informed.proven = Plan::default();
         }
         // The best plan may spend the room on a small saving elsewhere, and the context alone may still gain enough.
@@ -35,7 +39,7 @@ impl Climb {
         let (plan, reasons, gain) = [&informed, &with_same_steps].into_iter().find_map(|climb| {
             let (plan, reasons) = climb.next_plan(log).ok().filter(|(plan, _)| *plan != self.plan)?;
             let freer = is_outgrown.then(|| "more memory is free than when these flags were found".into());
-            let gain = informed.overrun().or_else(|| informed.gain(&plan, log)).or(freer)?;
+            let gain = overrun.clone().or_else(|| informed.gain(&plan, log)).or(freer)?;
             Some((plan, reasons, gain))
         })?;
         informed.notes.push(format!("{gain}, which is worth one more launch"));
@@ -60,15 +64,18 @@ impl Climb {
         }
     }
 
-    /// How the launch in force exceeds the budget, which could not be sized before it.
-    fn overrun(&self) -> Option<String> {
+    /// How the launch in force exceeds the budget, by the logs so far.
+    pub fn overrun(&self) -> Option<String> {
+        self.ladder.demands.budget?;
         let prediction = self.with_situation(|situation| situation.predict(&self.plan));
-        let (cache, needed) = (prediction.ledger.cache().likely, prediction.ledger.needed_cache().likely);
-        if self.ladder.demands.budget == Some(Budget::Needed) && cache > MOST_OF_NEEDED * needed && needed > 0.0 {
+        let cache = prediction.ledger.cache().likely;
+        let needed = budget::needed_gib(&self.ladder.demands, &prediction);
+        let needed = needed.map(|needed| needed.max(prediction.ledger.needed_cache().likely));
+        if let Some(needed) = needed.filter(|needed| cache > MOST_OF_NEEDED * needed) {
             return Some(format!("the cache is {cache:.2} GiB, and the budget is the {needed:.2} that are needed"));
         }
         let over = -prediction.slack(Stage::Budget).filter(|slack| slack.hopeful < 0.0)?.likely;
-        Some(format!("the server would take about {over:.2} GiB more than its budget"))
+        Some(format!("the server takes about {over:.2} GiB more than its budget"))
     }
 
     /// What `plan` gives back, if that is enough and it goes no further along any dearer step.

@@ -294,7 +294,10 @@ impl<'a> Search<'a> {
         if prediction.knobs.context <= self.scope.demands.context_floor() {
             most_gib = most_gib.max(wanted_gib.min(beside_cache(deciding)));
         }
-        let budget_gib = prediction.slack(Stage::Budget).map_or(f64::INFINITY, |slack| cache + slack.careful);
+        // A cache that fills the card hides the context's error, which a smaller one does not.
+        let least_margin = ledger.context.gib.high - ledger.context.gib.likely;
+        let within_budget = |slack: Slack| cache + slack.careful.min(slack.likely - least_margin);
+        let budget_gib = prediction.slack(Stage::Budget).map_or(f64::INFINITY, within_budget);
         let is_short = prediction.slacks().any(|(stage, slack)| {
             let is_helped = stage == Stage::FreeCheck || ledger.holds_cache(stage) && stage != Stage::Budget;
             let figure = if slack.failures > 0 || stage == Stage::FreeCheck { slack.careful } else { deciding(slack) };

@@ -37,6 +37,12 @@ impl Verdict {
         Self { ending, reason: reason.into(), missing_gib: None, hints }
     }
 
+    /// For a plan that is worth a launch, and by estimate will not start.
+    pub(super) fn likely_short(missing_gib: f64) -> Self {
+        let verdict = Self::new(Ending::DoesNotFit, "by estimate it does not fit, whichever steps are taken", vec![]);
+        Self { missing_gib: Some(text::round(missing_gib, 2).max(0.01)), ..verdict }
+    }
+
     /// A failure that no change of flags treats.
     pub(super) fn untreatable(log: &Diagnosis) -> Self {
         let (ending, reason) = match log.cause {
@@ -87,8 +93,13 @@ impl Verdict {
             (false, _) => format!("{subject} does not fit, and no step is left that would help"),
         };
         let nearest = target.and_then(|target| nearest_target(situation, utmost, target));
-        let hints =
-            [Vec::from_iter(nearest), advice::what_would_fit(situation, utmost, log), advice::beyond_the_ladder(log)];
+        let limit = utmost.prediction.ledger.limit_gib.filter(|_| is_over_budget);
+        let larger = limit.map(|gib| format!("raise `--ladder-budget` above {:.1}GiB", gib + missing));
+        let hints = [
+            larger.into_iter().chain(nearest).collect(),
+            advice::what_would_fit(situation, utmost, log),
+            advice::beyond_the_ladder(log),
+        ];
         Self {
             missing_gib: (missing > 0.0).then(|| text::round(missing, 2).max(0.01)),
             ..Self::new(if blames_neighbour { Ending::TryLater } else { Ending::DoesNotFit }, reason, hints.concat())

@@ -2,15 +2,34 @@
 
 use super::lower_share::fixed_cache;
 use super::prelude::*;
-use crate::memory::Budget;
+use crate::ladder::Demands;
+use crate::memory::{Amount, Budget, Prediction};
 use crate::vllm::Regime;
 
 /// `needed` may take a quarter more cache than it must, and aims below that.
+pub const MOST_OF_NEEDED: f64 = 1.25;
 const OF_NEEDED: f64 = 1.12;
 const LEAST_SHARE: f64 = 0.01;
 
 #[derive(Debug, Serialize)]
 pub struct KeepToBudget {}
+
+/// The cache that `--ladder-budget needed` stands for, where that is the budget and a request's size is known.
+pub fn needed_gib(demands: &Demands, prediction: &Prediction) -> Option<f64> {
+    let Prediction { knobs, ledger, .. } = prediction;
+    let request = ledger.request.gib.likely;
+    if demands.budget != Some(Budget::Needed) || !ledger.request.is_known() || request <= 0.0 {
+        return None;
+    }
+    let request = match demands.target {
+        // A context that is longer than the whole target is cut to fit its cache.
+        Some(_) if knobs.context > demands.context_floor() && !demands.keep.contains(flag::CONTEXT) => 0.0,
+        // Under `auto` the ledger's request is only the shortest that we accept.
+        None if !knobs.knows_context => request * knobs.profiled_context? as f64 / knobs.context as f64,
+        _ => request,
+    };
+    Some(request.max(ledger.target.gib.likely).max(ledger.states.gib.likely))
+}
 
 impl Step for KeepToBudget {
     fn about(&self) -> About {
@@ -32,24 +51,36 @@ impl Step for KeepToBudget {
 
     fn sized(&self, scope: &Scope, room: &Room) -> Option<Move> {
         let (prediction, ledger) = (room.prediction, &room.prediction.ledger);
-        let knows_need = ledger.request.is_known() && ledger.request.gib.likely > 0.0;
-        let is_by_need = scope.demands.budget == Some(Budget::Needed) && knows_need;
-        let needed = if is_by_need { OF_NEEDED * ledger.needed_cache().likely } else { f64::INFINITY };
-        let cache = room.budget_gib.min(needed);
-        if cache >= ledger.cache().likely && (ledger.fixed_cache_gib.is_some() || !is_by_need) {
-            return None;
-        }
-        let is_fixed = scope.flags.has(flag::CACHE_BYTES)
-            || is_by_need && scope.deployment.has(Feature::CacheBytesFlag) && ledger.regime != Regime::Cpu;
-        let cache = if is_by_need && ledger.weights.is_known() && ledger.card.is_known() {
-            cache.min(room.most_gib)
-        } else {
-            cache
-        };
-        let share = (ledger.share_for(cache) * 1000.0).floor() / 1000.0;
-        let share = share.min(prediction.knobs.share).max(LEAST_SHARE);
-        let share = (share < prediction.knobs.share || is_fixed).then(|| Move::flag(flag::SHARE, share));
-        share.into_iter().chain(is_fixed.then(|| fixed_cache(cache))).reduce(Move::and)
+        let is_kept = |name| scope.demands.keep.contains(name);
+        let can_fix = scope.flags.has(flag::CACHE_BYTES)
+            || scope.deployment.surely_has(Feature::CacheBytesFlag) && ledger.regime != Regime::Cpu;
+        let can_fix = can_fix && !is_kept(flag::CACHE_BYTES);
+        let knows_sizes = ledger.weights.is_known() && ledger.card.is_known();
+        let by_need = needed_gib(scope.demands, prediction).map(|needed| {
+            // A share gives only about the cache that it aims at, so it aims higher.
+            let aim = if can_fix { 0.0 } else { room.wanted_gib.min((MOST_OF_NEEDED - 0.05) * needed) };
+            aim.max(OF_NEEDED * needed)
+        });
+        let by_need = by_need.filter(|gib| *gib < ledger.cache().likely || !knows_sizes);
+        let cache = by_need.map_or(room.budget_gib, |gib| gib.min(room.budget_gib));
+        let cache = if by_need.is_some() && knows_sizes { cache.min(room.most_gib) } else { cache };
+        let share = ((ledger.share_for(cache) * 1000.0).floor() / 1000.0).max(LEAST_SHARE);
+        // The extensible cache would grow into what a neighbour leaves, so a share is set even if it changes nothing now.
+        let is_lower = share < prediction.knobs.share;
+        let is_smaller = ledger.fixed_cache_gib.map_or(is_lower || by_need.is_some(), |fixed| cache < fixed);
+        // A share is a part of the card, so it is no use where nothing states the card's size.
+        let wants_fixed = ledger.fixed_cache_gib.is_some()
+            || by_need.is_some()
+            || is_kept(flag::SHARE)
+            || ledger.weights.is_known() && scope.facts.total_gib().is_none();
+        // Beside a fixed cache, the share only gets the server past vLLM's check of free memory.
+        let share = (is_lower && !is_kept(flag::SHARE)).then(|| Move::flag(flag::SHARE, share));
+        // Under a share, vLLM takes our error in the rest out of the cache. A fixed cache must leave room for it.
+        let error = |gib: Amount| gib.high - gib.likely;
+        let is_newly_fixed = ledger.fixed_cache_gib.is_none() && knows_sizes;
+        let margin = if is_newly_fixed { error(ledger.weights.gib).hypot(error(ledger.working()) / 2.0) } else { 0.0 };
+        let size = (can_fix && wants_fixed).then(|| fixed_cache(cache.min(room.budget_gib - margin)));
+        share.into_iter().chain(size).reduce(Move::and).filter(|_| is_smaller)
     }
 
     fn is_useless(&self, _: &Comparison) -> Option<&'static str> {
