@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::config::{self, Settings};
+use crate::host::gpus::Gpu;
 use crate::host::{self, Host, fingerprint};
 use crate::ladder::{Ladder, Rung, steps};
 use crate::vllm::{Command, Given, number, secrets};
@@ -43,7 +44,16 @@ const IDLE_VARIABLE_WORDS: &[&str] = &[
 ];
 
 pub fn key(command: &Command, host: &Host, ladder: &Ladder) -> String {
-    let gpus: Vec<_> = host.presumed(command.flags()).iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
+    key_on(host.presumed(command.flags()), command, host, ladder)
+}
+
+/// The key that the first release gave this deployment, where it differs because that release knew only NVML's cards.
+pub fn released_key(command: &Command, host: &Host, ladder: &Ladder) -> Option<String> {
+    host.presumed(command.flags()).iter().any(|gpu| gpu.is_from_sysfs).then(|| key_on(&[], command, host, ladder))
+}
+
+fn key_on(gpus: &[Gpu], command: &Command, host: &Host, ladder: &Ladder) -> String {
+    let gpus: Vec<_> = gpus.iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
     let release = host.install.version.clone().unwrap_or_else(|| format!("{:?}", host.install.words));
     let parts = json!([flags(command), variables(gpus.is_empty()), host.revision, release, gpus, terms(ladder)]);
     fingerprint::hash(parts.to_string().as_bytes())

@@ -25,8 +25,12 @@ pub enum Recall<T> {
 }
 
 impl Remembered {
-    pub async fn open(mut folder: StateFolder, key: &str) -> Self {
-        let (record, climb) = folder.read(key).await;
+    /// A record under `released_key` counts until there is one under `key`.
+    pub async fn open(mut folder: StateFolder, key: &str, released_key: Option<String>) -> Self {
+        let (mut record, climb) = folder.read(key).await;
+        if let Some(released_key) = released_key.filter(|_| record.is_none()) {
+            record = folder.read(&released_key).await.0;
+        }
         let ooms = record.as_ref().map(|record| record.ooms_while_serving.clone()).unwrap_or_default();
         let climb = climb.map(|climb| (key.to_owned(), climb));
         Self { folder, record, climb, ooms, is_after_oom: false, lapsed: None }
