@@ -7,6 +7,7 @@ use crate::config::presets;
 use crate::report::export::Format;
 
 pub const FORMAT: &str = "ladder-format";
+pub const AND: &str = "ladder-and";
 
 const EXAMPLES: &str = "Examples:
   vllm-ladder serve Qwen/Qwen3-8B --port 8000
@@ -52,7 +53,13 @@ pub fn command() -> Command {
             launcher("find", "Climb, prove the result with a request, stop the server, and print the working command")
                 .arg(export_format()),
             launcher("plan", "Show where the memory will go and the flags that the first launch would get")
-                .arg(report_format()),
+                .arg(report_format())
+                .arg(
+                    Arg::new(AND)
+                        .long(AND)
+                        .action(ArgAction::SetTrue)
+                        .help("The words after it are another server on the same card"),
+                ),
             with_options("diagnose", "Explain a saved log and name the next change")
                 .arg(
                     Arg::new("file")

@@ -38,6 +38,13 @@ fn run(words: Vec<OsString>) -> Result<u8> {
     if host::install::are_we_linked() && linked::is_for_vllm(&words) {
         return linked::pass_on(&words);
     }
+    let parts = split::parts(&words, |ours| {
+        let mut matches = definition::command().try_get_matches_from(ours).map_err(|error| usage(&error))?;
+        Ok(matches.remove_subcommand().unwrap_or_default().1)
+    })?;
+    if !parts.is_empty() {
+        return plan::run_shared(parts);
+    }
     let (ours, vllms) = split::split(words)?;
     let matches = match definition::command().try_get_matches_from(ours) {
         Ok(matches) => matches,
@@ -48,7 +55,7 @@ fn run(words: Vec<OsString>) -> Result<u8> {
             let _ = error.print();
             return Ok(error.exit_code() as u8);
         }
-        Err(error) => return Err(Error::usage(error.to_string().trim_start_matches("error: ").trim_end())),
+        Err(error) => return Err(usage(&error)),
     };
     match matches.subcommand() {
         Some(("serve", matches)) => serve::run(Goal::Serve, matches, vllms),
@@ -63,6 +70,10 @@ fn run(words: Vec<OsString>) -> Result<u8> {
         Some(("completions", matches)) => manual::completions(matches),
         _ => manual::man_page(),
     }
+}
+
+fn usage(error: &clap::Error) -> Error {
+    Error::usage(error.to_string().trim_start_matches("error: ").trim_end())
 }
 
 /// Prints a command's result. A reader that has seen enough is no error.

@@ -3,13 +3,57 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use super::definition::FORMAT;
+use clap::ArgMatches;
+
+use super::definition::{AND, FORMAT};
 use crate::config::options::{LadderOption, OPTION_PREFIX, OPTIONS};
 use crate::exit::{Error, Result};
 use crate::text;
 use crate::vllm::{Form, MODULE};
 
 const LAUNCHERS: [&str; 3] = ["serve", "find", "plan"];
+
+/// The options that describe the machine or the result, and so hold for every server of a plan.
+const OF_WHOLE_PLAN: [&str; 6] =
+    ["ladder-gpu", "ladder-gpu-memory", "ladder-gpus", "ladder-release", "ladder-host-memory", FORMAT];
+
+/// One server of a plan that has several.
+pub struct Part {
+    pub matches: ArgMatches,
+    /// For vLLM.
+    pub words: Vec<OsString>,
+    /// Our options that its `serve` command takes as they were typed.
+    pub own_options: Vec<OsString>,
+}
+
+/// The servers of `plan A --ladder-and B`; none if the words have no `--ladder-and`.
+pub fn parts(words: &[OsString], parse: impl Fn(Vec<OsString>) -> Result<ArgMatches>) -> Result<Vec<Part>> {
+    let is_and = |word: &OsString| word.to_string_lossy().replace('_', "-") == format!("--{AND}");
+    if !words.iter().any(is_and) || words.iter().any(|word| word == "--help" || word == "-h") {
+        return Ok(vec![]);
+    }
+    let with_command = |(index, part): (usize, &[OsString])| {
+        split((index > 0).then(|| "plan".into()).into_iter().chain(part.iter().cloned()).collect())
+    };
+    let parts = words.split(is_and).enumerate().map(with_command).collect::<Result<Vec<_>>>()?;
+    if parts[0].0.first().is_none_or(|command| command != "plan") {
+        return Err(
+            Error::usage(format!("`--{AND}` is an option of `plan`")).hint("it prints the command for each server")
+        );
+    }
+    let is_among = |word: &OsString, list: &[&str]| {
+        names(std::slice::from_ref(word)).iter().any(|name| list.contains(&name.as_str()))
+    };
+    let all = parts.iter().flat_map(|(ours, _)| ours);
+    let common: Vec<_> = all.filter(|word| is_among(word, &OF_WHOLE_PLAN)).cloned().collect();
+    let part = |(ours, words): (Vec<OsString>, Vec<OsString>)| {
+        let is_own =
+            |word: &&OsString| !is_among(word, &OF_WHOLE_PLAN) && !is_among(word, &["ladder-budget", "ladder-vllm"]);
+        let own_options = ours[1..].iter().filter(is_own).cloned().collect();
+        Ok(Part { matches: parse([ours, common.clone()].concat())?, words, own_options })
+    };
+    parts.into_iter().map(part).collect()
+}
 
 /// Returns the words for clap, and the words for vLLM, which for the module begin with its program.
 pub fn split(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Vec<OsString>)> {
@@ -94,8 +138,9 @@ fn takes_value(name: &str) -> Result<bool> {
     match OPTIONS.iter().find(|option| option.long() == name) {
         Some(option) => Ok(!option.value_name.is_empty()),
         None if name == FORMAT => Ok(true),
+        None if name == AND => Ok(false),
         None => {
-            let known: Vec<_> = OPTIONS.iter().map(LadderOption::long).chain([FORMAT.into()]).collect();
+            let known: Vec<_> = OPTIONS.iter().map(LadderOption::long).chain([FORMAT.into(), AND.into()]).collect();
             let stems = known.iter().map(|long| &long["ladder-".len()..]);
             let hint = match text::nearest(&name["ladder-".len()..], stems) {
                 Some(stem) => format!("did you mean `{OPTION_PREFIX}{stem}`?"),

@@ -1,27 +1,21 @@
-//! `plan`: the first decision of a climb, without its launch.
+//! The plan of one server, as text and as JSON.
 
-use std::ffi::OsString;
-
-use clap::ArgMatches;
 use serde_json::json;
 
-use super::definition::FORMAT;
-use super::inputs;
-use crate::exit::{self, Error, Result};
-use crate::host::cards;
+use super::table::Table;
+use crate::host::Host;
 use crate::host::gpus::Gpu;
-use crate::host::install::{self, Install};
 use crate::ladder::forecast::Forecast;
-use crate::ladder::{Decision, PassedOver, Verdict};
+use crate::ladder::{Change, Climb, Decision, PassedOver, Verdict};
 use crate::memory::Row;
 use crate::model::Model;
 use crate::records::FlagSet;
 use crate::report::export::shell_command;
-use crate::report::{Reporter, Sinks, bar, explain_change, ledger, printable};
+use crate::report::{bar, explain_change, ledger, printable};
 use crate::supervise::Boot;
 use crate::text::thousands;
 
-struct Plan {
+pub struct Plan {
     verdict: &'static str,
     refusal: Option<Verdict>,
     first_launch: FlagSet,
@@ -30,47 +24,21 @@ struct Plan {
     version: Option<String>,
     are_weights_from_files: bool,
     has_checkpoint: bool,
-    knows_command: bool,
     ledger: Vec<Row>,
     passed_over: Vec<PassedOver>,
     hints: Vec<String>,
-    hub_problem: Option<String>,
-}
-
-pub fn run(matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
-    let settings = inputs::settings("plan", matches)?;
-    cards::assumed(&settings).map_err(|problem| {
-        Error::usage(problem).hint("name one of these, or give only a size with `--ladder-gpu-memory`")
-    })?;
-    let (command, import) = inputs::command(words, &settings)?;
-    // Planning needs no vLLM; without one the release is unknown.
-    let install = match install::find_for(&command, settings.vllm.as_deref()) {
-        Err(error) if error.code == exit::NO_VLLM && settings.vllm.is_none() => Install::default(),
-        found => found?,
-    };
-    let ranks = command.flags().ranks();
-    if let Some(gpus) = settings.gpus.filter(|gpus| *gpus < ranks) {
-        return Err(Error::usage(format!("the command needs {ranks} GPUs, and `--ladder-gpus` gives it {gpus}")));
-    }
-    let boot = super::block_on(async {
-        let reporter = Reporter::console(&Sinks::new(true));
-        let boot = Boot::prepare(command, install, import.as_ref(), &settings, &reporter, false).await;
-        reporter.flush().await;
-        Ok(boot)
-    })?;
-    let plan = Plan::of(boot);
-    let is_json = matches.get_one::<String>(FORMAT).is_some_and(|format| format == "json");
-    super::print(&if is_json { plan.json() } else { plan.text() })
+    why_unknown: Option<String>,
+    table: Table,
 }
 
 impl Plan {
-    fn of(Boot { host, mut climb, .. }: Boot) -> Self {
+    pub fn of(Boot { host, mut climb, .. }: Boot) -> Self {
         let refusal = if let Decision::Stop(verdict) = climb.first() { Some(verdict) } else { None };
         let (attempt, forecast) = (climb.attempt(), climb.forecast());
         let verdict = match forecast.has_room {
             _ if refusal.is_some() => "does_not_fit",
             _ if forecast.refusal.is_some() => "unknown",
-            _ if !attempt.changes.is_empty() => "needs_changes",
+            _ if attempt.changes.iter().any(Change::is_sacrifice) => "needs_changes",
             Some(true) => "fits",
             Some(false) => "needs_changes",
             None => "unknown",
@@ -84,11 +52,11 @@ impl Plan {
             hints: refusal.as_ref().map_or_else(|| climb.way_out(served_context), |refusal| refusal.hints.clone()),
             refusal,
             first_launch: FlagSet::of(&attempt.command, &attempt.changes),
+            why_unknown: (verdict == "unknown").then(|| why_unknown(&host, &climb, &forecast)),
+            table: Table::of(&climb, &forecast),
             forecast,
             gpus: host.used(attempt.command.flags()).to_vec(),
             version: host.version(),
-            knows_command: host.knows_command,
-            hub_problem: host.hub_problem.filter(|_| verdict == "unknown" && checkpoint.is_none()),
             are_weights_from_files: checkpoint.is_some_and(Model::are_weights_from_files),
             has_checkpoint: checkpoint.is_some(),
         }
@@ -113,7 +81,7 @@ impl Plan {
         })
     }
 
-    fn json(&self) -> String {
+    pub fn json(&self) -> String {
         let gpu = |gpu: &Gpu| {
             let memory = self.forecast.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib);
             json!({ "name": gpu.name, "total_gib": gpu.total_gib, "free_gib": gpu.free_gib, "holders": gpu.holders, "memory": memory })
@@ -131,16 +99,17 @@ impl Plan {
             "figures": self.forecast,
             "certain": certain,
             "estimated": estimated,
-            "reason": refusal.map(|refusal| &refusal.reason).or(self.forecast.refusal.as_ref()).or(self.hub_problem.as_ref()),
+            "reason": refusal.map(|refusal| &refusal.reason).or(self.forecast.refusal.as_ref()).or(self.why_unknown.as_ref()),
             "missing_gib": refusal.and_then(|refusal| refusal.missing_gib),
             "hints": self.hints,
             "ledger": self.ledger,
             "passed_over": self.passed_over,
+            "table": self.table.cells,
         });
         format!("{plan:#}\n")
     }
 
-    fn text(&self) -> String {
+    pub fn text(&self) -> String {
         let mut lines = Vec::new();
         for (index, gpu) in self.gpus.iter().enumerate() {
             lines.push(format!("GPU {index}: {}, {:.1} of {:.1} GiB free", gpu.name, gpu.free_gib, gpu.total_gib));
@@ -153,8 +122,8 @@ impl Plan {
             "vLLM:           {}",
             self.version.as_deref().unwrap_or("release unknown, so its defaults are assumed")
         ));
-        let doubt = self.forecast.refusal.as_ref().map(|why| format!("vLLM is likely to refuse it: {why}"));
-        lines.push(format!("verdict:        {} ({})", self.verdict, doubt.as_deref().unwrap_or(self.explanation())));
+        lines.extend(self.table.lines());
+        lines.push(format!("verdict:        {} ({})", self.verdict, self.explanation()));
         if let Some(refusal) = &self.refusal {
             lines.extend(
                 refusal
@@ -194,20 +163,29 @@ impl Plan {
         match (self.verdict, &self.refusal) {
             (_, Some(refusal)) => &refusal.reason,
             ("fits", _) => "by estimate; vLLM measures the rest",
-            ("needs_changes", _) if self.first_launch.changes.is_empty() => {
+            ("needs_changes", _) if !self.first_launch.changes.iter().any(Change::is_sacrifice) => {
                 "by estimate, which is no reason to cut anything; the first launch will tell"
             }
             ("needs_changes", _) => "the first launch gets these",
-            _ if !self.knows_command => {
-                "a wrapper or an unread config file may change the GPU and the model; vLLM will measure"
-            }
-            _ if !self.has_checkpoint => {
-                self.hub_problem.as_deref().unwrap_or("there is no config.json to read at that path")
-            }
-            _ if self.gpus.is_empty() => {
-                "the host does not show the GPUs that this needs; assume some with `--ladder-gpu`"
-            }
-            _ => "we cannot size this architecture or these flags; vLLM will measure them",
+            _ => self.why_unknown.as_deref().unwrap_or_default(),
         }
+    }
+}
+
+/// Why the estimate lacks a figure.
+pub fn why_unknown(host: &Host, climb: &Climb, forecast: &Forecast) -> String {
+    match (&forecast.refusal, &forecast.unsized_because) {
+        (Some(why), _) => format!("vLLM is likely to refuse it: {why}"),
+        _ if !host.knows_command => {
+            "a wrapper or an unread config file may change the GPU and the model; vLLM will measure".into()
+        }
+        _ if climb.facts.model.is_none() => {
+            host.hub_problem.clone().unwrap_or("there is no config.json to read at that path".into())
+        }
+        (_, Some(why)) => format!("{why}; vLLM will measure"),
+        _ if climb.facts.card.is_none() => {
+            "the host does not show the GPUs that this needs; assume some with `--ladder-gpu`".into()
+        }
+        _ => "we cannot size these flags; vLLM will measure them".into(),
     }
 }

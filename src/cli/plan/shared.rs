@@ -1,0 +1,261 @@
+//! `plan A --ladder-and B`: one card divided among several servers.
+
+use std::ffi::OsString;
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::division::{self, Claim};
+use super::single::why_unknown;
+use crate::cli::split::Part;
+use crate::cli::{inputs, print};
+use crate::config::Settings;
+use crate::exit::{Error, Result};
+use crate::host::gpus::Gpu;
+use crate::ladder::{Change, Climb, Outlook};
+use crate::memory::{Budget, host_reserve_gib};
+use crate::records::FlagSet;
+use crate::report::export::shell_command;
+use crate::report::{Reporter, Sinks, bar, describe_change, printable};
+use crate::shell;
+use crate::supervise::Boot;
+use crate::text::{round, thousands};
+use crate::vllm::{Endpoint, secrets};
+
+/// Left out of the budgets that we choose. vLLM's extensible cache leaves at least this much of a card free.
+const MARGIN_GIB: f64 = 1.0;
+
+struct Server {
+    boot: Boot,
+    settings: Settings,
+    /// Our options that its command keeps.
+    options: Vec<OsString>,
+}
+
+/// One server's part of the card. A figure is `None` where it cannot be told.
+#[derive(Default, Serialize)]
+struct Share {
+    model: String,
+    budget_gib: Option<f64>,
+    weights_gib: Option<f64>,
+    cache_gib: Option<f64>,
+    kv_tokens: Option<u64>,
+    changes: Vec<Change>,
+    command: Option<String>,
+}
+
+#[derive(Default, Serialize)]
+struct Plan {
+    verdict: &'static str,
+    reason: Option<String>,
+    missing_gib: Option<f64>,
+    servers: Vec<Share>,
+    hints: Vec<String>,
+}
+
+pub fn run(parts: Vec<Part>) -> Result<u8> {
+    let reporter = Reporter::console(&Sinks::new(true));
+    let is_json = parts.iter().any(|part| super::wants_json(&part.matches));
+    let prepare = |(number, part): (usize, Part)| {
+        // Each is planned under a budget that no record was made with.
+        let settings = Settings { fresh: true, ..inputs::settings("plan", &part.matches)? };
+        let boot = super::prepare(&settings, part.words, &reporter)?;
+        if boot.climb.typed().flags().model().is_none() {
+            return Err(
+                Error::usage(format!("server {number} names no model")).hint("give one on each side of `--ladder-and`")
+            );
+        }
+        Ok(Server { boot, settings, options: part.own_options })
+    };
+    let servers = (1..).zip(parts).map(prepare).collect::<Result<Vec<_>>>()?;
+    let cards = servers.iter().flat_map(|server| server.boot.host.used(server.boot.climb.typed().flags()));
+    let card = cards.min_by(|a, b| a.free_gib.total_cmp(&b.free_gib));
+    let plan = Plan::of(&servers, card);
+    print(&if is_json { plan.json(card) } else { plan.text(card) })
+}
+
+impl Server {
+    fn climb(&self) -> &Climb {
+        &self.boot.climb
+    }
+
+    fn model(&self) -> String {
+        self.climb().typed().model_name()
+    }
+
+    fn given_gib(&self, card: &Gpu) -> Option<f64> {
+        self.settings.ladder.demands.budget?.gib(card.total_gib)
+    }
+
+    fn why_unknown(&self) -> Option<String> {
+        let forecast = self.climb().forecast();
+        let why = forecast.has_room.is_none().then(|| why_unknown(&self.boot.host, self.climb(), &forecast))?;
+        Some(format!("{}: {why}", self.model()))
+    }
+
+    fn claim(&self, card: &Gpu) -> Option<Claim> {
+        let grows = self.settings.ladder.demands.budget.is_none();
+        self.given_gib(card).map(Claim::fixed).or_else(|| Claim::of(self.climb(), grows, card.free_gib))
+    }
+
+    fn command(&self, budget_gib: f64) -> String {
+        let typed = shell_command(&FlagSet::of(self.climb().typed(), &[]));
+        let program = self.settings.vllm.as_ref().map(|_| {
+            let words = secrets::wrapper_with_references(&self.boot.host.install.text_words()).0;
+            format!("--ladder-vllm={}", shell::join(words.iter().map(String::as_str)))
+        });
+        let options = self.options.iter().map(|word| word.to_string_lossy().into_owned());
+        let options: Vec<_> = options.chain(program).chain([format!("--ladder-budget={budget_gib}GiB")]).collect();
+        let options = shell::join(options.iter().map(String::as_str));
+        format!("vllm-ladder {} {options}", typed.strip_prefix("vllm ").unwrap_or(&typed))
+    }
+
+    fn share(&self, budget_gib: f64, outlook: Option<&Outlook>) -> Share {
+        let forecast = outlook.map(|outlook| outlook.forecast.clone()).unwrap_or_default();
+        Share {
+            model: self.model(),
+            budget_gib: Some(budget_gib),
+            weights_gib: forecast.weights_gib,
+            cache_gib: forecast.cache_gib,
+            kv_tokens: forecast.kv_tokens,
+            changes: outlook.map(|outlook| outlook.changes.clone()).unwrap_or_default(),
+            command: Some(self.command(budget_gib)),
+        }
+    }
+
+    /// By how much its weights, working memory and shortest request exceed the free memory.
+    fn missing_alone_gib(&self, card: &Gpu) -> Option<f64> {
+        let mut climb = self.climb().clone();
+        climb.facts.host_free_gib = Some(0.0);
+        climb.outlook_within(Budget::Gib(card.free_gib), 0.0).err()?.missing_gib
+    }
+}
+
+impl Plan {
+    fn of(servers: &[Server], card: Option<&Gpu>) -> Self {
+        let bare = |server: &Server| Share { model: server.model(), ..Share::default() };
+        let undivided = |verdict, reason, hint: &str| Self {
+            verdict,
+            reason,
+            servers: servers.iter().map(bare).collect(),
+            hints: vec![hint.into()],
+            missing_gib: None,
+        };
+        let Some(card) = card else {
+            return undivided(
+                "unknown",
+                servers.iter().find_map(Server::why_unknown),
+                "assume a card with `--ladder-gpu`",
+            );
+        };
+        if let Some(why) =
+            servers.iter().filter(|server| server.given_gib(card).is_none()).find_map(Server::why_unknown)
+        {
+            return undivided(
+                "unknown",
+                Some(why),
+                "give that server a size with `--ladder-budget`, and the others get the rest",
+            );
+        }
+        let mut claims = vec![];
+        for server in servers {
+            let Some(claim) = server.claim(card) else {
+                let reason = format!("{} does not fit on this card even alone, without offload", server.model());
+                let plan = undivided("does_not_fit", Some(reason), "`plan` for that server alone shows what would fit");
+                return Self { missing_gib: server.missing_alone_gib(card), ..plan };
+            };
+            claims.push(claim);
+        }
+        Self::divided(servers, &claims, card)
+    }
+
+    fn divided(servers: &[Server], claims: &[Claim], card: &Gpu) -> Self {
+        let are_all_given = servers.iter().all(|server| server.given_gib(card).is_some());
+        let reserve = |server: &Server| server.climb().forecast().reserve_gib;
+        let margin = match () {
+            () if card.is_unified => host_reserve_gib(card.total_gib),
+            () if are_all_given => 0.0,
+            () => servers.iter().map(reserve).fold(MARGIN_GIB, f64::max),
+        };
+        let division = division::divide(claims, card.free_gib - margin);
+        let budgets: Vec<_> = division.budgets.iter().map(|gib| (gib * 100.0 + 1e-6).floor() / 100.0).collect();
+        let (sum, mut plan) = (budgets.iter().sum::<f64>(), Self { verdict: "fits", ..Self::default() });
+        if let Some(missing) = division.missing_gib {
+            let room = card.free_gib - margin;
+            plan.refuse(
+                format!("together they need at least {sum:.1} GiB, and {room:.1} can be divided"),
+                Some(missing),
+            );
+            plan.hints
+                .push("a server whose `--ladder-budget` is below its weights offloads them, at a cost in speed".into());
+        }
+        for (server, budget) in servers.iter().zip(budgets) {
+            // Each must hold as the last one to start.
+            let before = if division.missing_gib.is_some() { 0.0 } else { sum - budget };
+            let outlook = server.climb().outlook_within(Budget::Gib(budget), before);
+            match (&outlook, server.why_unknown()) {
+                _ if plan.verdict == "does_not_fit" => {}
+                (Err(verdict), _) => {
+                    plan.refuse(format!("{}: {}", server.model(), verdict.reason), verdict.missing_gib)
+                }
+                (_, Some(why)) => (plan.verdict, plan.reason) = ("unknown", Some(why)),
+                (Ok(outlook), _) if !outlook.changes.is_empty() && plan.verdict == "fits" => {
+                    plan.verdict = "needs_changes"
+                }
+                _ => {}
+            }
+            plan.servers.push(server.share(budget, outlook.as_ref().ok()));
+        }
+        if plan.verdict == "does_not_fit" {
+            plan.servers.iter_mut().for_each(|share| share.command = None);
+        }
+        let addresses: Vec<_> =
+            servers.iter().filter_map(|server| Endpoint::of(server.climb().typed().flags())).collect();
+        let is_repeated =
+            |(index, one): (usize, &Endpoint)| addresses[..index].iter().any(|other| other.address == one.address);
+        plan.hints
+            .extend(addresses.iter().enumerate().any(is_repeated).then(|| "give each server its own `--port`".into()));
+        plan
+    }
+
+    fn refuse(&mut self, reason: String, missing_gib: Option<f64>) {
+        (self.verdict, self.reason) = ("does_not_fit", Some(reason));
+        self.missing_gib = missing_gib.map(|gib| round(gib, 2).max(0.01));
+    }
+
+    fn json(&self, card: Option<&Gpu>) -> String {
+        let gpu = |gpu: &Gpu| json!({ "name": gpu.name, "total_gib": gpu.total_gib, "free_gib": gpu.free_gib, "holders": gpu.holders });
+        let mut plan = json!({ "schema": 1, "gpus": Vec::from_iter(card.map(gpu)) });
+        crate::json::merge(&mut plan, json!(self));
+        format!("{plan:#}\n")
+    }
+
+    fn text(&self, card: Option<&Gpu>) -> String {
+        let named = || ('A'..='Z').cycle().zip(&self.servers);
+        let mut lines = vec![];
+        if let Some(card) = card {
+            lines.push(format!("GPU: {}, {:.1} of {:.1} GiB free", card.name, card.free_gib, card.total_gib));
+            let parts: Vec<_> =
+                named().filter_map(|(mark, share)| Some((mark, share.model.as_str(), share.budget_gib?))).collect();
+            let picture = bar::of_servers(card.total_gib, card.total_gib - card.free_gib, &parts);
+            lines.extend(picture.iter().filter(|_| !parts.is_empty()).map(|line| format!("  {line}")));
+        }
+        let reason = self.reason.as_deref().unwrap_or("by estimate; vLLM measures the rest");
+        lines.push(format!("verdict: {} ({reason})", self.verdict));
+        lines.extend(self.missing_gib.map(|gib| format!("missing: about {gib} GiB")));
+        for (mark, share) in named() {
+            let figures = [
+                share.budget_gib.map(|gib| format!("a budget of {gib} GiB")),
+                share.weights_gib.map(|gib| format!("weights {gib:.2}")),
+                share.cache_gib.map(|gib| format!("cache {gib:.2}")),
+                share.kv_tokens.map(|tokens| format!("or {} tokens", thousands(tokens))),
+            ];
+            let words: Vec<_> = [share.model.clone()].into_iter().chain(figures.into_iter().flatten()).collect();
+            lines.push(format!("{mark}: {}", words.join(", ")));
+            lines.extend(share.changes.iter().map(|change| format!("  {}", describe_change(change))));
+            lines.extend(share.command.iter().map(|command| format!("  {command}")));
+        }
+        lines.extend(self.hints.iter().map(|hint| format!("hint: {hint}")));
+        lines.iter().map(|line| printable(line) + "\n").collect()
+    }
+}
