@@ -31,7 +31,7 @@ pub fn read(root: &Path, ram: Option<Ram>) -> Vec<Gpu> {
     let gpu = |node: &Node| {
         let is_partition = nodes.iter().filter(|other| other.pci_device() == node.pci_device()).count() > 1;
         let device = root.join(format!("sys/class/drm/renderD{}/device", node.get("drm_render_minor")));
-        let gpu = Gpu { holders: holders(root, node), ..node.identify(&device) };
+        let gpu = Gpu { holders: holders(root, node), is_from_sysfs: true, ..node.identify(&device) };
         match node.measure(&device, ram) {
             _ if is_partition => Gpu { doubt: Some("the card's partitions share one count of memory"), ..gpu },
             Some((total_gib, free_gib, is_unified)) => Gpu { total_gib, free_gib, is_unified, ..gpu },

@@ -1,5 +1,6 @@
 //! Asks the drivers for their cards, on another thread, because a sick driver can hang any call.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -30,6 +31,10 @@ pub struct Gpu {
     pub is_unified: bool,
     pub is_slice: bool,
     pub holders: Vec<String>,
+    /// The GiB that each process holds, where NVML states it.
+    pub held: BTreeMap<u32, f64>,
+    /// Whether it was read from the kernel's files, as AMD cards and some Jetsons are, and not from NVML.
+    pub is_from_sysfs: bool,
     /// Its MIG instances, if it is partitioned.
     pub slices: Option<Vec<Gpu>>,
     /// Why its memory is not known. Such a card still takes a number among the visible ones.
@@ -134,16 +139,18 @@ fn identify(device: &Device) -> Gpu {
 }
 
 fn measure(gpu: Gpu, device: &Device) -> Result<Gpu, NvmlError> {
-    let holder = |process: &ProcessInfo| {
-        let bytes = if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { Some(bytes) } else { None };
-        describe_holder(process.pid, bytes, "/dev/nvidiactl")
+    let bytes = |process: &ProcessInfo| match process.used_gpu_memory {
+        UsedGpuMemory::Used(bytes) => Some(bytes),
+        UsedGpuMemory::Unavailable => None,
     };
-    let holders =
-        device.running_compute_processes().unwrap_or_default().iter().take(MOST_HOLDERS).map(holder).collect();
+    let processes = device.running_compute_processes().unwrap_or_default();
+    let holder = |process: &ProcessInfo| describe_holder(process.pid, bytes(process), "/dev/nvidiactl");
+    let holders = processes.iter().take(MOST_HOLDERS).map(holder).collect();
+    let held = processes.iter().filter_map(|process| Some((process.pid, bytes(process)? as f64 / GIB))).collect();
     let stated = device.memory_info().map(|info| (info.total.saturating_sub(info.reserved), info.free));
     // Under WSL our RAM is a virtual machine's, and says nothing of what CUDA can have.
     let ram = memory::ram().filter(|_| !Path::new("/dev/dxg").exists());
-    with_memory(Gpu { holders, ..gpu }, stated, ram)
+    with_memory(Gpu { holders, held, ..gpu }, stated, ram)
 }
 
 /// `stated` is NVML's total and free bytes. For an integrated GPU it mostly has none, and never counts the page cache.

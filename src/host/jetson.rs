@@ -24,6 +24,7 @@ pub fn read(root: &Path, ram: Option<Ram>) -> Option<Gpu> {
         uuid: "jetson".into(),
         name: chip.map_or("NVIDIA Jetson", |(_, name, _)| name).into(),
         capability: chip.map(|(.., capability)| *capability),
+        is_from_sysfs: true,
         ..Gpu::default()
     };
     Some(gpu.sharing(ram))

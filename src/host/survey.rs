@@ -199,6 +199,13 @@ impl Host {
         }
     }
 
+    /// The GPUs of [`Self::used`] as they are now. The last reading stays as it was, and the driver is let go again.
+    pub async fn read_aside(&self, flags: &Flags) -> Option<Vec<Gpu>> {
+        let count = Some(self.used(flags).len()).filter(|count| *count > 0)?;
+        let gpus = platform::visible_gpus(&mut Driver::default(), &self.install, flags).await.ok()?;
+        gpus.get(..count).map(<[Gpu]>::to_vec)
+    }
+
     async fn real_gpus(&mut self, flags: &Flags) -> Vec<Gpu> {
         let gpus = platform::visible_gpus(&mut self.driver, &self.install, flags).await;
         gpus.unwrap_or_else(|warning| {

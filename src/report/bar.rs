@@ -15,7 +15,17 @@ pub fn lines(layout: &Layout) -> [String; 2] {
         ('=', "cache", layout.cache_gib),
         ('.', "spare", layout.spare_gib.unwrap_or(0.0)),
     ];
-    let parts: Vec<_> = parts.into_iter().filter(|(.., gib)| *gib >= 0.01).collect();
+    draw(&parts, layout.total_gib)
+}
+
+/// A card that is divided among servers, each with its mark, its name and its GiB.
+pub fn of_servers(total_gib: f64, others_gib: f64, servers: &[(char, &str, f64)]) -> [String; 2] {
+    let spare = total_gib - others_gib - servers.iter().map(|(.., gib)| gib).sum::<f64>();
+    draw(&[&[('x', "other processes", others_gib)], servers, &[('.', "spare", spare)]].concat(), Some(total_gib))
+}
+
+fn draw(parts: &[(char, &str, f64)], total_gib: Option<f64>) -> [String; 2] {
+    let parts: Vec<_> = parts.iter().filter(|(.., gib)| *gib >= 0.01).collect();
     let sum: f64 = parts.iter().map(|(.., gib)| gib).sum();
     let (mut bar, mut so_far) = (String::new(), 0.0);
     for (mark, _, gib) in &parts {
@@ -24,7 +34,7 @@ pub fn lines(layout: &Layout) -> [String; 2] {
         bar.extend(std::iter::repeat_n(*mark, end.saturating_sub(bar.len())));
     }
     let amount = |gib: f64| if gib < 1.0 { format!("{gib:.2}") } else { format!("{gib:.1}") };
-    let whole = match layout.total_gib {
+    let whole = match total_gib {
         Some(total) if sum - total > 0.05 => format!("{} GiB, {:.1} GiB over", amount(total), sum - total),
         Some(total) => format!("{} GiB", amount(total)),
         None => format!("{} GiB, of a total that the log does not state", amount(sum)),

@@ -16,6 +16,16 @@ pub enum Event {
         holder: String,
         card: String,
     },
+    /// `--ladder-wait-for-card` is holding a launch back, for at most this long.
+    WaitingForCard {
+        holder: String,
+        seconds: f64,
+    },
+    /// The neighbour for which something was given up has left, or has come back. Only the first has a message.
+    Recoverable {
+        recoverable: bool,
+        message: Option<String>,
+    },
     /// The first launch starts from a record or an export.
     Replay {
         source: String,

@@ -13,6 +13,7 @@ use crate::records::Served;
 pub struct Metrics {
     model: String,
     is_up: bool,
+    is_recoverable: bool,
     launches: u32,
     failures: BTreeMap<&'static str, u32>,
     last_cause: Option<Cause>,
@@ -37,10 +38,14 @@ impl Metrics {
                 self.last_cause = Some(*cause);
             }
             Event::Ready { changes, served, .. } => (self.changes, self.served) = (changes.clone(), *served),
+            Event::Recoverable { recoverable, .. } => {
+                self.is_recoverable = *recoverable;
+                return true;
+            }
             Event::Stopping { .. } | Event::Stopped | Event::GaveUp { .. } => {}
             _ => return false,
         }
-        self.is_up = matches!(event, Event::Ready { .. });
+        (self.is_up, self.is_recoverable) = (matches!(event, Event::Ready { .. }), false);
         true
     }
 
@@ -54,9 +59,11 @@ impl Metrics {
                 1.0,
             )
         };
+        let is_degraded = self.changes.iter().any(Change::is_sacrifice);
         let families = [
             ("up", "gauge", "Whether the server is serving", plain(Some(self.is_up.into()))),
-            ("degraded", "gauge", "Whether any step is in force", plain(Some((!self.changes.is_empty()).into()))),
+            ("degraded", "gauge", "Whether any step is in force", plain(Some(is_degraded.into()))),
+            ("recoverable", "gauge", "Whether a restart would give up less", plain(Some(self.is_recoverable.into()))),
             ("launches_total", "counter", "Launches of vLLM", plain(Some(self.launches.into()))),
             (
                 "failures_total",

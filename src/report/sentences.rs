@@ -16,6 +16,10 @@ pub fn of(event: &Event) -> Vec<String> {
         Event::Waiting { holder, card } => {
             vec![format!("waiting for our turn on card {card}, where {holder} is starting")]
         }
+        Event::WaitingForCard { holder, seconds } => {
+            vec![format!("waiting up to {} for the card before giving anything up: {holder}", time(*seconds))]
+        }
+        Event::Recoverable { message, .. } => message.iter().cloned().collect(),
         Event::Replay { source, changes } if changes.is_empty() => {
             vec![format!("replaying {source}: your command worked unchanged")]
         }

@@ -50,7 +50,7 @@ pub fn writer(given_dir: Option<PathBuf>, model: String) -> Worker<Update> {
 /// Returns whether the event bears on the status.
 fn apply(event: &Event, instance: &mut Instance) -> bool {
     instance.phase = match event {
-        Event::Waiting { .. } => "waiting".into(),
+        Event::Waiting { .. } | Event::WaitingForCard { .. } => "waiting".into(),
         Event::Launch { launch, changes, .. } => {
             (instance.launch, instance.changes) = (*launch, changes.clone());
             name(Phase::Starting)

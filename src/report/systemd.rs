@@ -44,6 +44,7 @@ impl Systemd {
         let given_up = self.given_up.borrow();
         let (state, status) = match event {
             Event::Waiting { holder, .. } => ("", format!("waiting for {holder} to start")),
+            Event::WaitingForCard { holder, .. } => ("", format!("waiting for the card: {holder}")),
             Event::Launch { launch, .. } => ("", format!("launch {launch}: starting{given_up}")),
             Event::Phase { launch, phase } => ("", format!("launch {launch}: {}{given_up}", phase.describe())),
             Event::Failed { launch, cause, .. } => ("", format!("launch {launch} failed: {cause}")),
@@ -91,6 +92,10 @@ impl Systemd {
 }
 
 fn given_up(changes: &[Change]) -> String {
-    let prices: Vec<_> = changes.iter().map(|change| format!("{} ({})", change.gives_up, change.setting())).collect();
+    let prices: Vec<_> = changes
+        .iter()
+        .filter(|change| change.is_sacrifice())
+        .map(|change| format!("{} ({})", change.gives_up, change.setting()))
+        .collect();
     if prices.is_empty() { String::new() } else { format!("; gave up {}", prices.join(", ")) }
 }

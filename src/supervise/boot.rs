@@ -26,6 +26,7 @@ pub struct Boot {
     /// Whether the first launch is this machine's own record.
     pub is_from_record: bool,
     pub turn: Turn,
+    pub waited_for_card: Duration,
 }
 
 impl Boot {
@@ -52,7 +53,9 @@ impl Boot {
         let mut facts = host.survey(flags, !will_launch).await;
         let folder = StateFolder::find(settings.state_dir.clone()).await;
         folder.unusual_place().into_iter().for_each(|place| reporter.note(place));
-        let remembered = Remembered::open(folder, &records::key(&command, &host, &settings.ladder)).await;
+        let (key, released_key) =
+            (records::key(&command, &host, &settings.ladder), records::released_key(&command, &host, &settings.ladder));
+        let remembered = Remembered::open(folder, &key, released_key).await;
         // A record is of the installed release.
         let may_recall = !settings.fresh && !flags.is_one_node_of_several() && settings.release.is_none();
         if !will_launch {
@@ -71,7 +74,10 @@ impl Boot {
                 host.update(flags, &mut climb.facts);
             }
         }
-        let mut boot = Self { host, climb, remembered, is_from_record: false, turn };
+        let mut boot = Self { host, climb, remembered, is_from_record: false, turn, waited_for_card: Duration::ZERO };
+        if will_launch && !settings.wait_for_card.is_zero() {
+            reporter.systemd.keeping_alive(false, boot.wait_for_card(None, settings, reporter)).await;
+        }
         boot.tell_warnings(reporter);
         if import.is_some_and(|import| import.lacks_key(flags)) {
             reporter.warn(format!("the export's server had a key, and this one runs open: set {API_KEY_VARIABLE}"));

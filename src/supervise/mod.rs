@@ -1,6 +1,8 @@
 //! One launch's processes, output, readiness and end, and the driver that carries out the climb.
 
 mod boot;
+mod card_use;
+mod card_wait;
 mod driver;
 mod http;
 pub mod keeper;

@@ -1,10 +1,13 @@
-//! Watches a server that is up. It sets no timer and makes no request unless a watchdog or an error asks.
+//! Watches a server that is up. It sets no timer and makes no request unless a watchdog, an error or a neighbour
+//! calls for one.
 
 use std::future::pending;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::boot::Boot;
+use super::card_use;
 use super::http::Client;
 use super::launch::{Launch, Surroundings};
 use super::probe::{self, Health};
@@ -23,12 +26,13 @@ pub enum End {
     Stop(i32),
 }
 
-pub async fn watch(launch: &mut Launch, around: &mut Surroundings) -> End {
+pub async fn watch(launch: &mut Launch, boot: &Boot, around: &mut Surroundings) -> End {
     let Surroundings { reporter, signals, .. } = around;
     let (relay, client) = (launch.relay.clone(), launch.client.clone());
     let ill_health = until_unhealthy(&relay, client.as_ref(), reporter);
     let watchdog = feed_watchdog(client.as_ref(), reporter);
-    tokio::pin!(ill_health, watchdog);
+    let neighbour = card_use::watch_neighbour(boot, launch.tree.keeper, reporter);
+    tokio::pin!(ill_health, watchdog, neighbour);
     loop {
         tokio::select! {
             biased;
@@ -41,6 +45,7 @@ pub async fn watch(launch: &mut Launch, around: &mut Surroundings) -> End {
             () = launch.tree.exited() => return End::Died,
             () = &mut ill_health => return End::Died,
             () = &mut watchdog => {}
+            () = &mut neighbour => {}
         }
     }
 }

@@ -20,16 +20,31 @@ fn add_card(rig: &Rig, node: u64, target: u64, [vram, used, gtt]: [u64; 3]) {
     }
 }
 
-fn free_gib(rig: &Rig) -> Value {
+/// Runs us with the made-up cards, and returns the JSON result.
+fn json_with_cards(rig: &Rig, line: &str) -> Value {
     let mut command = rig.program("unshare");
     command.args(["--map-root-user", "--mount", "sh", "-c", MOUNT_AND_RUN, "sh", LADDER]);
-    assert_eq!(
-        rig.spawn(command.args(rig.words("plan MODEL --ladder-format json"))).wait(),
-        0,
-        "{}",
-        rig.read("stderr")
-    );
-    rig.read("stdout").parse::<Value>().unwrap()["gpus"][0]["free_gib"].clone()
+    command.args(rig.words(&format!("{line} --ladder-format json")));
+    assert_eq!(rig.spawn(&mut command).wait(), 0, "{}", rig.read("stderr"));
+    rig.read("stdout").parse().unwrap()
+}
+
+fn free_gib(rig: &Rig) -> Value {
+    json_with_cards(rig, "plan MODEL")["gpus"][0]["free_gib"].clone()
+}
+
+#[test]
+#[ignore = "needs a mount namespace"]
+fn a_record_that_was_made_without_seeing_the_card_is_still_found() {
+    let mut rig = crate::rig(&World::default());
+    rig.install_version("0.11.2+rocm700");
+    rig.set("HIP_VISIBLE_DEVICES", "0");
+    let blind = rig.json("find MODEL");
+    assert!(blind["gpus"] == json!([]) && rig.launches().len() > 1, "{blind}");
+    add_card(&rig, 1, 110_000, [24, 0, 60]);
+    let seeing = json_with_cards(&rig, "find MODEL");
+    assert_eq!((rig.events("replay").len(), rig.launches().len()), (1, 1), "{}", rig.told());
+    assert_eq!(seeing["args"], blind["args"]);
 }
 
 #[test]

@@ -4,14 +4,17 @@
 mod amd;
 mod arguments;
 mod assuming;
+mod budgets;
 mod climbing;
 mod diagnosing;
+mod dividing;
 mod exports;
 mod extras;
 mod gpus;
 mod hub;
 mod manual;
 mod monitoring;
+mod neighbours;
 mod output;
 mod planning;
 mod readiness;

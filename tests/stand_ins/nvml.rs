@@ -83,7 +83,12 @@ pub unsafe extern "C" fn nvmlDeviceGetCudaComputeCapability(_: usize, major: *mu
     put(major, capability.0) | put(minor, capability.1)
 }
 
-/// The neighbour is on the first card.
+/// The neighbour and the server are on the first card.
+fn holders(world: &World, handle: usize) -> Vec<(u32, f64)> {
+    let all = [(world.gpu.neighbour_pid, world.gpu.neighbour_gib)].into_iter().chain(world.shown_server());
+    all.filter(|(_, gib)| handle == 1 && *gib > 0.0).collect()
+}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: *mut Memory) -> u32 {
     let world = World::load();
@@ -94,7 +99,7 @@ pub unsafe extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: *mut 
         return NOT_SUPPORTED;
     }
     let usable = if handle < FIRST_SLICE { world.gpu.total_gib } else { world.gpu.total_gib / 2.0 };
-    let used = if handle == 1 { world.gpu.neighbour_gib } else { 0.0 };
+    let used: f64 = holders(&world, handle).iter().map(|(_, gib)| gib).sum();
     let [total, reserved, free, used] =
         [usable + RESERVED_GIB, RESERVED_GIB, usable - used, used].map(|gib| (gib * GIB) as u64);
     put(memory, Memory { version: 0, total, reserved, free, used })
@@ -106,16 +111,14 @@ pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
     count: *mut u32,
     processes: *mut Process,
 ) -> u32 {
-    let gpu = World::load().gpu;
-    let has_neighbour = handle == 1 && gpu.neighbour_gib > 0.0;
-    match (has_neighbour, count.replace(has_neighbour.into())) {
-        (false, _) => OK,
-        (true, 0) => INSUFFICIENT_SIZE,
-        (true, _) => put(
-            processes,
-            Process { pid: gpu.neighbour_pid, used: (gpu.neighbour_gib * GIB) as u64, instances: [u32::MAX; 2] },
-        ),
+    let holders = holders(&World::load(), handle);
+    if (count.replace(holders.len() as u32) as usize) < holders.len() {
+        return INSUFFICIENT_SIZE;
     }
+    for (index, (pid, gib)) in holders.into_iter().enumerate() {
+        put(processes.add(index), Process { pid, used: (gib * GIB) as u64, instances: [u32::MAX; 2] });
+    }
+    OK
 }
 
 #[unsafe(no_mangle)]

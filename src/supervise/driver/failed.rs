@@ -34,7 +34,7 @@ impl Driver<'_> {
 
     async fn decide(&mut self, log: &Diagnosis, launch: &Launch) -> Step {
         let was_released = self.await_memory(Some(log)).await?;
-        match self.boot.climb.after_failure(log, was_released) {
+        match self.after_wait_for_card(log, was_released).await? {
             Decision::Stop(verdict) => Break(self.pronounce(verdict, launch.exit_code())),
             launch @ Decision::Launch(_) => {
                 self.save_climb(None).await;

@@ -174,6 +174,18 @@ impl Driver<'_> {
         taken.map_or_else(|| Break(stopped(self.around, false)), Continue)
     }
 
+    /// The decision after a failure, once a neighbour that caused it has had its time to leave.
+    async fn after_wait_for_card(&mut self, log: &Diagnosis, was_released: bool) -> Step {
+        let Surroundings { settings, reporter, signals, has_served, .. } = &mut *self.around;
+        let may_wait = !was_released && self.launches < settings.ladder.max_launches;
+        let wait = async { may_wait && self.boot.wait_for_card(Some(log), settings, reporter).await };
+        match signals.unless_stopped(reporter.systemd.keeping_alive(*has_served, Box::pin(wait))).await {
+            None => Break(stopped(self.around, false)),
+            Some(true) => Continue(self.boot.climb.start_again(log)),
+            Some(false) => Continue(self.boot.climb.after_failure(log, was_released)),
+        }
+    }
+
     fn announce(&mut self, attempt: Attempt) {
         let reporter = &self.around.reporter;
         let is_new = |change: &&Change| {

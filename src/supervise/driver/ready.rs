@@ -13,6 +13,7 @@ use crate::ladder::{Change, Layout};
 use crate::records::{self, FlagSet, Hardware, Record, SCHEMA, Served, Time};
 use crate::report::Event;
 use crate::supervise::boot::Boot;
+use crate::supervise::card_use;
 use crate::supervise::http::Client;
 use crate::supervise::launch::{Launch, Surroundings};
 use crate::supervise::liveness::Node;
@@ -57,7 +58,7 @@ impl Driver<'_> {
         self.sum_up(&launch, &log).await;
         self.around.has_served = true;
         self.boot.turn.release();
-        match serving::watch(&mut launch, self.around).await {
+        match serving::watch(&mut launch, &self.boot, self.around).await {
             End::Stop(signal) => self.stop(launch, signal, true).await,
             End::Died => self.on_death(launch).await,
         }
@@ -99,6 +100,7 @@ impl Driver<'_> {
             memory: Layout::measured(log, &self.boot.climb.facts, self.boot.climb.share()),
             logs: self.tried.iter().filter_map(|tried| tried.log.clone()).collect(),
         });
+        card_use::check_budget(launch, &self.boot, self.around).await;
         self.warn_of_tight_cache(served);
         if log.shows(Sign::FellBackToV0) && !self.boot.climb.typed().flags().has(flag::CACHE_DTYPE) {
             self.around.reporter.warn("the fp8 cache made this vLLM fall back to its V0 engine");

@@ -76,6 +76,8 @@ pub struct Run {
     pub tokens: Option<u64>,
     /// What is left for a demanding request.
     pub headroom: f64,
+    /// What the process holds of the card, with the peak that torch keeps.
+    pub held: f64,
     pub failure: Option<Failure>,
 }
 
@@ -140,6 +142,7 @@ pub fn start(world: &World, options: &Options, jitter: f64) -> Run {
         after_warmup: None,
         tokens: None,
         headroom: 0.0,
+        held: 0.0,
         failure: None,
     };
     run.media = profiled_media(world, options, &run);
@@ -420,6 +423,7 @@ impl Engine<'_> {
             self.warm_up(run, held + cache)?;
         }
         run.headroom = free - held - cache - graphs - backend;
+        run.held = world.gpu.total_gib - world.gpu.neighbour_gib - (run.headroom - peak).max(0.0);
         Ok(())
     }
 }

@@ -108,6 +108,8 @@ pub enum Fault {
     NvmlFails,
     NvmlUnified,
     NvmlMig,
+    /// NVML counts the engine's memory, and this many GiB more that vLLM does not know of.
+    NvmlShowsServer(f64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -270,6 +272,19 @@ impl World {
         world.with(|world| {
             world.gpu.neighbour_gib = (world.gpu.neighbour_gib + Self::lingering_gib()).min(world.gpu.total_gib);
         })
+    }
+
+    /// The pid and GiB of the engine that serves, if NVML shows it.
+    pub fn shown_server(&self) -> Option<(u32, f64)> {
+        let more = self
+            .faults
+            .iter()
+            .find_map(|fault| if let Fault::NvmlShowsServer(gib) = fault { Some(gib) } else { None })?;
+        let journal = std::fs::read_to_string(Self::file("journal")).ok()?;
+        let entry =
+            journal.lines().filter_map(|line| line.parse::<Value>().ok()).rfind(|entry| entry["event"] == "holds")?;
+        std::fs::read_link(format!("/proc/{}/cwd", entry["pid"])).ok()?;
+        Some((entry["pid"].as_u64()? as u32, entry["gib"].as_f64()? + more))
     }
 
     pub fn lingering_gib() -> f64 {

@@ -48,6 +48,7 @@ pub fn run(world: &World, words: &Words) {
 }
 
 fn serve(log: &Log, run: &Run) {
+    journal(&json!({ "event": "holds", "pid": std::process::id(), "gib": run.held }));
     log.info("init engine (profile, create kv cache, warmup model) took 0.22 seconds");
     let mut api = File::from(stdin().as_fd().try_clone_to_owned().unwrap());
     let _ = writeln!(api, "{}", run.context);

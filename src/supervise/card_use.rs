@@ -1,0 +1,98 @@
+//! Who holds what of the cards once the server is up: for its budget, and for a neighbour that leaves.
+
+use std::future::pending;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::boot::Boot;
+use super::launch::{Launch, Surroundings};
+use crate::host::gpus::Gpu;
+use crate::host::processes;
+use crate::ladder::NEIGHBOUR_GIB;
+use crate::report::{Event, Reporter};
+
+/// The driver counts in pages of 2 MiB, and we print hundredths.
+const ROUNDING_GIB: f64 = 0.01;
+/// The pause between readings doubles from the first of these to the second.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
+
+/// Warns if the server holds more than its budget. It is not ended for that, since it may have traffic.
+pub async fn check_budget(launch: &Launch, boot: &Boot, around: &Surroundings) {
+    let Some(budget) = around.settings.ladder.demands.budget else { return };
+    let flags = boot.climb.attempt().command.flags().clone();
+    let (cards, pids) = (boot.host.read_aside(&flags).await, processes::descendants(launch.tree.keeper));
+    let overrun = |(index, (before, now)): (usize, (&Gpu, &Gpu))| {
+        let (limit, held) = (budget.gib(now.total_gib)?, own_gib(before, now, &pids));
+        (held > limit + ROUNDING_GIB).then(|| {
+            format!("the server holds {held:.2} GiB of GPU {index}, which is {:.2} over its budget", held - limit)
+        })
+    };
+    let problem = match cards.filter(|_| budget.gib(1.0).is_some()) {
+        Some(cards) => boot.host.used(&flags).iter().zip(&cards).enumerate().find_map(overrun),
+        None => boot.climb.overrun(),
+    };
+    if let Some(problem) = problem {
+        around.reporter.warn(format!("`--ladder-budget` is overrun: {problem}"));
+    }
+}
+
+/// Tells when the neighbour for which something was given up has left. It never returns.
+pub async fn watch_neighbour(boot: &Boot, keeper: i32, reporter: &Reporter) {
+    let flags = boot.climb.attempt().command.flags().clone();
+    let before = boot.host.used(&flags);
+    if before.is_empty() || !boot.climb.is_degraded_by_neighbour() {
+        return pending().await;
+    }
+    let then = before.iter().map(used_gib).fold(boot.climb.neighbour_gib(), f64::max);
+    let (mut pause, mut was_gone, mut has_told) = (PAUSES.0, false, false);
+    let mut first_own = None;
+    while let Some(cards) = boot.host.read_aside(&flags).await {
+        let pids = processes::descendants(keeper);
+        let own = || before.iter().zip(&cards).map(|(before, now)| own_gib(before, now, &pids)).collect::<Vec<_>>();
+        // Later on, a new process or a change in free memory need not be ours.
+        let first_own: &Vec<f64> = first_own.get_or_insert_with(own);
+        let others = |(card, first): (&Gpu, &f64)| used_gib(card) - held_by(card, &pids).unwrap_or(*first);
+        let freed = then - cards.iter().zip(first_own).map(others).fold(0.0, f64::max);
+        let is_gone = freed >= (then / 2.0).max(NEIGHBOUR_GIB);
+        if std::mem::replace(&mut was_gone, is_gone) != is_gone {
+            let message = (!std::mem::replace(&mut has_told, true)).then(|| {
+                format!("other processes have freed {freed:.1} GiB of the card, so a restart would give up less")
+            });
+            reporter.tell(Event::Recoverable { recoverable: is_gone, message });
+        }
+        sleep(pause).await;
+        pause = (2 * pause).min(PAUSES.1);
+    }
+    pending().await
+}
+
+fn used_gib(card: &Gpu) -> f64 {
+    card.total_gib - card.free_gib
+}
+
+fn held_by(card: &Gpu, pids: &[i32]) -> Option<f64> {
+    let ours = card.held.iter().filter(|(pid, _)| pids.contains(&pid.cast_signed()));
+    ours.map(|(_, gib)| *gib).reduce(|sum, gib| sum + gib)
+}
+
+/// In a container the driver gives the host's pids, so there the new processes are ours. Some drivers list none.
+fn own_gib(before: &Gpu, now: &Gpu, pids: &[i32]) -> f64 {
+    let new = now.held.iter().filter(|(pid, _)| !before.held.contains_key(pid)).map(|(_, gib)| *gib);
+    let by_process = held_by(now, pids).or(new.reduce(|sum, gib| sum + gib));
+    by_process.unwrap_or((before.free_gib - now.free_gib).max(0.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_memory_is_told_by_pid_then_by_being_new_then_by_what_the_card_lost() {
+        let card =
+            |free_gib, held: &[(u32, f64)]| Gpu { free_gib, held: held.iter().copied().collect(), ..Gpu::default() };
+        let (before, now) = (card(20.0, &[(1, 4.0)]), card(9.0, &[(1, 6.0), (7, 5.0), (8, 3.0)]));
+        let own = [own_gib(&before, &now, &[7]), own_gib(&before, &now, &[]), own_gib(&before, &card(9.0, &[]), &[7])];
+        assert_eq!(own.map(f64::round), [5.0, 8.0, 11.0]);
+    }
+}
