@@ -1,6 +1,7 @@
 //! Where a climb is likely to end under other demands. Unlike the first launch, this goes by the estimate.
 
 use super::forecast::Forecast;
+use super::search::Candidate;
 use super::step::Effect;
 use super::{Change, Climb, Verdict};
 use crate::detect::Diagnosis;
@@ -52,9 +53,8 @@ impl Climb {
         let no_log = Diagnosis::default();
         self.model_too_short().map_or(Ok(()), Err)?;
         self.apply_cures(&no_log);
-        let (plan, reasons) = self.next_plan(&no_log)?;
+        let (Candidate { plan, prediction, .. }, reasons) = self.next_plan(&no_log)?;
         self.take_and_tell(plan, reasons);
-        let prediction = self.with_situation(|situation| situation.predict(&self.plan));
         let missing = prediction.slacks().map(|(_, slack)| -slack.likely).fold(0.0, f64::max);
         if prediction.slacks().any(|(_, slack)| slack.likely + slack.hopeful < -NOISE_GIB) {
             return Err(Verdict::likely_short(missing));

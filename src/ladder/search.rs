@@ -12,9 +12,12 @@ use super::step::{Effect, Move, Room, Scope};
 use crate::memory::{Prediction, Slack, Stage};
 
 /// Less than this is rounding.
-const NOISE_GIB: f64 = 0.002;
+const NOISE_GIB: f64 = 0.0005;
 /// A step is passed over if it frees less than this part of what the dearest one does.
 const BARELY: f64 = 0.15;
+
+/// A model that we cannot size may have this part of the card in items that the steps shrink, unknown to us.
+const DOUBT_OF_CARD: f64 = 0.1;
 
 /// How many moves of each rung are taken. For a rung that sizes the cache, 1 turns it on.
 type Depths = Vec<usize>;
@@ -62,6 +65,17 @@ impl Candidate {
     /// Whether it falls short even if every item is at its lowest.
     pub fn is_sure_to_fail(&self) -> bool {
         self.prediction.slacks().any(|(_, slack)| slack.best < -NOISE_GIB)
+    }
+
+    /// Whether it falls so far short that another launch could teach us nothing.
+    pub fn is_hopeless(&self) -> bool {
+        let doubt = DOUBT_OF_CARD * self.prediction.ledger.card.gib.likely;
+        self.prediction.slacks().any(|(_, slack)| slack.best < -doubt)
+    }
+
+    /// Whether every stage has its margin.
+    pub fn is_safe(&self) -> bool {
+        self.prediction.slacks().all(|(_, slack)| slack.close >= -NOISE_GIB)
     }
 
     pub fn missing_gib(&self) -> f64 {
@@ -284,7 +298,7 @@ impl<'a> Search<'a> {
         let beside_cache = |figure: fn(Slack) -> f64| {
             let stages = Stage::ALL.into_iter().filter(|stage| ledger.holds_cache(*stage) && *stage != Stage::Budget);
             let slacks = stages
-                .filter_map(|stage| prediction.estimate(stage).filter(|slack| slack.counts || stage != Stage::Serve));
+                .filter_map(|stage| prediction.estimate(stage).filter(|slack| slack.counts || stage != Stage::Serve && ledger.fixed_cache_gib.is_none()));
             cache + slacks.map(figure).fold(f64::INFINITY, f64::min)
         };
         let lacking = Stage::NEED_CACHE.iter().filter_map(|stage| prediction.slack(*stage));

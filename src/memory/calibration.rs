@@ -12,8 +12,9 @@ use crate::detect::{Cause, Figure, Sign};
 const OF_TRIED: f64 = 0.5;
 /// Before the cache exists, an item's estimate is seldom further off than this.
 const OF_ITEM: f64 = 0.15;
-/// After it, a capture fails in one of many small allocations, and a margin costs only cache.
-const OF_ITEM_BESIDE_CACHE: f64 = 0.5;
+/// After it, a capture fails in one of many small allocations, and a margin costs only cache. This is a part of what
+/// the item has turned out to take at least.
+const OF_ITEM_BESIDE_CACHE: f64 = 0.3;
 const LEAST_GIB: f64 = 0.1;
 const LEAST_BESIDE_CACHE_GIB: f64 = 0.3;
 const LEAST_WHILE_SERVING_GIB: f64 = 0.75;
@@ -21,8 +22,10 @@ const LEAST_WHILE_SERVING_GIB: f64 = 0.75;
 const MOST_WHILE_SERVING: f64 = 0.1;
 /// Weights that nothing states are taken to overflow the card by this part of it.
 const OF_CARD_FOR_WEIGHTS: f64 = 0.35;
-/// Each repeat of a failure multiplies the guess.
-const GROWTH: f64 = 2.5;
+/// When a failure repeats, the guess is at least this many times the last.
+const GROWTH: f64 = 2.0;
+/// A stage that is short by less than this has not failed for that.
+const ROUNDING_GIB: f64 = 0.001;
 
 #[derive(Clone, Debug, Default)]
 pub struct Calibration {
@@ -41,6 +44,7 @@ impl Calibration {
             let repeats = launches[..index].iter().filter(|earlier| earlier.log.cause == launch.log.cause).count();
             this.take(index, launch, repeats);
         }
+        this.revise_guesses(launches);
         let variants = |launch: &Observed| Variants::of(&this.ledger(&launch.knobs, &launch.deployment));
         this.launches = launches.iter().map(variants).collect();
         this
@@ -104,28 +108,55 @@ impl Calibration {
         first_short.or(tightest).or(suspects.first().copied())
     }
 
+    /// The last shortfall of this stage that was guessed, not foreseen.
+    fn last_guess(&self, stage: Stage) -> f64 {
+        let guess = |(failed, bound): &(Stage, Bound)| match bound {
+            Bound::Failed { likely, least, margin, .. } if *failed == stage && *margin > 0.0 => Some(likely - least),
+            _ => None,
+        };
+        self.bounds.iter().rev().find_map(guess).unwrap_or(0.0)
+    }
+
+    /// Once a later launch has measured the cache, the ledger knows a profiling run's shortfall better than our guess.
+    fn revise_guesses(&mut self, launches: &[Observed]) {
+        let measured = self.bounds.iter().find_map(|(_, bound)| match bound {
+            Bound::Measured { launch, .. } => Some(*launch),
+            _ => None,
+        });
+        for (stage, bound) in &mut self.bounds {
+            if let Bound::Failed { launch, least, likely, margin, .. } = bound
+                && Some(*launch) < measured
+                && (*stage as usize) < Stage::Capacity as usize
+            {
+                let failed = &launches[*launch];
+                let lacking = -self.corrections.ledger(&failed.knobs, &failed.deployment).spare(*stage).likely;
+                (*likely, *margin) = (lacking.max(*least + LEAST_GIB).min(*likely), margin.min(LEAST_GIB));
+            }
+        }
+    }
+
     /// Returns whether the failure still stands, which it does not if enough has been freed since.
     fn take_failure(&mut self, index: usize, launch: &Observed, stage: Stage, cache: Option<f64>) -> bool {
         let ledger = self.ledger(&launch.knobs, &launch.deployment);
         let spare = ledger.spare(stage).likely;
         let repeats = self.failures.iter().filter(|earlier| **earlier == Some(stage)).count();
         let (least, guess) = shortfall(launch, stage, &ledger);
-        let guess = guess * GROWTH.powi(repeats as i32);
+        let guess = guess.max(GROWTH * self.last_guess(stage));
         let guess = if stage == Stage::Serve { guess.min(MOST_WHILE_SERVING * ledger.card.gib.likely) } else { guess };
         let (least, guess) = ((least.min(guess) - launch.freed_gib).max(0.0), guess - launch.freed_gib);
         if guess <= 0.0 {
             return false;
         }
-        let is_foreseen = spare < -least && stage != Stage::Serve;
+        let is_foreseen = spare < -least - ROUNDING_GIB && stage != Stage::Serve;
         let is_measured = stage.needs_cache() && cache.is_some();
         let is_known = ledger.card.is_known() && (ledger.weights.is_known() || stage == Stage::FreeCheck);
         let bound = if is_foreseen && (is_measured || is_known && (repeats == 0 || spare < -guess)) {
             Bound::Failed { launch: index, least, likely: -spare, margin: 0.0, is_measured }
         } else {
             if spare > -guess && !is_measured || stage == Stage::Serve {
-                self.corrections.explain(launch, |ledger| ledger.spare(stage).likely, -guess, stage.culprits());
+                self.corrections.blame(launch, stage, guess);
             }
-            let margin = if stage == Stage::Serve || stage == Stage::Load { 0.0 } else { guess / 2.0 };
+            let margin = if stage == Stage::Serve || stage == Stage::Load { ROUNDING_GIB } else { guess / 2.0 };
             Bound::Failed { launch: index, least, likely: guess, margin, is_measured: false }
         };
         self.bounds.push((stage, bound));
@@ -156,7 +187,7 @@ fn shortfall(launch: &Observed, stage: Stage, ledger: &Ledger) -> (f64, f64) {
         _ if stage.needs_cache() => (0.0, (0.5 * needed).max(0.01)),
         Stage::Serve => (least, least + by_tried.max(LEAST_WHILE_SERVING_GIB)),
         _ if ledger.holds_cache(stage) => {
-            (least, least + by_tried.max(OF_ITEM_BESIDE_CACHE * item).max(LEAST_BESIDE_CACHE_GIB))
+            (least, least + by_tried.max(OF_ITEM_BESIDE_CACHE * (item + ledger.spare(stage).likely.max(0.0))).max(LEAST_BESIDE_CACHE_GIB))
         }
         _ => (least, least + by_tried.max(OF_ITEM * item).max(LEAST_GIB)),
     }

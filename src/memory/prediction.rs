@@ -16,6 +16,9 @@ const FREE_JITTER_GIB: f64 = 0.15;
 /// that neither fail nor call for a relaunch.
 const CLOSE_OF_CACHE: f64 = 0.11;
 
+/// Doubt alone never keeps more than this part of the card from the cache. vLLM's own default keeps 8 to 10%.
+const MOST_BESIDE_CACHE: f64 = 0.03;
+
 /// What a launch has shown of one stage. `launch` counts from 0.
 #[derive(Clone, Copy, Debug)]
 pub enum Bound {
@@ -145,7 +148,10 @@ impl Prediction {
             if !ledger.has(stage) && !bounds.clone().any(is_unforeseen) {
                 return None;
             }
-            let estimate = variants.change(index, None);
+            let mut estimate = variants.change(index, None);
+            if ledger.holds_cache(stage) && stage != Stage::Budget {
+                estimate.down = estimate.down.min(MOST_BESIDE_CACHE * ledger.card.gib.likely);
+            }
             let mut slack = Slack {
                 careful: estimate.likely - estimate.down,
                 likely: estimate.likely,
@@ -222,7 +228,9 @@ impl Slack {
             Bound::Failed { is_measured: true, .. } => (self.failures, self.counts) = (self.failures + 1, true),
             Bound::Failed { launch, least, likely, margin, .. } => {
                 let change = change(launch, None);
-                self.careful = self.careful.min(change.likely - likely - margin - change.down);
+                let careful = change.likely - likely - margin - change.down;
+                // The first failure takes the place of the estimate, and later ones add to it.
+                self.careful = if self.failures == 0 && !self.is_measured { careful.min(self.likely) } else { self.careful.min(careful) };
                 self.likely = self.likely.min(change.likely - likely);
                 self.hopeful = self.hopeful.min(change.likely - f64::midpoint(least, likely) + change.up);
                 self.best = change.likely - least + change.most_up;

@@ -11,7 +11,7 @@ use super::launch::{Launch, Surroundings};
 use super::liveness::{Judgement, Liveness, Node, Progress, Timeouts};
 use super::probe::Probe;
 use super::signals::Request;
-use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign, Trouble};
+use crate::detect::{Cause, Diagnosis, Phase, Sign, Trouble};
 use crate::host::processes;
 use crate::ladder::Climb;
 use crate::report::Event;
@@ -136,7 +136,7 @@ impl Watch<'_> {
     /// A server that may have traffic is never ended for a gain.
     async fn refit(&mut self, launch: &Launch, log: &Diagnosis) -> Option<Climb> {
         let client = launch.client.as_ref()?;
-        if log.figure(Figure::KvTokens).is_none() || std::mem::replace(&mut self.has_weighed_refit, true) {
+        if log.cache_tokens().is_none() || std::mem::replace(&mut self.has_weighed_refit, true) {
             return None;
         }
         let may_have_traffic = log.shows(Sign::AboutToListen) || log.phase == Phase::Serving;

@@ -30,8 +30,4 @@ impl Step for NoVideo {
     fn is_taken_in(&self, flags: &Flags, _: &BTreeMap<String, String>) -> bool {
         flags.media_limits().get("video").is_some_and(|count| *count == 0)
     }
-
-    fn regained(&self, now: &Knobs, next: &Knobs) -> Option<String> {
-        (now.media.video == Some(0) && next.media.video != Some(0)).then(|| "there is room for videos".into())
-    }
 }
