@@ -405,22 +405,33 @@ impl Climb {
     }
 
     fn has_failed(&self, plan: &Plan) -> bool {
-        let (typed, failures) = (self.typed.flags(), self.history.iter().filter(|launch| launch.log.cause != Cause::None));
-        failures.into_iter().any(|launch| launch.plan.over(typed) == plan.over(typed) && launch.plan.env() == plan.env())
+        let (typed, failures) =
+            (self.typed.flags(), self.history.iter().filter(|launch| launch.log.cause != Cause::None));
+        failures
+            .into_iter()
+            .any(|launch| launch.plan.over(typed) == plan.over(typed) && launch.plan.env() == plan.env())
     }
 
     pub(super) fn next_plan(&self, log: &Diagnosis) -> Result<(Candidate, Reasons), Verdict> {
         self.with_situation(|situation| {
-            let search = |is_last_resort, may_use: &dyn Fn(usize) -> bool| Search::new(situation, is_last_resort, may_use).cheapest();
+            let search = |is_last_resort, may_use: &dyn Fn(usize) -> bool| {
+                Search::new(situation, is_last_resort, may_use).cheapest()
+            };
             let is_good = |candidate: &Candidate| candidate.fits() && !self.has_failed(&candidate.plan);
             // A launch that is likely to fail is worth making, unless it is only advice or could hang the host.
-            let may_gamble = self.facts.host_free_gib.is_some() && !self.facts.card.as_ref().is_some_and(|card| card.is_unified);
+            let may_gamble =
+                self.facts.host_free_gib.is_some() && !self.facts.card.as_ref().is_some_and(|card| card.is_unified);
             let is_worth_trying = |candidate: &Candidate| {
-                let is_lost = if self.facts.model.is_some() || self.history.is_empty() { candidate.is_sure_to_fail() } else { candidate.is_hopeless() };
+                let is_lost = if self.facts.model.is_some() || self.history.is_empty() {
+                    candidate.is_sure_to_fail()
+                } else {
+                    candidate.is_hopeless()
+                };
                 is_good(candidate) || may_gamble && !is_lost && !self.has_failed(&candidate.plan)
             };
             // A server that has served keeps its context if another step treats the OOM.
-            let spares_context = |rung: usize| self.ladder.rungs[rung].treats(Cause::RuntimeOom) || self.ladder.rungs[rung].is_implied;
+            let spares_context =
+                |rung: usize| self.ladder.rungs[rung].treats(Cause::RuntimeOom) || self.ladder.rungs[rung].is_implied;
             let best = ((log.cause == Cause::RuntimeOom).then(|| search(false, &spares_context)).filter(is_good))
                 .or_else(|| Some(search(false, &|_| true)).filter(is_worth_trying))
                 .unwrap_or_else(|| search(true, &|_| true));

@@ -84,7 +84,8 @@ fn climb(deployment: &Deployment, ladder: &Ladder, sees_host: bool) -> (Outcome,
 
 fn score(name: &str, cases: &[Case], sees_host: bool) -> Score {
     let ladder = ladder("");
-    let (outcomes, times): (Vec<_>, Vec<_>) = cases.iter().map(|case| climb(&case.deployment, &ladder, sees_host)).unzip();
+    let (outcomes, times): (Vec<_>, Vec<_>) =
+        cases.iter().map(|case| climb(&case.deployment, &ladder, sees_host)).unzip();
     let score = Score::of(cases, &outcomes);
     if std::env::var_os("FLEET_TRACE").is_some() {
         for (index, (case, outcome)) in cases.iter().zip(&outcomes).enumerate() {
@@ -157,11 +158,20 @@ fn targets_are_met_in_few_launches() {
         let is_forbidden = ladder.demands.target.unwrap().forbidden_by(Command::new(words(&deployment.flags)).flags());
         let (outcome, _) = climb(&deployment, &ladder, true);
         // Neither a quiet log nor one figure for an unknown hybrid says what the cache holds at another length.
-        let Some((options, _)) = outcome.served.filter(|_| is_forbidden.is_none() && !world.is_quiet && world.model.state_gib == 0.0) else { continue };
+        let Some((options, _)) =
+            outcome.served.filter(|_| is_forbidden.is_none() && !world.is_quiet && world.model.state_gib == 0.0)
+        else {
+            continue;
+        };
         let at_length = Options { context: Some(tokens), fits_context: false, ..options.clone() };
-        let (run, held) = (testkit::judge::launch(world, &options), testkit::judge::launch(world, &at_length).tokens.unwrap());
+        let (run, held) =
+            (testkit::judge::launch(world, &options), testkit::judge::launch(world, &at_length).tokens.unwrap());
         // The cache of a start at the target's length differs by the jitter between launches.
-        assert!(run.context >= tokens && run.seqs >= requests && held * 100 >= requests * tokens * 97, "{}", outcome.story);
+        assert!(
+            run.context >= tokens && run.seqs >= requests && held * 100 >= requests * tokens * 97,
+            "{}",
+            outcome.story
+        );
         if outcome.dearest.is_some() {
             (launches, served) = (launches + outcome.launches, served + 1);
         }

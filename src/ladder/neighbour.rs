@@ -10,7 +10,9 @@ impl Climb {
     /// Whether less would be given up on an empty card. `failure` is the log of a launch that is not yet taken in.
     pub fn would_gain_alone(&self, failure: Option<&Diagnosis>) -> bool {
         let mut shared = self.clone();
-        failure.into_iter().for_each(|log| shared.record(log));
+        if let Some(log) = failure {
+            shared.record(log);
+        }
         shared.proven = Plan::default();
         if shared.facts.others_gib() < NEIGHBOUR_GIB {
             return false;

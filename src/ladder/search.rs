@@ -297,8 +297,11 @@ impl<'a> Search<'a> {
         let cache = ledger.cache().likely;
         let beside_cache = |figure: fn(Slack) -> f64| {
             let stages = Stage::ALL.into_iter().filter(|stage| ledger.holds_cache(*stage) && *stage != Stage::Budget);
-            let slacks = stages
-                .filter_map(|stage| prediction.estimate(stage).filter(|slack| slack.counts || stage != Stage::Serve && ledger.fixed_cache_gib.is_none()));
+            let slacks = stages.filter_map(|stage| {
+                prediction
+                    .estimate(stage)
+                    .filter(|slack| slack.counts || stage != Stage::Serve && ledger.fixed_cache_gib.is_none())
+            });
             cache + slacks.map(figure).fold(f64::INFINITY, f64::min)
         };
         let lacking = Stage::NEED_CACHE.iter().filter_map(|stage| prediction.slack(*stage));

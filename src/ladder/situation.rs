@@ -98,7 +98,10 @@ impl<'a> Situation<'a> {
                     .only(|rung| !known.banned.contains(&rung) || known.ladder.rungs[rung].about.is_lossy)
                     .over(known.typed),
             );
-            let deployment = Deployment { others_gib: launch.others_gib.filter(has_changed).or(deployment.others_gib), ..deployment };
+            let deployment = Deployment {
+                others_gib: launch.others_gib.filter(has_changed).or(deployment.others_gib),
+                ..deployment
+            };
             Observed { number: *number, knobs, deployment, log: &launch.log, freed_gib: freed_since(known, launch) }
         };
         let calibration = Calibration::new(&launches.iter().map(observe).collect::<Vec<_>>());

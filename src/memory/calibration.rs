@@ -186,9 +186,13 @@ fn shortfall(launch: &Observed, stage: Stage, ledger: &Ledger) -> (f64, f64) {
         _ if stage.needs_cache() && log.has_cache_figure() => (0.0, (0.05 * needed).max(0.01)),
         _ if stage.needs_cache() => (0.0, (0.5 * needed).max(0.01)),
         Stage::Serve => (least, least + by_tried.max(LEAST_WHILE_SERVING_GIB)),
-        _ if ledger.holds_cache(stage) => {
-            (least, least + by_tried.max(OF_ITEM_BESIDE_CACHE * (item + ledger.spare(stage).likely.max(0.0))).max(LEAST_BESIDE_CACHE_GIB))
-        }
+        _ if ledger.holds_cache(stage) => (
+            least,
+            least
+                + by_tried
+                    .max(OF_ITEM_BESIDE_CACHE * (item + ledger.spare(stage).likely.max(0.0)))
+                    .max(LEAST_BESIDE_CACHE_GIB),
+        ),
         _ => (least, least + by_tried.max(OF_ITEM * item).max(LEAST_GIB)),
     }
 }

@@ -195,7 +195,12 @@ impl Corrections {
             None => self.request.map_or(0.0, |line| line.fixed_gib),
         };
         let fixed_gib = if (-ROUNDING_GIB..gib).contains(&fixed_gib) { fixed_gib } else { 0.0 };
-        self.request = Some(RequestLine { fixed_gib, scale: (gib - fixed_gib) / estimate, cache_gib: launch.knobs.fixed_cache_gib, measured_in: launch.number });
+        self.request = Some(RequestLine {
+            fixed_gib,
+            scale: (gib - fixed_gib) / estimate,
+            cache_gib: launch.knobs.fixed_cache_gib,
+            measured_in: launch.number,
+        });
     }
 
     /// Raises the items that an OOM is blamed on, until its stage lacks this much.

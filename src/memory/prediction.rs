@@ -230,7 +230,11 @@ impl Slack {
                 let change = change(launch, None);
                 let careful = change.likely - likely - margin - change.down;
                 // The first failure takes the place of the estimate, and later ones add to it.
-                self.careful = if self.failures == 0 && !self.is_measured { careful.min(self.likely) } else { self.careful.min(careful) };
+                self.careful = if self.failures == 0 && !self.is_measured {
+                    careful.min(self.likely)
+                } else {
+                    self.careful.min(careful)
+                };
                 self.likely = self.likely.min(change.likely - likely);
                 self.hopeful = self.hopeful.min(change.likely - f64::midpoint(least, likely) + change.up);
                 self.best = change.likely - least + change.most_up;

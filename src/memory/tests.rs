@@ -1,8 +1,8 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::profile::encoder_run;
 use super::measured::own_config;
+use super::profile::encoder_run;
 use super::*;
 use crate::model::{Files, Modality, Model};
 use crate::testing::{llama_8b, seeded, words};

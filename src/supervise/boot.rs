@@ -76,7 +76,7 @@ impl Boot {
         }
         let mut boot = Self { host, climb, remembered, is_from_record: false, turn, waited_for_card: Duration::ZERO };
         if will_launch && !settings.wait_for_card.is_zero() {
-            reporter.systemd.keeping_alive(false, boot.wait_for_card(None, settings, reporter)).await;
+            reporter.systemd.keeping_alive(false, Box::pin(boot.wait_for_card(None, settings, reporter))).await;
         }
         boot.tell_warnings(reporter);
         if import.is_some_and(|import| import.lacks_key(flags)) {

@@ -64,7 +64,7 @@ pub async fn watch_neighbour(boot: &Boot, keeper: i32, reporter: &Reporter) {
         sleep(pause).await;
         pause = (2 * pause).min(PAUSES.1);
     }
-    pending().await
+    pending::<()>().await;
 }
 
 fn used_gib(card: &Gpu) -> f64 {

@@ -42,9 +42,12 @@ fn a_record_that_was_made_without_seeing_the_card_is_still_found() {
     let blind = rig.json("find MODEL");
     assert!(blind["gpus"] == json!([]) && rig.launches().len() > 1, "{blind}");
     add_card(&rig, 1, 110_000, [24, 0, 60]);
-    let seeing = json_with_cards(&rig, "find MODEL");
-    assert_eq!((rig.events("replay").len(), rig.launches().len()), (1, 1), "{}", rig.told());
-    assert_eq!(seeing["args"], blind["args"]);
+    let seeing = json_with_cards(&rig, "plan MODEL");
+    rig.assert_told("replaying what served");
+    assert_eq!(
+        (&seeing["changes"][0]["args"], &seeing["gpus"][0]["free_gib"]),
+        (&blind["changes"][0]["args"], &json!(24.0))
+    );
 }
 
 #[test]

@@ -196,11 +196,11 @@ impl Plan {
             match (&outlook, server.why_unknown()) {
                 _ if plan.verdict == "does_not_fit" => {}
                 (Err(verdict), _) => {
-                    plan.refuse(format!("{}: {}", server.model(), verdict.reason), verdict.missing_gib)
+                    plan.refuse(format!("{}: {}", server.model(), verdict.reason), verdict.missing_gib);
                 }
                 (_, Some(why)) => (plan.verdict, plan.reason) = ("unknown", Some(why)),
                 (Ok(outlook), _) if !outlook.changes.is_empty() && plan.verdict == "fits" => {
-                    plan.verdict = "needs_changes"
+                    plan.verdict = "needs_changes";
                 }
                 _ => {}
             }

@@ -89,7 +89,8 @@ fn draw(random: &mut Rng, factors: (f64, f64)) -> Deployment {
     world.model.weight_bits = dice.pick(&[16, 16, 16, 8, 4]);
     world.model.media_gib = if minor >= 8 { dice.sometimes(0.15, 1.0, 7.0) } else { 0.0 };
     world.model.has_long_video = world.model.media_gib > 0.0 && world.model.experts == 0 && dice.chance(0.3);
-    world.model.state_gib = if minor >= 10 && !world.model.has_long_video { dice.sometimes(0.08, 0.02, 0.14) } else { 0.0 };
+    world.model.state_gib =
+        if minor >= 10 && !world.model.has_long_video { dice.sometimes(0.08, 0.02, 0.14) } else { 0.0 };
     world.is_quiet = dice.chance(0.05);
     // The least that a real vLLM takes. With less, a busy machine would skip relaunches that a real one makes.
     world.port_delay_ms = 1000;

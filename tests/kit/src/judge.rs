@@ -86,27 +86,31 @@ pub fn is_possible(world: &World, typed: &Options, steps: usize) -> bool {
         bytes => vec![bytes],
     };
     let takes_margin = |options: &Options| {
-        let Some(warm) = memory::start(world, options, 0.0).after_warmup.filter(|_| allows("take_margin")) else { return false };
+        let Some(warm) = memory::start(world, options, 0.0).after_warmup.filter(|_| allows("take_margin")) else {
+            return false;
+        };
         let used = world.gpu.total_gib - world.gpu.neighbour_gib - warm.free;
         let peak = warm.allocated_peak.max(warm.reservation_growth);
         let cache = (warm.free - peak - KEPT_GIB).min(run.share * world.gpu.total_gib - used - peak);
         cache > 0.0 && works(world, &Options { share: Some(0.05), cache_bytes: Some(cache * GIB), ..options.clone() })
     };
     candidates.iter().rev().any(|options| {
-        takes_margin(options) ||
-        (lowest..=highest).rev().any(|percent| {
-            let share = Some(f64::from(percent) / 100.0);
-            sizes
-                .iter()
-                .any(|cache_bytes| works(world, &Options { share, cache_bytes: *cache_bytes, ..options.clone() }))
-        })
+        takes_margin(options)
+            || (lowest..=highest).rev().any(|percent| {
+                let share = Some(f64::from(percent) / 100.0);
+                sizes
+                    .iter()
+                    .any(|cache_bytes| works(world, &Options { share, cache_bytes: *cache_bytes, ..options.clone() }))
+            })
     })
 }
 
 /// The longest context that starts with every other setting left as it is, up to the user's own.
 pub fn longest_context(world: &World, served: &Options, ceiling: u64) -> u64 {
     let starts = |length: &u64| {
-        memory::start(world, &Options { context: Some(*length), fits_context: false, ..served.clone() }, 0.0).failure.is_none()
+        memory::start(world, &Options { context: Some(*length), fits_context: false, ..served.clone() }, 0.0)
+            .failure
+            .is_none()
     };
     let lengths: Vec<u64> = (1..=ceiling / 16).map(|blocks| blocks * 16).collect();
     lengths.partition_point(starts) as u64 * 16

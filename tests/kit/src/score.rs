@@ -46,7 +46,10 @@ pub fn dearest<'a>(steps: impl IntoIterator<Item = &'a str>) -> Option<usize> {
 impl Case {
     pub fn new(deployment: Deployment) -> Self {
         let fails = deployment.first_failure != "none";
-        Self { is_rescuable: fails && judge::is_possible(&deployment.world, &deployment.typed(), STEPS.len()), deployment }
+        Self {
+            is_rescuable: fails && judge::is_possible(&deployment.world, &deployment.typed(), STEPS.len()),
+            deployment,
+        }
     }
 
     /// One line of a trace.
@@ -106,7 +109,8 @@ impl Score {
         let launches = || rescues.iter().map(|(_, outcome)| outcome.launches);
         let mut ratios: Vec<f64> = rescues.iter().filter_map(|(case, outcome)| case.context_ratio(outcome)).collect();
         ratios.sort_by(f64::total_cmp);
-        let hopeless = all().filter(|(case, outcome)| !case.is_rescuable && !case.works_as_typed() && outcome.served.is_none());
+        let hopeless =
+            all().filter(|(case, outcome)| !case.is_rescuable && !case.works_as_typed() && outcome.served.is_none());
         let hopeless: Vec<_> = hopeless.map(|(_, outcome)| outcome.launches).collect();
         Self {
             rescuable: cases.iter().filter(|case| case.is_rescuable).count(),
