@@ -76,6 +76,7 @@ impl Host {
         let mut facts = Facts {
             release: self.version().as_deref().and_then(Release::parse),
             variables: steps::variables().filter_map(|name| Some((name.to_owned(), variable(name)?))).collect(),
+            may_hide_flags: !self.knows_command,
             has_cpu_cache_variable: variable("VLLM_CPU_KVCACHE_SPACE").is_some(),
             ..Facts::default()
         };
@@ -197,6 +198,13 @@ impl Host {
         if let Some(gpu) = self.assumed_gpu.clone().or_else(like_first) {
             self.visible = vec![gpu; self.assumed_gpus.unwrap_or(flags.ranks()).min(4096) as usize];
         }
+    }
+
+    /// The GPUs of [`Self::used`] as they are now. The last reading stays as it was, and the driver is let go again.
+    pub async fn read_aside(&self, flags: &Flags) -> Option<Vec<Gpu>> {
+        let count = Some(self.used(flags).len()).filter(|count| *count > 0)?;
+        let gpus = platform::visible_gpus(&mut Driver::default(), &self.install, flags).await.ok()?;
+        gpus.get(..count).map(<[Gpu]>::to_vec)
     }
 
     async fn real_gpus(&mut self, flags: &Flags) -> Vec<Gpu> {

@@ -37,7 +37,9 @@ pub fn adopt(known: Known, changes: &[Change], are_own: bool) -> Adopted {
             }
             None if is_typed => {}
             None => {
-                adopted.left_out.push(format!("leaving out {}: your flags or ladder do not allow it here", change.step))
+                adopted
+                    .left_out
+                    .push(format!("leaving out {}: your flags or ladder do not allow it here", change.step));
             }
         }
     }

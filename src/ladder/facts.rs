@@ -29,6 +29,8 @@ pub struct Facts {
     pub recorded_kv_tokens: Option<u64>,
     /// The release that it was made on.
     pub recorded_version: Option<String>,
+    /// Whether vLLM may get flags that we do not see, from a wrapper or an unread config file.
+    pub may_hide_flags: bool,
     /// The steps that have spoiled this model's answers.
     pub spoiling_steps: BTreeSet<String>,
     pub seen: Seen,

@@ -57,7 +57,7 @@ fn climb(deployment: &Deployment, ladder: &Ladder, sees_host: bool) -> (Outcome,
         let mut log = detector.diagnosis();
         let settings: Vec<_> = attempt.changes.iter().map(super::Change::setting).collect();
         outcome.launches += 1;
-        outcome.story += &format!("[{}] {}; ", settings.join(" "), log.cause);
+        outcome.story.extend(["[", &settings.join(" "), "] ", log.cause.into(), "; "]);
         let began = Instant::now();
         decision = if run.failure.is_some() {
             climb.after_failure(&log, false)

@@ -13,6 +13,8 @@ use crate::memory::{Prediction, Slack, Stage};
 
 /// Less than this is rounding.
 const NOISE_GIB: f64 = 1e-5;
+/// The whole context is tried if it is likely to leave this much, which covers the jitter between launches.
+const LEAST_FOR_WHOLE_GIB: f64 = 0.06;
 /// A step is passed over if it frees less than this part of what the dearest one does.
 const BARELY: f64 = 0.15;
 
@@ -74,9 +76,12 @@ impl Candidate {
         self.prediction.slacks().any(|(stage, slack)| slack.best < if is_exact(stage) { -NOISE_GIB } else { -doubt })
     }
 
-    /// Whether every stage has its margin.
+    /// Whether it is likely enough to start that a launch which works may be ended for it.
     pub fn is_safe(&self) -> bool {
-        self.prediction.slacks().all(|(_, slack)| slack.close >= -NOISE_GIB)
+        let margin = |stage: Stage, slack: Slack| {
+            if stage.needs_cache() { slack.close.max(slack.likely - LEAST_FOR_WHOLE_GIB) } else { slack.likely }
+        };
+        self.prediction.slacks().all(|(stage, slack)| margin(stage, slack) >= -NOISE_GIB)
     }
 
     pub fn missing_gib(&self) -> f64 {
@@ -181,9 +186,9 @@ impl<'a> Search<'a> {
             while too_little < best.depths[rung] {
                 let milder = self.with(&before, rung, depth);
                 if self.is_enough(&milder, &before, rung) {
-                    best = milder
+                    best = milder;
                 } else {
-                    too_little = depth + 1
+                    too_little = depth + 1;
                 }
                 depth = usize::midpoint(too_little, best.depths[rung])
                     .min(stride.map_or(usize::MAX, |stride| too_little + stride));
@@ -200,6 +205,11 @@ impl<'a> Search<'a> {
             _ => slack.careful,
         };
         milder.prediction.slacks().all(|(stage, now)| {
+            // A cut that turns out needless costs a launch just as a miss does, so the likelier outcome decides.
+            let is_whole = self.effect(rung) == Effect::Shortens && stage == Stage::Capacity && !milder.plan.has(rung);
+            if is_whole && now.failures < 2 && now.likely >= LEAST_FOR_WHOLE_GIB {
+                return true;
+            }
             let then = before.prediction.slack(stage);
             let is_kept = |now: f64, then: Option<f64>| now >= then.unwrap_or(0.0).min(0.0) - NOISE_GIB;
             let is_sized = is_kept(sizing(milder, stage, now), then.map(|then| sizing(before, stage, then)));
@@ -236,7 +246,7 @@ impl<'a> Search<'a> {
     pub fn delegate(&self, best: Candidate) -> Candidate {
         let ladder = self.situation.known.ladder;
         let is_in_doubt = |slack: Slack| {
-            let is_close = slack.is_measured && slack.hopeful - slack.likely < 0.02 && slack.close == slack.careful;
+            let is_close = slack.is_measured && slack.hopeful - slack.likely < 0.02 && slack.close <= slack.careful;
             !is_close && (slack.careful < 0.0 || self.shortening().is_some_and(|rung| best.plan.has(rung)))
         };
         let rung = self.shortening().filter(|rung| self.situation.treats(*rung, Stage::Capacity));
@@ -319,12 +329,15 @@ impl<'a> Search<'a> {
         // Cache that is given up for a stage which has never failed is a sure loss against a small risk.
         let halfway =
             |slack: Slack| if slack.failures > 0 { slack.careful } else { f64::midpoint(slack.careful, slack.likely) };
-        let mut most_gib = beside_cache(if is_short { halfway } else { |slack| slack.careful });
+        let mut most_gib = beside_cache(halfway);
         // Where the context can go no lower, some risk to a later stage is better than a dearer step.
         if prediction.knobs.context <= self.scope.demands.context_floor() {
             most_gib = most_gib.max(wanted_gib.min(beside_cache(deciding)));
         }
-        let budget_gib = prediction.slack(Stage::Budget).map_or(f64::INFINITY, |slack| cache + slack.careful);
+        // A cache that fills the card hides the context's error, which a smaller one does not.
+        let least_margin = ledger.context.gib.high - ledger.context.gib.likely;
+        let within_budget = |slack: Slack| cache + slack.careful.min(slack.likely - least_margin);
+        let budget_gib = prediction.slack(Stage::Budget).map_or(f64::INFINITY, within_budget);
         Room { flags, prediction, most_gib: most_gib.min(budget_gib), budget_gib, wanted_gib, is_short }
     }
 }

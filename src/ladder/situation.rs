@@ -114,7 +114,7 @@ impl<'a> Situation<'a> {
 
     pub fn predict_flags(&self, flags: &Flags) -> Prediction {
         let (knobs, deployment) = self.known.read(flags);
-        self.calibration.predict(knobs, &deployment)
+        self.calibration.predict(&knobs, &deployment)
     }
 
     /// The cache for one request of this length under a plan.

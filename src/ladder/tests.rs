@@ -263,3 +263,16 @@ fn one_huge_request_does_not_walk_the_server_to_the_floor() {
     let Decision::Launch(next) = climb.after_failure(&failure(Cause::RuntimeOom, &figures), false) else { panic!() };
     assert!((0.78..=0.8).contains(&next.command.flags().float(flag::SHARE).unwrap()));
 }
+
+#[test]
+fn a_share_that_a_wrapper_adds_is_a_ceiling_too() {
+    let log = Diagnosis { echoed_args: Some("{'gpu_memory_utilization': 0.9}".into()), ..small_cache(4.0) };
+    let steps = |may_hide_flags| {
+        let facts = Facts { release: Some(Release(0, 11, 0)), may_hide_flags, ..Facts::default() };
+        let mut climb = Climb::new(ladder(""), Command::new(words("m")), facts);
+        climb.first();
+        let Decision::Launch(next) = climb.after_failure(&log, false) else { panic!() };
+        next.changes.len()
+    };
+    assert_eq!((steps(true), steps(false)), (1, 2));
+}

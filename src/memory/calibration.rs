@@ -64,8 +64,8 @@ impl Calibration {
         self.corrections.request(tokens, knobs, deployment)
     }
 
-    pub fn predict(&self, knobs: Knobs, deployment: &Deployment) -> Prediction {
-        let mut ledger = self.ledger(&knobs, deployment);
+    pub fn predict(&self, knobs: &Knobs, deployment: &Deployment) -> Prediction {
+        let mut ledger = self.ledger(knobs, deployment);
         // A guess at what a request needs is no reason to cut, until a cache has proved too small.
         if !ledger.request.is_known() && !self.failures.contains(&Some(Stage::Capacity)) {
             (ledger.request.gib, ledger.target.gib) = (Item::NOTHING.gib, Item::NOTHING.gib);

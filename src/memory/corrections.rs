@@ -87,7 +87,7 @@ impl Corrections {
             }
         }
         // Whole parameters move, so the measured launch may have moved more than it asked for, and another may not.
-        if self.offload_gib > 0.0 && knobs.offload_gib != self.offload_gib {
+        if self.offload_gib > 0.0 && (knobs.offload_gib - self.offload_gib).abs() > ROUNDING_GIB {
             ledger.weights.gib.high += (ledger.offloaded.gib.high - ledger.offloaded.gib.likely).max(0.2);
         }
         if let Some(gib) = self.implied_card_gib.filter(|_| !ledger.card.is_known()) {
@@ -190,7 +190,9 @@ impl Corrections {
     fn scale_peaks(&mut self, before: (&Observed, f64), after: (&Observed, f64)) -> bool {
         let scaled = |factor: f64| {
             let mut scaled = self.clone();
-            Part::PEAKS.iter().for_each(|part| scaled.parts[*part as usize].factor *= factor);
+            for part in Part::PEAKS {
+                scaled.parts[*part as usize].factor *= factor;
+            }
             scaled
         };
         let error = |factor: f64| {

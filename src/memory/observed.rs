@@ -67,8 +67,7 @@ impl Observed<'_> {
         match stage {
             Stage::FreeCheck => log.phase >= Phase::Weights,
             Stage::Load => is_profiled || log.figure(Figure::WeightsGib).is_some() || cause == Cause::Activations,
-            Stage::Encoder => is_profiled || site == Some(Site::Sampler),
-            Stage::Forward => is_profiled || site == Some(Site::Sampler),
+            Stage::Encoder | Stage::Forward => is_profiled || site == Some(Site::Sampler),
             Stage::Sampler => is_profiled,
             Stage::TrialCapture => is_sized,
             Stage::Capacity | Stage::States => {

@@ -94,7 +94,7 @@ impl Variants {
         let vary = |part: Part| {
             let item = ledger.item(part);
             // The ranges of an unknown card and weights say nothing, and would drown all others.
-            if item.gib.low == item.gib.high || !item.is_known() && !part.scales() {
+            if item.gib.low >= item.gib.high || !item.is_known() && !part.scales() {
                 return [likely; 2];
             }
             // `low` is a bound, and halfway to it is about as likely as `high`.
@@ -135,7 +135,7 @@ struct Change {
 }
 
 impl Prediction {
-    pub(super) fn new(knobs: Knobs, ledger: &Ledger, bounds: &[(Stage, Bound)], launches: &[Variants]) -> Self {
+    pub(super) fn new(knobs: &Knobs, ledger: &Ledger, bounds: &[(Stage, Bound)], launches: &[Variants]) -> Self {
         let (variants, favourable) = (Variants::of(ledger), favourable(ledger));
         let jitter = if ledger.fixed_cache_gib.is_some() {
             0.0
@@ -161,7 +161,7 @@ impl Prediction {
                 likely: estimate.likely,
                 hopeful: estimate.likely + estimate.up,
                 best: favourable.spare(stage).high,
-                counts: is_sized(stage, ledger, &knobs),
+                counts: is_sized(stage, ledger, knobs),
                 ..Slack::default()
             };
             for bound in bounds {
@@ -183,7 +183,7 @@ impl Prediction {
             slack.close = if is_fittable { slack.careful.max(close) } else { slack.careful };
             Some(slack)
         };
-        Self { knobs, ledger: *ledger, slacks: Stage::ALL.map(slack) }
+        Self { knobs: *knobs, ledger: *ledger, slacks: Stage::ALL.map(slack) }
     }
 
     /// Whether it counts or not.

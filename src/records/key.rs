@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::config::{self, Settings};
+use crate::host::gpus::Gpu;
 use crate::host::{self, Host, fingerprint};
 use crate::ladder::{Ladder, Rung, steps};
 use crate::vllm::{Command, Given, number, secrets};
@@ -43,13 +44,26 @@ const IDLE_VARIABLE_WORDS: &[&str] = &[
 ];
 
 pub fn key(command: &Command, host: &Host, ladder: &Ladder) -> String {
-    let release = host.install.version.clone().unwrap_or_else(|| format!("{:?}", host.install.words));
-    key_on(&release, command, host, ladder)
+    key_on(&installed(host), command, host, ladder)
 }
 
 /// The key that it has with this release installed.
 pub fn key_on(release: &str, command: &Command, host: &Host, ladder: &Ladder) -> String {
-    let gpus: Vec<_> = host.presumed(command.flags()).iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
+    hashed(release, host.presumed(command.flags()), command, host, ladder)
+}
+
+/// The key that the first release gave this deployment, where it differs because that release knew only NVML's cards.
+pub fn released_key(command: &Command, host: &Host, ladder: &Ladder) -> Option<String> {
+    let is_from_sysfs = host.presumed(command.flags()).iter().any(|gpu| gpu.is_from_sysfs);
+    is_from_sysfs.then(|| hashed(&installed(host), &[], command, host, ladder))
+}
+
+fn installed(host: &Host) -> String {
+    host.install.version.clone().unwrap_or_else(|| format!("{:?}", host.install.words))
+}
+
+fn hashed(release: &str, gpus: &[Gpu], command: &Command, host: &Host, ladder: &Ladder) -> String {
+    let gpus: Vec<_> = gpus.iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
     let parts = json!([flags(command), variables(gpus.is_empty()), host.revision, release, gpus, terms(ladder)]);
     fingerprint::hash(parts.to_string().as_bytes())
 }

@@ -31,8 +31,12 @@ pub enum Recall<T> {
 }
 
 impl Remembered {
-    pub async fn open(mut folder: StateFolder, key: &str, model: &str) -> Self {
-        let Stored { record, climb, of_model, spoiling_steps } = folder.read(key, model).await;
+    /// A record under `released_key` counts until there is one under `key`.
+    pub async fn open(mut folder: StateFolder, key: &str, released_key: Option<String>, model: &str) -> Self {
+        let Stored { mut record, climb, of_model, spoiling_steps } = folder.read(key, model).await;
+        if let Some(released_key) = released_key.filter(|_| record.is_none()) {
+            record = folder.read(&released_key, model).await.record;
+        }
         let ooms = record.as_ref().map(|record| record.ooms_while_serving.clone()).unwrap_or_default();
         let climb = climb.map(|climb| (key.to_owned(), climb));
         Self { folder, record, climb, of_model, spoiling_steps, ooms, is_after_oom: false, lapsed: None }

@@ -2,6 +2,8 @@
 
 mod answer;
 mod boot;
+mod card_use;
+mod card_wait;
 mod driver;
 mod http;
 pub mod keeper;

@@ -123,7 +123,7 @@ fn experts_are_offloaded_first_where_the_release_can() {
 fn a_video_that_follows_the_context_gets_a_number_and_keeps_the_weights_on_the_card() {
     let taken = first("", card_model("qwen2.5-vl-7b"), 22.0, 35, "").unwrap();
     assert!(taken.contains("--max-model-len") && !taken.contains("auto") && !taken.contains("offload"), "{taken}");
-    let kept = first("min_context: 120000", card_model("qwen2.5-vl-7b"), 29.0, 35, "").unwrap();
+    let kept = first("keep: [max-model-len]", card_model("qwen2.5-vl-7b"), 29.0, 35, "").unwrap();
     assert!(kept.contains(r#"{"video":0}"#) && !kept.contains("offload"), "{kept}");
 }
 

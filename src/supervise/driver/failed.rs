@@ -33,7 +33,7 @@ impl Driver<'_> {
 
     async fn decide(&mut self, log: &Diagnosis, launch: &Launch) -> Step {
         let was_released = self.await_memory(Some(log)).await?;
-        let decision = self.boot.climb.after_failure(log, was_released);
+        let decision = self.after_wait_for_card(log, was_released).await?;
         self.follow(decision, launch).await
     }
 

@@ -14,6 +14,7 @@ use crate::ladder::{Change, Climb, Layout};
 use crate::records::{self, FlagSet, Hardware, Record, SCHEMA, Served, Time};
 use crate::report::{Event, Load};
 use crate::supervise::boot::Boot;
+use crate::supervise::card_use;
 use crate::supervise::http::Client;
 use crate::supervise::launch::{Launch, Surroundings};
 use crate::supervise::liveness::Node;
@@ -63,7 +64,7 @@ impl Driver<'_> {
         }
         self.around.has_served = true;
         self.boot.turn.release();
-        match serving::watch(&mut launch, self.around).await {
+        match serving::watch(&mut launch, &self.boot, self.around).await {
             End::Stop(signal) => self.stop(launch, signal, true).await,
             End::Died => self.on_death(launch).await,
         }
@@ -128,6 +129,7 @@ impl Driver<'_> {
         if is_target_unchecked {
             reporter.warn("the target could not be checked, because neither the log nor `/metrics` states the cache");
         }
+        card_use::check_budget(launch, &self.boot, self.around).await;
         self.warn_of_tight_cache(served);
         if log.shows(Sign::FellBackToV0) && !self.boot.climb.typed().flags().has(flag::CACHE_DTYPE) {
             self.around.reporter.warn("the fp8 cache made this vLLM fall back to its V0 engine");

@@ -69,6 +69,7 @@ pub fn transcript(world: &World, words: &Words, options: &Options) -> (Run, Stri
 }
 
 fn serve(log: &Log, run: &Run) {
+    journal(&json!({ "event": "holds", "pid": std::process::id(), "gib": run.held }));
     log.info("init engine (profile, create kv cache, warmup model) took 0.22 seconds");
     let mut api = File::from(stdin().as_fd().try_clone_to_owned().unwrap());
     let _ = writeln!(api, "{} {}", run.context, run.tokens.unwrap_or(0));

@@ -1,49 +1,63 @@
 //! The climb as a state machine: diagnoses go in, and launches or a verdict come out.
 
+mod choose;
+pub mod forecast;
+mod miss;
+mod neighbour;
+mod outlook;
+mod refit;
+mod undo;
+
+pub use outlook::{Outlook, Sacrifice};
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::plan::{Launched, Plan, Reason, Reasons};
-use super::reasons::{self, evidence_of};
-use super::search::{Candidate, Search};
-use super::situation::{Known, Situation};
-use super::step::{Effect, Move, Patience};
-use super::{Attempt, Change, Decision, Ending, Facts, Ladder, NEIGHBOUR_GIB, PastLaunch, Verdict, adopt, blame};
 use crate::detect::{Cause, Diagnosis, Sign};
-use crate::memory::Stage;
+use crate::ladder::plan::{Launched, Plan, Reason, Reasons};
+use crate::ladder::reasons;
+use crate::ladder::search::{Candidate, Search};
+use crate::ladder::situation::{Known, Situation};
+use crate::ladder::step::{Effect, Move, Patience};
+use crate::ladder::{
+    Attempt, Change, Decision, Ending, Facts, Ladder, NEIGHBOUR_GIB, PastLaunch, Verdict, adopt, blame,
+};
+use crate::memory::{Slack, Stage};
 use crate::text::thousands;
+use crate::vllm::echo::Echo;
 use crate::vllm::{Command, Context, Flags, flag};
-
-const MOST_GUESSED_REJECTIONS: usize = 2;
 
 #[derive(Clone)]
 pub struct Climb {
-    pub(super) ladder: Ladder,
+    ladder: Ladder,
     typed: Command,
+    /// The typed flags, and any that a wrapper or an unread config file has turned out to add.
+    ceilings: Flags,
     pub facts: Facts,
     /// The moves of the launch in force, or of the last one.
-    pub(super) plan: Plan,
+    plan: Plan,
     reasons: Reasons,
     /// Moves that work outside the ledger. They stay until a launch shows them useless.
     cures: Plan,
     /// Moves that have served. A later step comes on top of them, unless they block it.
-    pub(super) proven: Plan,
-    pub(super) history: Vec<Launched>,
+    proven: Plan,
+    history: Vec<Launched>,
     banned: BTreeSet<usize>,
     /// Rungs undone on suspicion, each with the error that raised it.
     suspected: Vec<(usize, String)>,
-    pub(super) launches: u32,
+    launches: u32,
     retries: u64,
-    pub(super) refits: u32,
+    refits: u32,
     /// Whether the plan came whole from a record or an export.
-    pub(super) is_replay: bool,
-    pub(super) notes: Vec<String>,
+    is_replay: bool,
+    notes: Vec<String>,
 }
 
 impl Climb {
     pub fn new(ladder: Ladder, typed: Command, facts: Facts) -> Self {
         Self {
             ladder,
+            ceilings: typed.flags().clone(),
             typed,
             facts,
             plan: Plan::default(),
@@ -74,18 +88,18 @@ impl Climb {
         std::mem::take(&mut self.notes)
     }
 
-    pub(super) fn flags(&self) -> Flags {
-        self.plan.over(self.typed.flags())
+    fn flags(&self) -> Flags {
+        self.plan.over(&self.ceilings)
     }
 
     fn with_known<T>(&self, work: impl FnOnce(Known) -> T) -> T {
         let mut held = self.proven.clone();
         self.cures.iter().for_each(|(rung, taken)| held.take(&self.ladder, rung, taken.clone()));
-        let (ladder, typed) = (&self.ladder, self.typed.flags());
+        let (ladder, typed) = (&self.ladder, &self.ceilings);
         work(Known { ladder, typed, facts: &self.facts, held: &held, banned: &self.banned })
     }
 
-    pub(super) fn with_situation<T>(&self, work: impl FnOnce(&Situation) -> T) -> T {
+    fn with_situation<T>(&self, work: impl FnOnce(&Situation) -> T) -> T {
         self.with_known(|known| work(&Situation::new(known, &self.history)))
     }
 
@@ -130,7 +144,7 @@ impl Climb {
 
     /// The user's command, unless it is certain to fail.
     pub fn first(&mut self) -> Decision {
-        if self.typed.flags().is_one_node_of_several() {
+        if self.ceilings.is_one_node_of_several() {
             return self.launch();
         }
         if let Some(verdict) = self.model_too_short() {
@@ -142,9 +156,10 @@ impl Climb {
         let is_doomed = |least: &Candidate| knows_card && least.is_sure_to_fail() || is_unified && !least.fits();
         let may_replay = |situation: &Situation| {
             let prediction = situation.predict(&self.plan);
-            prediction
-                .slacks()
-                .all(|(stage, slack)| stage != Stage::FreeCheck && stage != Stage::Budget || slack.best >= 0.0)
+            let passes =
+                |stage, figure: fn(Slack) -> f64| prediction.slack(stage).is_none_or(|slack| figure(slack) >= 0.0);
+            passes(Stage::FreeCheck, |slack| slack.best)
+                && passes(Stage::Budget, if is_unified { |slack| slack.likely } else { |slack| slack.best })
         };
         if self.is_replay && self.with_situation(may_replay) {
             return self.launch();
@@ -181,15 +196,24 @@ impl Climb {
         self.history.is_empty() && scope.knobs.refusal(&scope.deployment).is_some()
     }
 
-    pub(super) fn model_too_short(&self) -> Option<Verdict> {
+    fn model_too_short(&self) -> Option<Verdict> {
         let target = self.ladder.demands.target?;
         let limit = self.facts.model.as_ref().and_then(|model| model.length).map(|length| length.limit);
         let limit = limit
             .max(self.facts.seen.model_context)
-            .filter(|limit| *limit < target.tokens && self.typed.flags().count(flag::CONTEXT).is_none())?;
+            .filter(|limit| *limit < target.tokens && self.ceilings.count(flag::CONTEXT).is_none())?;
         let reason = format!("the target is {target}, and the model takes at most {} tokens", thousands(limit));
         let hint = format!("the nearest target that it can take is {}x{limit}", target.requests);
         Some(Verdict::new(Ending::DoesNotFit, reason, vec![hint]))
+    }
+
+    /// A neighbour has left, so the launch of this log and those before it show nothing of the card as it is now.
+    pub fn start_again(&mut self, log: &Diagnosis) -> Decision {
+        self.facts.learn(log, &self.flags());
+        self.facts.seen.others_gib = None;
+        (self.plan, self.proven, self.is_replay) = (Plan::default(), Plan::default(), false);
+        self.history.clear();
+        self.first()
     }
 
     /// Whether the first launch would be different on an empty card.
@@ -217,7 +241,7 @@ impl Climb {
 
     /// `was_released` says that more memory is free now than when the launch began.
     pub fn after_failure(&mut self, log: &Diagnosis, was_released: bool) -> Decision {
-        if self.typed.flags().is_one_node_of_several() && log.cause.is_device_memory() {
+        if self.ceilings.is_one_node_of_several() && log.cause.is_device_memory() {
             return Decision::Stop(Verdict::for_one_node(self.clone().treat(log, false)));
         }
         let (launches, decision) = (self.launches, self.treat(log, was_released));
@@ -262,7 +286,12 @@ impl Climb {
     }
 
     /// Adds the launch in force to the history.
-    pub(super) fn record(&mut self, log: &Diagnosis) {
+    fn record(&mut self, log: &Diagnosis) {
+        if let Some(echo) = log.echoed_args.as_deref().filter(|_| self.facts.may_hide_flags) {
+            let (echoed, launched) = (Flags::parse(&Echo::read(echo).words), self.flags());
+            let hidden = echoed.iter().filter(|(name, _)| !launched.has(name)).flat_map(|(name, _)| echoed.words(name));
+            self.ceilings = self.ceilings.with(&hidden.collect::<Vec<_>>());
+        }
         let by_nvml = self.facts.card.as_ref().map(|card| card.others_gib);
         let others_gib = self.facts.others_in(log).or(by_nvml.map(|_| self.facts.others_gib()));
         self.facts.learn(log, &self.flags());
@@ -291,171 +320,7 @@ impl Climb {
         is_cured
     }
 
-    /// Whether the last log has made a step withdraw the move that is in force.
-    fn withdraws_a_move(&mut self, note: &str) -> bool {
-        let withdrawn = self.with_known(|known| {
-            let scope = super::step::Scope { is_last_resort: true, ..known.scope(&self.cures) };
-            let is_withdrawn = |(index, taken): &(usize, &Move)| {
-                let rung = &self.ladder.rungs[*index];
-                let is_offered = rung.step.moves(&scope).is_ok_and(|moves| moves.contains(taken));
-                let is_listed = !rung.sizes_cache() && !self.cures.has(*index) && !taken.is_in(known.typed);
-                is_listed && !is_offered && rung.step.delegated(&scope).as_ref() != Some(taken)
-            };
-            self.plan.iter().filter(is_withdrawn).map(|(index, _)| index).collect::<Vec<_>>()
-        });
-        self.proven = self.proven.only(|rung| !withdrawn.contains(&rung));
-        let is_new = self.history.iter().rev().skip(1).all(|earlier| earlier.plan != self.plan);
-        self.notes.extend((!withdrawn.is_empty()).then(|| note.to_owned()));
-        !withdrawn.is_empty() && is_new
-    }
-
-    /// Whether the error names a setting that one of our steps made.
-    pub fn blames_a_step(&self, log: &Diagnosis) -> bool {
-        blame::named(&self.ladder, &self.plan, log).is_some()
-    }
-
-    fn undo_rejected(&mut self, log: &Diagnosis, before: Option<&Launched>) -> bool {
-        // We only ever shorten the user's length, so if ours is too long then theirs is too.
-        let is_too_long =
-            log.rejected_flag.as_deref() == Some(flag::CONTEXT) && evidence_of(log).contains("derived max_model_len");
-        if is_too_long && self.typed.flags().has(flag::CONTEXT) && self.flags().model() == self.typed.flags().model() {
-            return false;
-        }
-        if let Some(rung) = blame::named(&self.ladder, &self.plan, log) {
-            // The refusal may have told the step where its bound is.
-            let has_bound = self.facts.seen.refuses_auto && self.flags().context() == Context::Auto
-                || log.figure(crate::detect::Figure::MediaItemTokens).is_some();
-            if !(has_bound && self.withdraws_a_move("vLLM refused that value, so another is tried")) {
-                self.ban(rung, "vLLM refused it");
-            }
-            return true;
-        }
-        if blame::is_not_ours(log) || self.suspected.len() >= MOST_GUESSED_REJECTIONS {
-            return false;
-        }
-        let error = evidence_of(log);
-        if let Some((innocent, _)) = self.suspected.last().filter(|(_, earlier)| *earlier == error) {
-            self.banned.remove(innocent);
-        }
-        let is_cleared = |rung| self.suspected.iter().any(|(suspect, _)| *suspect == rung);
-        let earlier = before.map(|launch| &launch.plan);
-        let Some(rung) = blame::suspect(&self.ladder, &self.plan, earlier, is_cleared) else { return false };
-        self.suspected.push((rung, error));
-        self.ban(rung, "it is the likeliest reason for this failure");
-        true
-    }
-
-    fn ban(&mut self, rung: usize, why: &str) {
-        self.banned.insert(rung);
-        (self.cures, self.proven) = (self.cures.without(rung), self.proven.without(rung));
-        self.notes.push(format!("undoing {}: {why}", self.ladder.rungs[rung].name()));
-    }
-
-    /// The cheapest of our steps in force that changes the answers. It is the easiest to do without.
-    pub fn lossy_step(&self) -> Option<&str> {
-        self.lossy_rung().map(|rung| self.ladder.rungs[rung].name())
-    }
-
-    fn lossy_rung(&self) -> Option<usize> {
-        self.plan.rungs().find(|rung| self.ladder.rungs[*rung].about.is_lossy && self.is_our_doing(*rung))
-    }
-
-    /// The launch started, and answered nonsense. Its lossy step is undone, and the climb goes on without it.
-    pub fn after_nonsense(&mut self, log: &Diagnosis) -> Decision {
-        self.record(log);
-        self.lossy_rung().into_iter().for_each(|rung| self.ban(rung, "it spoiled the answers"));
-        let launches = self.launches;
-        match self.replan(log) {
-            Decision::Launch(next) if launches >= self.ladder.max_launches => {
-                Decision::Stop(Verdict::launches_used_up(launches, &next, log))
-            }
-            decision => decision,
-        }
-    }
-
-    fn replan(&mut self, log: &Diagnosis) -> Decision {
-        self.is_replay = false;
-        let mut outcome = self.next_plan(log);
-        // What a record took gives way where it blocks a cure.
-        if outcome.is_err() && !self.proven.is_empty() {
-            self.proven = Plan::default();
-            outcome = self.next_plan(log);
-        }
-        match outcome {
-            Ok((best, reasons)) => {
-                self.take_and_tell(best.plan, reasons);
-                self.launch()
-            }
-            Err(_) if log.cause == Cause::Other => {
-                // The step under suspicion cannot be done without, so no launch will put that to the test.
-                self.notes.clear();
-                Decision::Stop(Verdict::untreatable(log))
-            }
-            Err(verdict) => self.return_to_what_started().unwrap_or(Decision::Stop(verdict)),
-        }
-    }
-
-    /// A launch that was ended for a gain is still there to be had, if the gain came to nothing.
-    fn return_to_what_started(&mut self) -> Option<Decision> {
-        let is_sound = |launch: &&Launched| {
-            launch.log.cause == Cause::None
-                && !self.has_failed(&launch.plan)
-                && !launch.plan.rungs().any(|rung| self.banned.contains(&rung))
-        };
-        let plan = self.history.iter().rfind(is_sound)?.plan.clone();
-        self.notes.push("nothing better fits, so the flags that started before are used".into());
-        self.refits = u32::MAX;
-        self.take_and_tell(plan, Reasons::new());
-        Some(self.launch())
-    }
-
-    fn has_failed(&self, plan: &Plan) -> bool {
-        let (typed, failures) =
-            (self.typed.flags(), self.history.iter().filter(|launch| launch.log.cause != Cause::None));
-        failures
-            .into_iter()
-            .any(|launch| launch.plan.over(typed) == plan.over(typed) && launch.plan.env() == plan.env())
-    }
-
-    pub(super) fn next_plan(&self, log: &Diagnosis) -> Result<(Candidate, Reasons), Verdict> {
-        self.with_situation(|situation| {
-            let search = |is_last_resort, may_use: &dyn Fn(usize) -> bool| {
-                Search::new(situation, is_last_resort, may_use).cheapest()
-            };
-            let is_good = |candidate: &Candidate| candidate.fits() && !self.has_failed(&candidate.plan);
-            // A launch that is likely to fail is worth making, unless it is only advice or could hang the host.
-            let may_gamble =
-                self.facts.host_free_gib.is_some() && !self.facts.card.as_ref().is_some_and(|card| card.is_unified);
-            let is_worth_trying = |candidate: &Candidate| {
-                let is_lost = if self.facts.model.is_some() || self.history.is_empty() {
-                    candidate.is_sure_to_fail()
-                } else {
-                    candidate.is_hopeless()
-                };
-                is_good(candidate) || may_gamble && !is_lost && !self.has_failed(&candidate.plan)
-            };
-            // A server that has served keeps its context if another step treats the OOM. Where more room has twice not
-            // helped, the requests are made smaller.
-            let ooms = self.history.iter().filter(|launch| launch.log.cause == Cause::RuntimeOom).count();
-            let sparing = |may_shrink_cache: bool| {
-                let may_use = |index: usize| {
-                    let rung = &self.ladder.rungs[index];
-                    rung.is_implied || rung.treats(Cause::RuntimeOom) && (may_shrink_cache || !rung.sizes_cache())
-                };
-                (log.cause == Cause::RuntimeOom).then(|| search(false, &may_use)).filter(is_good)
-            };
-            let best = ((ooms > 2).then(|| sparing(false)).flatten().or_else(|| sparing(true)))
-                .or_else(|| Some(search(false, &|_| true)).filter(is_worth_trying))
-                .unwrap_or_else(|| search(true, &|_| true));
-            if !is_worth_trying(&best) {
-                return Err(Verdict::out_of_steps(situation, &best, log));
-            }
-            let reasons = reasons::of_plan(situation, &best.plan);
-            Ok((best, reasons))
-        })
-    }
-
-    pub(super) fn take_and_tell(&mut self, plan: Plan, reasons: Reasons) {
+    fn take_and_tell(&mut self, plan: Plan, reasons: Reasons) {
         let is_given_back = |rung: &usize| self.is_our_doing(*rung) && !plan.has(*rung) && !self.banned.contains(rung);
         let names = self.plan.rungs().filter(is_given_back).map(|rung| self.ladder.rungs[rung].name());
         let notes: Vec<_> = names.map(|name| format!("giving back {name}: it is no longer needed")).collect();
@@ -464,7 +329,7 @@ impl Climb {
     }
 
     fn take(&mut self, plan: Plan, reasons: Reasons) {
-        if plan.over(self.typed.flags()).model() != self.flags().model() {
+        if plan.over(&self.ceilings).model() != self.flags().model() {
             self.facts.forget_model();
         }
         for (index, taken) in plan.iter() {
@@ -530,8 +395,8 @@ impl Climb {
         });
     }
 
-    pub(super) fn is_our_doing(&self, rung: usize) -> bool {
-        self.plan.get(rung).is_some_and(|taken| !taken.is_in(self.typed.flags()))
+    fn is_our_doing(&self, rung: usize) -> bool {
+        self.plan.get(rung).is_some_and(|taken| !taken.is_in(&self.ceilings))
     }
 
     /// Whether the changes in force are owed, at least in part, to another process on the card.
