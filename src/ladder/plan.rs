@@ -23,6 +23,8 @@ pub type Reasons = BTreeMap<usize, Reason>;
 
 #[derive(Clone, Debug)]
 pub struct Launched {
+    /// Within its boot, from 1.
+    pub number: u32,
     pub plan: Plan,
     pub log: Diagnosis,
     /// What other processes held at the time, where that is known.

@@ -87,7 +87,7 @@ impl<'a> Situation<'a> {
     pub fn new(known: Known<'a>, history: &'a [Launched]) -> Self {
         let model = known.held.over(known.typed).model().map(str::to_owned);
         let is_same_model = |(_, launch): &(u32, &Launched)| launch.plan.over(known.typed).model() == model.as_deref();
-        let launches: Vec<_> = (1..).zip(history).filter(is_same_model).collect();
+        let launches: Vec<_> = history.iter().map(|launch| (launch.number, launch)).filter(is_same_model).collect();
         // A smaller difference is the error of one reading or the other.
         let has_changed = |then: &f64| (then - known.facts.others_gib()).abs() >= NEIGHBOUR_GIB;
         let observe = |(number, launch): &(u32, &'a Launched)| {

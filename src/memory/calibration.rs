@@ -75,7 +75,7 @@ impl Calibration {
 
     /// The last launch that told its cache, and that cache.
     fn last_measured(&self) -> Option<(usize, f64)> {
-        self.bounds.iter().find_map(|(_, bound)| match bound {
+        self.bounds.iter().rev().find_map(|(_, bound)| match bound {
             Bound::Measured { launch, gib, .. } => Some((*launch, *gib)),
             _ => None,
         })
@@ -86,7 +86,6 @@ impl Calibration {
         let cache = self.corrections.take_figures(launch, earlier.map(|(index, gib)| (&launches[index], gib)));
         if let Some(gib) = cache.filter(|_| launch.knobs.fixed_cache_gib.is_none()) {
             let bound = Bound::Measured { launch: index, figure: launch.cache_figure(), gib };
-            self.bounds.retain(|(_, earlier)| !matches!(earlier, Bound::Measured { .. }));
             self.bounds.extend(Stage::NEED_CACHE.map(|stage| (stage, bound)));
         }
         let failed = self.likeliest_failure(launch, repeats);

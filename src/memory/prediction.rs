@@ -164,6 +164,10 @@ impl Prediction {
                 counts: is_sized(stage, ledger, knobs),
                 ..Slack::default()
             };
+            // Nothing but its own OOMs tells what requests take.
+            if stage == Stage::Serve && bounds.clone().next().is_some() {
+                (slack.likely, slack.hopeful) = (f64::INFINITY, f64::INFINITY);
+            }
             for bound in bounds {
                 // A measurement says nothing of a cache that is now fixed.
                 if !(matches!(bound, Bound::Measured { .. }) && ledger.fixed_cache_gib.is_some()) {
@@ -226,6 +230,10 @@ impl Slack {
             }
             Bound::Measured { launch, figure, gib } => {
                 let change = change(launch, Some(index_of(figure)));
+                // Of several launches, the one that is most like this one tells the most.
+                if self.is_measured && change.down + change.up > self.hopeful - self.careful + JITTER_GIB {
+                    return;
+                }
                 let likely = gib + change.likely;
                 (self.careful, self.likely, self.hopeful) = (likely - change.down, likely, likely + change.up);
                 (self.best, self.is_measured, self.counts) = (likely + change.most_up + JITTER_GIB, true, true);
