@@ -29,11 +29,12 @@ fn check(matches: &ArgMatches) -> Result<u8> {
     }
     let list = |names: Vec<&str>| if names.is_empty() { "none".into() } else { names.join(", ") };
     super::print(&format!(
-        "{name} is valid\n  steps: {}\n  context floor: {} tokens\n  kept flags: {}\n  launches: at most {}\n  patterns: {}\n",
+        "{name} is valid\n  steps: {}\n  context floor: {} tokens\n  kept flags: {}\n  launches: at most {}\n  patterns: {}\n{}",
         list(ladder.listed().map(Rung::name).collect()),
         thousands(ladder.demands.min_context),
         list(ladder.demands.keep.iter().map(String::as_str).collect()),
         ladder.max_launches,
         patterns.len(),
+        ladder.demands.target.map(|target| format!("  target: {target}\n")).unwrap_or_default(),
     ))
 }

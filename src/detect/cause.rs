@@ -158,6 +158,8 @@ pub enum Sign {
     TooFewStates,
     /// The server would have started, but with less than the user's target.
     MissedTarget,
+    /// The only errors are lines that point at an earlier one.
+    LostError,
     PromptLogprobs,
     WakingUp,
     OffloadSkipped,

@@ -215,6 +215,7 @@ impl Launch {
             diagnosis.evidence = Some(finding.evidence.clone());
             diagnosis.figures.overlay(&finding.figures);
             diagnosis.is_only_a_pointer = finding.weight <= Weight::Pointer;
+            diagnosis.signs.extend((finding.weight == Weight::Pointer).then_some(Sign::LostError));
             diagnosis.site = finding.site;
             diagnosis.rejected_flag = finding.rejected_flag.map(str::to_owned);
             diagnosis.signs.extend(finding.frames.signs());

@@ -36,6 +36,8 @@ pub struct Host {
     fetched: Fetched,
     driver: Driver,
     assumed_release: Option<Release>,
+    /// A plan for a named card is seldom made where vLLM is installed.
+    release_without_install: Option<Release>,
     assumed_host_gib: Option<f64>,
     assumed_gpu: Option<Gpu>,
     assumed_gpus: Option<u64>,
@@ -58,6 +60,7 @@ impl Host {
             fetched: Fetched::new(),
             driver: Driver::default(),
             assumed_release: settings.release,
+            release_without_install: settings.gpu.as_ref().map(|_| Release::NEWEST),
             assumed_host_gib: settings.host_memory_gib,
             assumed_gpu,
             assumed_gpus: settings.gpus,
@@ -74,7 +77,7 @@ impl Host {
 
     pub async fn survey(&mut self, flags: &Flags, reads_headers: bool) -> Facts {
         let mut facts = Facts {
-            release: self.version().as_deref().and_then(Release::parse),
+            release: self.version().as_deref().and_then(Release::parse).or(self.release_without_install),
             variables: steps::variables().filter_map(|name| Some((name.to_owned(), variable(name)?))).collect(),
             may_hide_flags: !self.knows_command,
             has_cpu_cache_variable: variable("VLLM_CPU_KVCACHE_SPACE").is_some(),

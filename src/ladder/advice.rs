@@ -4,7 +4,7 @@ use super::plan::Plan;
 use super::search::Candidate;
 use super::situation::Situation;
 use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign, Site};
-use crate::memory::Stage;
+use crate::memory::{Budget, Stage};
 use crate::text::thousands;
 use crate::vllm::{Flags, flag};
 
@@ -20,12 +20,12 @@ pub fn beyond_the_ladder(log: &Diagnosis) -> Vec<String> {
     let is_in_encoder = log.site == Some(Site::MediaEncoder) && cause.is_device_memory();
     let may_be_media =
         shows(Sign::Multimodal) && matches!(cause, Cause::Activations | Cause::KvCapacity) && log.site.is_none();
-    let has_lost_error = log.is_only_a_pointer && cause == Cause::Other;
+    let has_lost_error = shows(Sign::LostError) && cause == Cause::Other;
     let has_beginning = log.phase > Phase::Starting;
     [
         (shows(Sign::SharedMemory), "/dev/shm is too small: give Docker `--shm-size 8g` or `--ipc=host`, or mount a memory-backed emptyDir there in Kubernetes"),
         (shows(Sign::SwapSpace), "lower `--swap-space`, which reserves host RAM for each GPU"),
-        (shows(Sign::BuildKilled), "the host killed a kernel's compiler: set MAX_JOBS=2 so that fewer run at once, or install kernels that are already built"),
+        (shows(Sign::BuildKilled), "the host killed a kernel's compiler: a lower MAX_JOBS runs fewer at once, and kernels that are installed already built need none"),
         (is_short_of_ram, "raise the memory limit, or lower `--cpu-offload-gb` (it takes up to twice its size in RAM) and `--mm-processor-cache-gb`"),
         (is_short_of_ram && !shows(Sign::KilledByKernel) && shows(Sign::Killed), "a SIGKILL usually comes from the kernel's OOM killer, but earlyoom or a person can send one too; `journalctl -k` tells"),
         (is_in_encoder || may_be_media, "smaller images and videos need less memory: Qwen's models take `--mm-processor-kwargs '{\"max_pixels\": 1003520}'`, and `--language-model-only` drops them altogether"),
@@ -36,7 +36,8 @@ pub fn beyond_the_ladder(log: &Diagnosis) -> Vec<String> {
         (shows(Sign::PortTaken) && cause == Cause::Other, "another process has the port: stop it, or choose another `--port`"),
         (shows(Sign::ProfilingRace), "another process freed memory while vLLM was measuring; the same flags should work once it is steady"),
         (cause == Cause::GpuBusy && !shows(Sign::ProfilingRace), "stop the other process, or choose another card with CUDA_VISIBLE_DEVICES"),
-        (cause == Cause::FlagRejected, "remove or change the setting that the error names"),
+        (cause == Cause::FlagRejected && log.figure(Figure::MediaItemTokens).is_none(), "remove or change the setting that the error names"),
+        (log.figure(Figure::MediaItemTokens).is_some(), "this model needs `--max-num-batched-tokens` of at least one media item, whose size the error gives"),
         (has_lost_error, "this line only points at an earlier error, which is not here: look above it in the whole log, and save both streams with `> vllm.log 2>&1`"),
         (has_lost_error && has_beginning, "if the log is whole, the engine was killed without a word, most often for the host's RAM: see `journalctl -k`, or the pod's last state"),
     ]
@@ -96,6 +97,9 @@ pub(super) fn what_would_fit(situation: &Situation, utmost: &Candidate, log: &Di
 /// What would serve the user's own flags at this length without any step: a card, more of them, or a smaller checkpoint.
 pub(super) fn other_hardware(situation: &Situation, context: u64) -> Vec<String> {
     let (known, typed) = (situation.known, situation.predict(&Plan::default()));
+    if known.ladder.demands.budget.is_some_and(|budget| budget != Budget::Needed) {
+        return vec!["a larger `--ladder-budget` would need fewer steps".into()];
+    }
     let (ledger, is_quantized) = (&typed.ledger, known.facts.is_quantized(known.typed));
     if !ledger.weights.is_known() || !ledger.card.is_known() {
         let hint =

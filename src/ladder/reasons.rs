@@ -81,6 +81,21 @@ fn demanded(situation: &Situation, with: &Prediction, rung: usize) -> String {
 /// A stage's shortfall in figures.
 pub fn sentence(situation: &Situation, prediction: &Prediction, stage: Stage, slack: Slack) -> String {
     let (ledger, knobs) = (&prediction.ledger, &prediction.knobs);
+    let failure = situation.failure_in(stage).map(|(number, _)| format!(" (launch {number} fell short here)"));
+    let failure = failure.unwrap_or_default();
+    if stage == Stage::Load && !ledger.weights.is_known() {
+        return format!(
+            "nothing states the size of the weights, so we guess that they lack {:.2} GiB{failure}",
+            -slack.likely
+        );
+    }
+    if stage == Stage::Capacity && ledger.request.gib.high <= 0.0 {
+        let margin = slack.likely - slack.careful;
+        return format!(
+            "about {:.2} GiB would be left for the cache, with a margin of error of {margin:.2}{failure}",
+            slack.likely
+        );
+    }
     let (name, needed) = match stage {
         Stage::FreeCheck => (format!("a share of {} asks for", knobs.share), ledger.budget().likely),
         Stage::Load => ("the weights need".into(), ledger.weights.gib.likely),
@@ -122,8 +137,7 @@ pub fn sentence(situation: &Situation, prediction: &Prediction, stage: Stage, sl
         _ if left < 0.0 => format!("the rest alone overflows by {:.2}", -left),
         _ => format!("about {left:.2} are left for it"),
     };
-    let failure = situation.failure_in(stage).map(|(number, _)| format!(" (launch {number} fell short here)"));
-    format!("{need}; {have}{}", failure.unwrap_or_default())
+    format!("{need}; {have}{failure}")
 }
 
 fn limit(situation: &Situation, gib: f64) -> String {
@@ -172,7 +186,9 @@ pub fn passed_over(situation: &Situation, plan: &Plan, is_dead_end: bool) -> Vec
     };
     let is_listed = |index: &usize| {
         let rung = &known.ladder.rungs[*index];
+        // At a dead end every step that could be used was, at its limit.
         !plan.has(*index)
+            && !(is_dead_end && known.moves(*index, &scope).is_ok())
             && !rung.is_implied
             && (!rung.about.flags.is_empty() && rung.about.causes.iter().any(|cause| cause.is_device_memory()))
     };

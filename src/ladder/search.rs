@@ -16,7 +16,7 @@ const NOISE_GIB: f64 = 1e-5;
 /// The whole context is tried if it is likely to leave this much, which covers the jitter between launches.
 const LEAST_FOR_WHOLE_GIB: f64 = 0.06;
 /// A step is passed over if it frees less than this part of what the dearest one does.
-const BARELY: f64 = 0.15;
+const BARELY: f64 = 0.1;
 
 /// A model that we cannot size may have this part of the card in items that the steps shrink, unknown to us.
 const DOUBT_OF_CARD: f64 = 0.04;
@@ -27,6 +27,8 @@ type Depths = Vec<usize>;
 #[derive(Clone)]
 pub struct Candidate {
     depths: Depths,
+    /// Whether it was made milder from a plan that fits, and so fits as far as we want to be sure.
+    is_given_back: bool,
     pub plan: Plan,
     pub prediction: Prediction,
 }
@@ -57,7 +59,7 @@ impl Candidate {
     }
 
     pub fn fits(&self) -> bool {
-        self.short_stages().next().is_none()
+        self.is_given_back || self.short_stages().next().is_none()
     }
 
     fn shortfall(&self) -> f64 {
@@ -118,8 +120,9 @@ impl<'a> Search<'a> {
     /// The cheapest plan that fits; or else, of the plans that go furthest, the cheapest.
     pub fn cheapest(&mut self) -> Candidate {
         let utmost = self.descend();
+        let is_given_back = utmost.fits();
         let sized = self.give_back(self.pass_over(utmost), 0..self.moves.len());
-        self.delegate(self.add_gains(sized))
+        Candidate { is_given_back, ..self.delegate(self.add_gains(sized)) }
     }
 
     fn descend(&mut self) -> Candidate {
@@ -299,7 +302,7 @@ impl<'a> Search<'a> {
                 Stage::ALL.into_iter().filter(is_open).for_each(|stage| prediction.waive(stage));
             }
         }
-        Candidate { depths, plan, prediction }
+        Candidate { depths, is_given_back: false, plan, prediction }
     }
 
     fn room<'b>(

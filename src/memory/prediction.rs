@@ -91,16 +91,24 @@ impl Variants {
             })
         };
         let likely = quantities(ledger);
+        // Where the warm-up's peak is the sampler's, the two err as one.
+        let warms_sampler = (ledger.warmup.gib.likely / ledger.sampler.gib.likely - 1.0).abs() < 0.1;
         let vary = |part: Part| {
             let item = ledger.item(part);
             // The ranges of an unknown card and weights say nothing, and would drown all others.
-            if item.gib.low >= item.gib.high || !item.is_known() && !part.scales() {
+            if item.gib.low >= item.gib.high
+                || !item.is_known() && !part.scales()
+                || warms_sampler && part == Part::Warmup
+            {
                 return [likely; 2];
             }
             // `low` is a bound, and halfway to it is about as likely as `high`.
             [f64::midpoint(item.gib.low, item.gib.likely), item.gib.high].map(|gib| {
                 let mut varied = *ledger;
                 varied.item_mut(part).gib.likely = gib;
+                if warms_sampler && part == Part::Sampler {
+                    varied.warmup.gib.likely += gib - item.gib.likely;
+                }
                 quantities(&varied)
             })
         };

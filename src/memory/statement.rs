@@ -22,7 +22,7 @@ impl Row {
             Source::Files => "the checkpoint's files".into(),
             Source::Computed => "computed".into(),
             Source::Assumed(origin) => format!("assumed ({origin})"),
-            Source::Logs => "the log".into(),
+            Source::Logs => "stated or implied by the log".into(),
             Source::Measured(launch) => format!("measured, launch {launch}"),
             Source::Unknown => "unknown".into(),
         };

@@ -28,6 +28,11 @@ impl Claim {
         Self { least: [gib; 3], grows: false }
     }
 
+    /// For a server that wants no more context than its target has.
+    pub fn with_context_cut(self) -> Self {
+        Self { least: [self.least[1], self.least[1], self.least[2]], ..self }
+    }
+
     /// `None` if it does not fit even with all of `free_gib`.
     pub fn of(climb: &Climb, grows: bool, free_gib: f64) -> Option<Self> {
         let least = SACRIFICES.map(|allowed| least_budget(climb, allowed, free_gib).unwrap_or(f64::INFINITY));

@@ -94,8 +94,11 @@ impl Server {
     }
 
     fn claim(&self, card: &Gpu) -> Option<Claim> {
-        let grows = self.settings.ladder.demands.budget.is_none();
-        self.given_gib(card).map(Claim::fixed).or_else(|| Claim::of(self.climb(), grows, card.free_gib))
+        let demands = &self.settings.ladder.demands;
+        let claim = || Claim::of(self.climb(), demands.budget.is_none(), card.free_gib);
+        let claim = self.given_gib(card).map(Claim::fixed).or_else(claim)?;
+        let is_by_target = demands.budget == Some(Budget::Needed) && demands.target.is_some();
+        Some(if is_by_target { claim.with_context_cut() } else { claim })
     }
 
     fn command(&self, budget_gib: f64) -> String {

@@ -295,7 +295,12 @@ impl Climb {
         let by_nvml = self.facts.card.as_ref().map(|card| card.others_gib);
         let others_gib = self.facts.others_in(log).or(by_nvml.map(|_| self.facts.others_gib()));
         self.facts.learn(log, &self.flags());
-        self.history.push(Launched { number: self.launches.max(1), plan: self.plan.clone(), log: log.clone(), others_gib });
+        self.history.push(Launched {
+            number: self.launches.max(1),
+            plan: self.plan.clone(),
+            log: log.clone(),
+            others_gib,
+        });
     }
 
     /// Takes the moves that cure this failure by themselves, and returns whether there were any.

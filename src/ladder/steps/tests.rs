@@ -176,14 +176,18 @@ fn a_target_that_cannot_fit_is_refused_with_the_nearest_that_can() {
 fn an_oom_while_serving_keeps_most_of_the_context_even_if_the_first_cure_misses() {
     let mut climb = climb("", llama_8b(), 24.0, 27, "--max-model-len 40960");
     let start = |cache: f64| {
-        format!("INFO 01-01 00:00:00 [a.py:1] Model loading took 14.99 GiB\nINFO 01-01 00:00:00 [a.py:1] Available KV cache memory: {cache:.2} GiB\n")
+        format!(
+            "INFO 01-01 00:00:00 [a.py:1] Model loading took 14.99 GiB\nINFO 01-01 00:00:00 [a.py:1] Available KV cache memory: {cache:.2} GiB\n"
+        )
     };
     climb.first();
     let oom = "INFO:     Application startup complete.\ntorch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.00 GiB. GPU 0 has a total capacity of 24.00 GiB of which 0.90 GiB is free.\n";
     after(&mut climb, &(start(5.1) + oom)).unwrap();
     let share = climb.attempt().command.flags().float("gpu-memory-utilization").unwrap_or(0.92);
     let cache = 5.1 - 24.0 * (0.92 - share) - 0.2;
-    let small = format!("ValueError: To serve at least one request with the model's max seq len (40960), (5.00 GiB KV cache is needed, which is larger than the available KV cache memory ({cache:.2} GiB).\n");
+    let small = format!(
+        "ValueError: To serve at least one request with the model's max seq len (40960), (5.00 GiB KV cache is needed, which is larger than the available KV cache memory ({cache:.2} GiB).\n"
+    );
     after(&mut climb, &(start(cache) + &small)).unwrap();
     assert!(climb.attempt().command.flags().count("max-model-len") >= Some(24_000), "{:?}", climb.attempt().changes);
 }
