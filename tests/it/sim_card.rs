@@ -3,6 +3,7 @@
 //! The models have their real widths and few layers. Each ladder has one step, which shows that this step is the cure.
 
 mod card;
+mod new_steps;
 
 use serde_json::Value;
 
