@@ -20,7 +20,7 @@ pub struct Change {
     pub cause: Cause,
     pub evidence: String,
     /// The figures that called for it. Records of earlier releases lack this and the next.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub why: String,
     /// What it gives up in figures, where that can be said.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -48,6 +48,11 @@ impl Attempt {
 }
 
 impl Change {
+    /// What the user's own budget or target sets gives nothing up.
+    pub fn is_sacrifice(&self) -> bool {
+        !["budget", "target"].contains(&self.step.as_str())
+    }
+
     /// The flags and variables as one would type them, without secrets.
     pub fn setting(&self) -> String {
         let Self { args, env, .. } = self.without_secrets();

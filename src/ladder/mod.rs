@@ -27,12 +27,8 @@ mod verdict;
 
 mod climb;
 
-pub mod forecast;
-mod miss;
-mod refit;
-
 pub use change::{Attempt, Change, PastLaunch};
-pub use climb::Climb;
+pub use climb::{Climb, Outlook, Sacrifice, forecast};
 pub use demands::{Demands, WORTHWHILE_GAIN};
 pub use facts::{Facts, NEIGHBOUR_GIB};
 pub use layout::Layout;

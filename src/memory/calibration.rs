@@ -64,8 +64,8 @@ impl Calibration {
         self.corrections.request(tokens, knobs, deployment)
     }
 
-    pub fn predict(&self, knobs: Knobs, deployment: &Deployment) -> Prediction {
-        let mut ledger = self.ledger(&knobs, deployment);
+    pub fn predict(&self, knobs: &Knobs, deployment: &Deployment) -> Prediction {
+        let mut ledger = self.ledger(knobs, deployment);
         // A guess at what a request needs is no reason to cut, until a cache has proved too small.
         if !ledger.request.is_known() && !self.failures.contains(&Some(Stage::Capacity)) {
             (ledger.request.gib, ledger.target.gib) = (Item::NOTHING.gib, Item::NOTHING.gib);
@@ -192,9 +192,13 @@ fn shortfall(launch: &Observed, stage: Stage, ledger: &Ledger) -> (f64, f64) {
         _ if stage.needs_cache() && log.has_cache_figure() => (0.0, (0.05 * needed).max(0.01)),
         _ if stage.needs_cache() => (0.0, (0.5 * needed).max(0.01)),
         Stage::Serve => (least, least + by_tried.max(LEAST_WHILE_SERVING_GIB)),
-        _ if ledger.holds_cache(stage) => {
-            (least, least + by_tried.max(OF_ITEM_BESIDE_CACHE * (item + ledger.spare(stage).likely.max(0.0))).max(LEAST_BESIDE_CACHE_GIB))
-        }
+        _ if ledger.holds_cache(stage) => (
+            least,
+            least
+                + by_tried
+                    .max(OF_ITEM_BESIDE_CACHE * (item + ledger.spare(stage).likely.max(0.0)))
+                    .max(LEAST_BESIDE_CACHE_GIB),
+        ),
         _ => (least, least + by_tried.max(OF_ITEM * item).max(LEAST_GIB)),
     }
 }

@@ -19,6 +19,9 @@ const CLOSE_OF_CACHE: f64 = 0.11;
 /// Doubt alone never keeps more than this part of the card from the cache. vLLM's own default keeps 8 to 10%.
 const MOST_BESIDE_CACHE: f64 = 0.03;
 
+/// Each failure after the second shows that the ledger is off here, and adds this part of the card to the margins.
+const CAUTION_OF_CARD: f64 = 0.02;
+
 /// What a launch has shown of one stage. `launch` counts from 0.
 #[derive(Clone, Copy, Debug)]
 pub enum Bound {
@@ -91,7 +94,7 @@ impl Variants {
         let vary = |part: Part| {
             let item = ledger.item(part);
             // The ranges of an unknown card and weights say nothing, and would drown all others.
-            if item.gib.low == item.gib.high || !item.is_known() && !part.scales() {
+            if item.gib.low >= item.gib.high || !item.is_known() && !part.scales() {
                 return [likely; 2];
             }
             // `low` is a bound, and halfway to it is about as likely as `high`.
@@ -132,13 +135,14 @@ struct Change {
 }
 
 impl Prediction {
-    pub(super) fn new(knobs: Knobs, ledger: &Ledger, bounds: &[(Stage, Bound)], launches: &[Variants]) -> Self {
+    pub(super) fn new(knobs: &Knobs, ledger: &Ledger, bounds: &[(Stage, Bound)], launches: &[Variants]) -> Self {
         let (variants, favourable) = (Variants::of(ledger), favourable(ledger));
         let jitter = if ledger.fixed_cache_gib.is_some() {
             0.0
         } else {
             JITTER_GIB + JITTER_OF_CACHE * ledger.cache().likely.max(0.0)
         };
+        let failures = bounds.iter().filter(|(_, bound)| matches!(bound, Bound::Failed { .. })).count();
         let slack = |stage: Stage| {
             let index = stage as usize;
             let bounds = bounds.iter().filter(|(bounded, _)| *bounded == stage).map(|(_, bound)| *bound);
@@ -157,7 +161,7 @@ impl Prediction {
                 likely: estimate.likely,
                 hopeful: estimate.likely + estimate.up,
                 best: favourable.spare(stage).high,
-                counts: is_sized(stage, ledger, &knobs),
+                counts: is_sized(stage, ledger, knobs),
                 ..Slack::default()
             };
             for bound in bounds {
@@ -171,14 +175,15 @@ impl Prediction {
             slack.careful -= match stage {
                 Stage::FreeCheck => FREE_JITTER_GIB,
                 _ if stage.needs_cache() => jitter,
-                _ => 0.0,
+                Stage::Budget | Stage::Serve => 0.0,
+                _ => CAUTION_OF_CARD * ledger.card.gib.likely * failures.saturating_sub(2) as f64,
             };
             let is_fittable = stage == Stage::Capacity && slack.failures < 2;
             let close = slack.likely - jitter - CLOSE_OF_CACHE * ledger.cache().likely.max(0.0);
             slack.close = if is_fittable { slack.careful.max(close) } else { slack.careful };
             Some(slack)
         };
-        Self { knobs, ledger: *ledger, slacks: Stage::ALL.map(slack) }
+        Self { knobs: *knobs, ledger: *ledger, slacks: Stage::ALL.map(slack) }
     }
 
     /// Whether it counts or not.
@@ -230,7 +235,11 @@ impl Slack {
                 let change = change(launch, None);
                 let careful = change.likely - likely - margin - change.down;
                 // The first failure takes the place of the estimate, and later ones add to it.
-                self.careful = if self.failures == 0 && !self.is_measured { careful.min(self.likely) } else { self.careful.min(careful) };
+                self.careful = if self.failures == 0 && !self.is_measured {
+                    careful.min(self.likely)
+                } else {
+                    self.careful.min(careful)
+                };
                 self.likely = self.likely.min(change.likely - likely);
                 self.hopeful = self.hopeful.min(change.likely - f64::midpoint(least, likely) + change.up);
                 self.best = change.likely - least + change.most_up;

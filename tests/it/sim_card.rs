@@ -4,6 +4,7 @@
 
 mod card;
 mod new_steps;
+mod sharing;
 
 use serde_json::Value;
 

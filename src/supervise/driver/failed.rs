@@ -11,7 +11,6 @@ use crate::host::NOISE_GIB;
 use crate::ladder::{Change, Decision, advice};
 use crate::report::{Event, Tried};
 use crate::supervise::boot::{Boot, RELEASE_QUIET};
-use crate::supervise::http::Client;
 use crate::supervise::launch::Launch;
 use crate::supervise::probe;
 use crate::{exit, text};
@@ -34,7 +33,12 @@ impl Driver<'_> {
 
     async fn decide(&mut self, log: &Diagnosis, launch: &Launch) -> Step {
         let was_released = self.await_memory(Some(log)).await?;
-        match self.boot.climb.after_failure(log, was_released) {
+        let decision = self.after_wait_for_card(log, was_released).await?;
+        self.follow(decision, launch).await
+    }
+
+    pub(super) async fn follow(&mut self, decision: Decision, launch: &Launch) -> Step {
+        match decision {
             Decision::Stop(verdict) => Break(self.pronounce(verdict, launch.exit_code())),
             launch @ Decision::Launch(_) => {
                 self.save_climb(None).await;
@@ -112,8 +116,11 @@ impl Driver<'_> {
         Continue(then.zip(host.free_gib(&flags)).is_some_and(|(then, now)| now > then + 2.0 * NOISE_GIB))
     }
 
-    pub(super) async fn on_failed_proof(&mut self, mut launch: Launch, complaint: &str, client: &Client) -> Step {
-        if probe::health(client).await != probe::Health::Good {
+    /// `what` names the proof, and says how it went wrong.
+    pub(super) async fn on_failed_proof(&mut self, mut launch: Launch, what: &str) -> Step {
+        if let Some(client) = &launch.client
+            && probe::health(client).await != probe::Health::Good
+        {
             // The engine's traceback may still be on its way.
             sleep(Duration::from_millis(200)).await;
         }
@@ -122,8 +129,7 @@ impl Driver<'_> {
         if log.cause.is_device_memory() {
             return self.decide(&log, &launch).await;
         }
-        let reason =
-            format!("the server started, but failed its first request: {}", self.redactor(&launch).redact(complaint));
+        let reason = format!("the server started, but failed {}", self.redactor(&launch).redact(what));
         Break(self.give_up(exit::SERVER_DIED, reason, vec![]))
     }
 

@@ -1,6 +1,7 @@
 //! Carries out the climb: launches, watches, tells, and asks the ladder what comes next.
 
 mod failed;
+mod proof;
 mod ready;
 
 use std::io::ErrorKind;
@@ -17,7 +18,7 @@ use crate::detect::{Cause, Diagnosis, Sign};
 use crate::exit;
 use crate::host::install::Install;
 use crate::host::{self, ports};
-use crate::ladder::{Attempt, Change, Decision, Ending, Verdict};
+use crate::ladder::{Attempt, Change, Climb, Decision, Ending, Verdict};
 use crate::records::{FlagSet, Import, Record};
 use crate::report::{Event, Tried};
 use crate::vllm::secrets::{self, Redactor};
@@ -45,8 +46,17 @@ pub async fn drive(
         None => (stopped(&mut around, false), None),
         Some(boot) => {
             let attempt = boot.climb.attempt();
-            let mut driver =
-                Driver { goal, boot, around: &mut around, attempt, began, launches: 0, tried: vec![], found: None };
+            let mut driver = Driver {
+                goal,
+                boot,
+                around: &mut around,
+                attempt,
+                began,
+                launches: 0,
+                tried: vec![],
+                accused: None,
+                found: None,
+            };
             let code = driver.run().await;
             let Driver { mut boot, found, .. } = driver;
             boot.turn.release();
@@ -90,6 +100,8 @@ struct Driver<'a> {
     /// Of this boot. A relaunch after the server has served begins another.
     launches: u32,
     tried: Vec<Tried>,
+    /// Until the next answer check shows whether undoing it helped.
+    accused: Option<proof::Accused>,
     found: Option<Record>,
 }
 
@@ -142,13 +154,7 @@ impl Driver<'_> {
             Start::Stop(signal) => self.stop(launch, signal, false).await,
             Start::Failed => self.on_failure(launch, None).await,
             Start::Missed(failure) => self.on_failure(launch, Some(*failure)).await,
-            Start::Refit(better) => {
-                self.boot.climb = *better;
-                self.save_climb(None).await;
-                self.end(&mut launch).await?;
-                self.await_memory(None).await?;
-                Continue(Decision::Launch(self.boot.climb.attempt()))
-            }
+            Start::Refit(better) => self.refit(launch, *better).await,
             Start::Stalled(reason) => {
                 self.end(&mut launch).await?;
                 self.tell_failure(&launch, &Diagnosis { cause: Cause::Other, evidence: None, ..launch.diagnosis() })
@@ -167,11 +173,32 @@ impl Driver<'_> {
         }
     }
 
+    /// Ends a launch that would work, for a better one.
+    async fn refit(&mut self, mut launch: Launch, better: Climb) -> Step {
+        self.boot.climb = better;
+        self.save_climb(None).await;
+        self.end(&mut launch).await?;
+        self.await_memory(None).await?;
+        Continue(Decision::Launch(self.boot.climb.attempt()))
+    }
+
     async fn take_turn(&mut self, command: &Command) -> ControlFlow<u8> {
         let Surroundings { settings, reporter, signals, has_served, .. } = &mut *self.around;
         let turn = self.boot.turn.take(command, &mut self.boot.host, settings, reporter);
         let taken = signals.unless_stopped(reporter.systemd.keeping_alive(*has_served, turn)).await;
         taken.map_or_else(|| Break(stopped(self.around, false)), Continue)
+    }
+
+    /// The decision after a failure, once a neighbour that caused it has had its time to leave.
+    async fn after_wait_for_card(&mut self, log: &Diagnosis, was_released: bool) -> Step {
+        let Surroundings { settings, reporter, signals, has_served, .. } = &mut *self.around;
+        let may_wait = !was_released && self.launches < settings.ladder.max_launches;
+        let wait = async { may_wait && self.boot.wait_for_card(Some(log), settings, reporter).await };
+        match signals.unless_stopped(reporter.systemd.keeping_alive(*has_served, Box::pin(wait))).await {
+            None => Break(stopped(self.around, false)),
+            Some(true) => Continue(self.boot.climb.start_again(log)),
+            Some(false) => Continue(self.boot.climb.after_failure(log, was_released)),
+        }
     }
 
     fn announce(&mut self, attempt: Attempt) {

@@ -104,10 +104,21 @@ pub enum Fault {
     /// Stays up and unhealthy when the engine dies.
     KeepsAlive,
     EveryRequestIsDemanding,
+    /// Answers nonsense if the command has this flag.
+    NonsenseWith(String),
+    /// Gives every completion this status and body.
+    Replies(u16, String),
+    /// Holds a completion of this many prompt tokens or more, until the file `gate` exists.
+    HoldsPrompts(usize),
+    /// Preempts long requests, unless the command has this flag.
+    PreemptsWithout(String),
+    NoMetrics,
     NvmlHangs,
     NvmlFails,
     NvmlUnified,
     NvmlMig,
+    /// NVML counts the engine's memory, and this many GiB more that vLLM does not know of.
+    NvmlShowsServer(f64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -274,6 +285,19 @@ impl World {
         world.with(|world| {
             world.gpu.neighbour_gib = (world.gpu.neighbour_gib + Self::lingering_gib()).min(world.gpu.total_gib);
         })
+    }
+
+    /// The pid and GiB of the engine that serves, if NVML shows it.
+    pub fn shown_server(&self) -> Option<(u32, f64)> {
+        let more = self
+            .faults
+            .iter()
+            .find_map(|fault| if let Fault::NvmlShowsServer(gib) = fault { Some(gib) } else { None })?;
+        let journal = std::fs::read_to_string(Self::file("journal")).ok()?;
+        let entry =
+            journal.lines().filter_map(|line| line.parse::<Value>().ok()).rfind(|entry| entry["event"] == "holds")?;
+        std::fs::read_link(format!("/proc/{}/cwd", entry["pid"])).ok()?;
+        Some((entry["pid"].as_u64()? as u32, entry["gib"].as_f64()? + more))
     }
 
     pub fn lingering_gib() -> f64 {

@@ -50,6 +50,10 @@ pub fn run(world: &World, words: &Words) {
 /// The log of one start, without its processes. The world must have no faults and no delay.
 pub fn transcript(world: &World, words: &Words, options: &Options) -> (Run, String) {
     let (run, log) = (crate::judge::launch(world, options), Log { world, process: "EngineCore" });
+    if let Some(complaint) = words.complaint(world.minor()) {
+        let text = format!("vllm serve: error: {complaint}\n");
+        return (Run { failure: Some(Failure::Refused(complaint)), ..run }, text);
+    }
     let text = super::log::captured(|| {
         super::api::greet(&log, words);
         narrate(&log, words, options, &run);
@@ -65,9 +69,10 @@ pub fn transcript(world: &World, words: &Words, options: &Options) -> (Run, Stri
 }
 
 fn serve(log: &Log, run: &Run) {
+    journal(&json!({ "event": "holds", "pid": std::process::id(), "gib": run.held }));
     log.info("init engine (profile, create kv cache, warmup model) took 0.22 seconds");
     let mut api = File::from(stdin().as_fd().try_clone_to_owned().unwrap());
-    let _ = writeln!(api, "{}", run.context);
+    let _ = writeln!(api, "{} {}", run.context, run.tokens.unwrap_or(0));
     for request in BufReader::new(stdin()).lines().map_while(Result::ok) {
         if let Some(failure) = memory::demanding_request(log.world, run).filter(|_| request == "demanding") {
             log.failure("EngineCore encountered a fatal error.", &failure, run);

@@ -1,0 +1,90 @@
+//! Chooses between the search's best plan and giving up.
+
+use super::Climb;
+use crate::detect::{Cause, Diagnosis};
+use crate::ladder::plan::{Launched, Plan, Reasons};
+use crate::ladder::search::{Candidate, Search};
+use crate::ladder::{Decision, Verdict, reasons};
+
+impl Climb {
+    pub(super) fn replan(&mut self, log: &Diagnosis) -> Decision {
+        self.is_replay = false;
+        let mut outcome = self.next_plan(log);
+        // What a record took gives way where it blocks a cure.
+        if outcome.is_err() && !self.proven.is_empty() {
+            self.proven = Plan::default();
+            outcome = self.next_plan(log);
+        }
+        match outcome {
+            Ok((best, reasons)) => {
+                self.take_and_tell(best.plan, reasons);
+                self.launch()
+            }
+            Err(_) if log.cause == Cause::Other => {
+                // The step under suspicion cannot be done without, so no launch will put that to the test.
+                self.notes.clear();
+                Decision::Stop(Verdict::untreatable(log))
+            }
+            Err(verdict) => self.return_to_what_started().unwrap_or(Decision::Stop(verdict)),
+        }
+    }
+
+    /// A launch that was ended for a gain is still there to be had, if the gain came to nothing.
+    fn return_to_what_started(&mut self) -> Option<Decision> {
+        let is_sound = |launch: &&Launched| {
+            launch.log.cause == Cause::None
+                && !self.has_failed(&launch.plan)
+                && !launch.plan.rungs().any(|rung| self.banned.contains(&rung))
+        };
+        let plan = self.history.iter().rfind(is_sound)?.plan.clone();
+        self.notes.push("nothing better fits, so the flags that started before are used".into());
+        self.refits = u32::MAX;
+        self.take_and_tell(plan, Reasons::new());
+        Some(self.launch())
+    }
+
+    fn has_failed(&self, plan: &Plan) -> bool {
+        let (typed, failures) = (&self.ceilings, self.history.iter().filter(|launch| launch.log.cause != Cause::None));
+        failures
+            .into_iter()
+            .any(|launch| launch.plan.over(typed) == plan.over(typed) && launch.plan.env() == plan.env())
+    }
+
+    pub(super) fn next_plan(&self, log: &Diagnosis) -> Result<(Candidate, Reasons), Verdict> {
+        self.with_situation(|situation| {
+            let search = |is_last_resort, may_use: &dyn Fn(usize) -> bool| {
+                Search::new(situation, is_last_resort, may_use).cheapest()
+            };
+            let is_good = |candidate: &Candidate| candidate.fits() && !self.has_failed(&candidate.plan);
+            // A launch that is likely to fail is worth making, unless it is only advice or could hang the host.
+            let may_gamble =
+                self.facts.host_free_gib.is_some() && !self.facts.card.as_ref().is_some_and(|card| card.is_unified);
+            let is_worth_trying = |candidate: &Candidate| {
+                let is_lost = if self.facts.model.is_some() || self.history.is_empty() {
+                    candidate.is_sure_to_fail()
+                } else {
+                    candidate.is_hopeless()
+                };
+                is_good(candidate) || may_gamble && !is_lost && !self.has_failed(&candidate.plan)
+            };
+            // A server that has served keeps its context if another step treats the OOM. Where more room has twice not
+            // helped, the requests are made smaller.
+            let ooms = self.history.iter().filter(|launch| launch.log.cause == Cause::RuntimeOom).count();
+            let sparing = |may_shrink_cache: bool| {
+                let may_use = |index: usize| {
+                    let rung = &self.ladder.rungs[index];
+                    rung.is_implied || rung.treats(Cause::RuntimeOom) && (may_shrink_cache || !rung.sizes_cache())
+                };
+                (log.cause == Cause::RuntimeOom).then(|| search(false, &may_use)).filter(is_good)
+            };
+            let best = ((ooms > 2).then(|| sparing(false)).flatten().or_else(|| sparing(true)))
+                .or_else(|| Some(search(false, &|_| true)).filter(is_worth_trying))
+                .unwrap_or_else(|| search(true, &|_| true));
+            if !is_worth_trying(&best) {
+                return Err(Verdict::out_of_steps(situation, &best, log));
+            }
+            let reasons = reasons::of_plan(situation, &best.plan);
+            Ok((best, reasons))
+        })
+    }
+}
