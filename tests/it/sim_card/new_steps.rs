@@ -1,5 +1,7 @@
 //! The steps for media, experts, adapters, drafts and the cache's margin and layout, each as the only one in its ladder.
 
+#![expect(clippy::float_cmp, reason = "counts of tokens are exact")]
+
 use serde_json::json;
 
 use super::card::{Card, NEW};
