@@ -167,13 +167,13 @@ impl<'a> Search<'a> {
             let troubled = candidate.prediction.slacks().filter(|(stage, _)| self.troubled.contains(stage));
             troubled.map(|(_, slack)| slack.likely).fold(f64::INFINITY, f64::min)
         };
-        let loss = |rung| tightest(&sized) - tightest(&self.with(&sized, rung, 0));
-        let (mut allowance, mut leaner) = (BARELY * loss(dearest), utmost.clone());
+        let allowance = BARELY * (tightest(&sized) - tightest(&self.with(&sized, dearest, 0)));
+        // Losses are counted together, since one step can hide what another frees, as fp8 does for the context.
+        let (mut leaner, mut thinned) = (utmost.clone(), sized.clone());
         for rung in taken {
-            let dent = loss(rung).max(0.0);
-            let without = self.with(&leaner, rung, 0);
-            if dent <= allowance && self.is_enough(&without, &sized, dearest) {
-                (allowance, leaner) = (allowance - dent, without);
+            let (without, thinner) = (self.with(&leaner, rung, 0), self.with(&thinned, rung, 0));
+            if tightest(&sized) - tightest(&thinner) <= allowance && self.is_enough(&without, &sized, dearest) {
+                (leaner, thinned) = (without, thinner);
             }
         }
         leaner

@@ -79,8 +79,10 @@ impl Verdict {
         let (others, missing) = (situation.known.facts.others_gib(), utmost.missing_gib());
         let is_over_budget = situation.known.ladder.demands.budget.is_some()
             && utmost.prediction.ledger.limit_gib.is_some_and(|limit| limit < utmost.prediction.ledger.free().likely);
+        // On a card that NVML shows idle, what vLLM finds in use is its own context and communicators.
+        let is_idle = situation.known.facts.card.is_some() && others < NEIGHBOUR_GIB;
         let blames_neighbour =
-            log.cause == Cause::GpuBusy || others >= NEIGHBOUR_GIB && missing <= others && !is_over_budget;
+            log.cause == Cause::GpuBusy && !is_idle || others >= NEIGHBOUR_GIB && missing <= others && !is_over_budget;
         let target = situation.known.ladder.demands.target;
         let subject = target.map_or("it".into(), |target| format!("the target of {target}"));
         let reason = match (blames_neighbour, situation.launches.len()) {

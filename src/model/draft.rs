@@ -30,7 +30,9 @@ impl Speculation {
         Some(Self {
             tokens: tokens.unwrap_or(1).clamp(1, 1024),
             method: method.or(model)?.to_owned(),
-            model: model.filter(|model| Some(*model) != flags.model() && !is_lookup(model)).map(str::to_owned),
+            model: model
+                .filter(|model| (Some(*model) != flags.model() || method == Some("draft_model")) && !is_lookup(model))
+                .map(str::to_owned),
         })
     }
 }
