@@ -59,8 +59,8 @@ fn an_offload_is_computed_but_never_on_unified_memory() {
     let world = World::default().with(|world| world.model = Model::billions(32));
     let rig = informed(&world);
     rig.output("find MODEL");
-    assert_eq!(rig.launches().len(), 1, "{}", rig.told());
-    assert!((39.0..49.0).contains(&value_of(&rig.launches()[0], "--cpu-offload-gb")));
+    assert!(rig.causes().is_empty(), "{}", rig.told());
+    assert!((41.0..49.0).contains(&value_of(&rig.launches()[0], "--cpu-offload-gb")));
 
     let rig = informed(&world.fault(Fault::NvmlUnified));
     assert_ne!(rig.run("find MODEL"), 0);
