@@ -6,9 +6,20 @@ use crate::ladder::plan::{Launched, Plan, Reasons};
 use crate::ladder::search::{Candidate, Search};
 use crate::ladder::{Decision, Verdict, reasons};
 
+/// A gain was worth one launch, and is given up when it has cost this many.
+const MOST_MISSES_FOR_A_GAIN: usize = 2;
+
 impl Climb {
     pub(super) fn replan(&mut self, log: &Diagnosis) -> Decision {
         self.is_replay = false;
+        let misses = self.history.iter().rev().take_while(|launch| launch.log.cause != Cause::None).count();
+        let is_after_refit = (1..u32::MAX).contains(&self.refits);
+        if is_after_refit
+            && misses >= MOST_MISSES_FOR_A_GAIN
+            && let Some(decision) = self.return_to_what_started()
+        {
+            return decision;
+        }
         let mut outcome = self.next_plan(log);
         // What a record took gives way where it blocks a cure.
         if outcome.is_err() && !self.proven.is_empty() {
