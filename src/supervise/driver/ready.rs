@@ -200,7 +200,9 @@ impl Driver<'_> {
 /// Asks the server for the figures that its log does not state.
 async fn fill_in(log: &mut Diagnosis, client: &Client, flags: &Flags, needs_cache: bool) {
     let is_auto = flags.context() == Context::Auto;
-    let is_context_unknown = log.context().is_none() || is_auto && log.figure(Figure::FittedLen).is_none();
+    // The extensible cache fits twice, and only the second fit comes with the cache.
+    let has_final_fit = log.figure(Figure::FittedLen).is_some() && log.cache_tokens().is_some();
+    let is_context_unknown = log.context().is_none() || is_auto && !has_final_fit;
     if is_context_unknown && let Some(tokens) = prove::context(client).await {
         log.figures.set(if is_auto { Figure::FittedLen } else { Figure::MaxSeqLen }, tokens as f64);
     }
