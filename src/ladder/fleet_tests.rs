@@ -62,7 +62,11 @@ fn climb(deployment: &Deployment, ladder: &Ladder, sees_host: bool) -> (Outcome,
         decision = if run.failure.is_some() {
             climb.after_failure(&log, false)
         } else {
-            // A quiet server is asked for its context.
+            // A quiet server is asked for its context, and its metrics state the cache.
+            if let Some(tokens) = run.tokens.filter(|_| world.is_quiet) {
+                log.figures.set(Figure::MaxSeqLen, run.asked_context as f64);
+                log.figures.set(Figure::KvTokens, tokens as f64);
+            }
             if attempt.command.flags().context() == Context::Auto {
                 log.figures.set(Figure::FittedLen, run.context as f64);
             }

@@ -39,7 +39,10 @@ impl Driver<'_> {
         let mut log = launch.diagnosis();
         if let Some(client) = launch.client.as_ref().filter(|client| client.endpoint.speaks_http()) {
             let (flags, settings) = (self.flags(), &self.around.settings);
-            let needs_cache = settings.ladder.demands.target.is_some() || settings.prove == Some(Proof::Load);
+            // Without its cache, nothing shows whether a step could be given back.
+            let has_changes = !self.attempt.changes.is_empty();
+            let needs_cache =
+                has_changes || settings.ladder.demands.target.is_some() || settings.prove == Some(Proof::Load);
             if self.around.signals.unless_stopped(fill_in(&mut log, client, &flags, needs_cache)).await.is_none() {
                 return self.stop(launch, libc::SIGTERM, true).await;
             }
