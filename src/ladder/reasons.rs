@@ -187,10 +187,10 @@ pub fn passed_over(situation: &Situation, plan: &Plan, is_dead_end: bool) -> Vec
     let is_listed = |index: &usize| {
         let rung = &known.ladder.rungs[*index];
         // At a dead end every step that could be used was, at its limit.
-        !plan.has(*index)
-            && !(is_dead_end && known.moves(*index, &scope).is_ok())
-            && !rung.is_implied
-            && (!rung.about.flags.is_empty() && rung.about.causes.iter().any(|cause| cause.is_device_memory()))
+        let was_used = plan.has(*index) || is_dead_end && known.moves(*index, &scope).is_ok();
+        let frees_memory =
+            !rung.about.flags.is_empty() && rung.about.causes.iter().any(|cause| cause.is_device_memory());
+        frees_memory && !was_used && !rung.is_implied
     };
     (0..end)
         .filter(is_listed)

@@ -169,11 +169,11 @@ impl<'a> Search<'a> {
         };
         let allowance = BARELY * (tightest(&sized) - tightest(&self.with(&sized, dearest, 0)));
         // Losses are counted together, since one step can hide what another frees, as fp8 does for the context.
-        let (mut leaner, mut thinned) = (utmost.clone(), sized.clone());
+        let (mut leaner, mut sized_leaner) = (utmost.clone(), sized.clone());
         for rung in taken {
-            let (without, thinner) = (self.with(&leaner, rung, 0), self.with(&thinned, rung, 0));
-            if tightest(&sized) - tightest(&thinner) <= allowance && self.is_enough(&without, &sized, dearest) {
-                (leaner, thinned) = (without, thinner);
+            let (without, sized_without) = (self.with(&leaner, rung, 0), self.with(&sized_leaner, rung, 0));
+            if tightest(&sized) - tightest(&sized_without) <= allowance && self.is_enough(&without, &sized, dearest) {
+                (leaner, sized_leaner) = (without, sized_without);
             }
         }
         leaner
