@@ -244,8 +244,14 @@ impl Climb {
         if self.ceilings.is_one_node_of_several() && log.cause.is_device_memory() {
             return Decision::Stop(Verdict::for_one_node(self.clone().treat(log, false)));
         }
-        let (launches, decision) = (self.launches, self.treat(log, was_released));
-        match decision {
+        self.within_launch_limit(log, |climb| climb.treat(log, was_released))
+    }
+
+    /// What `decide` decides, unless that is one launch more than the ladder allows.
+    fn within_launch_limit(&mut self, log: &Diagnosis, decide: impl FnOnce(&mut Self) -> Decision) -> Decision {
+        // Deciding on a launch counts it.
+        let launches = self.launches;
+        match decide(self) {
             Decision::Launch(next) if launches >= self.ladder.max_launches => {
                 Decision::Stop(Verdict::launches_used_up(launches, &next, log))
             }

@@ -5,7 +5,7 @@ use crate::detect::{Diagnosis, Figure};
 use crate::ladder::plan::Launched;
 use crate::ladder::reasons::evidence_of;
 use crate::ladder::step::{Move, Scope};
-use crate::ladder::{Decision, Verdict, blame};
+use crate::ladder::{Decision, blame};
 use crate::vllm::{Context, flag};
 
 const MOST_GUESSED_REJECTIONS: usize = 2;
@@ -84,12 +84,6 @@ impl Climb {
     pub fn after_nonsense(&mut self, log: &Diagnosis) -> Decision {
         self.record(log);
         self.lossy_rung().into_iter().for_each(|rung| self.ban(rung, "it spoiled the answers"));
-        let launches = self.launches;
-        match self.replan(log) {
-            Decision::Launch(next) if launches >= self.ladder.max_launches => {
-                Decision::Stop(Verdict::launches_used_up(launches, &next, log))
-            }
-            decision => decision,
-        }
+        self.within_launch_limit(log, |climb| climb.replan(log))
     }
 }
