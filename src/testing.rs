@@ -2,6 +2,9 @@
 
 use proptest::test_runner::{Config, RngSeed};
 
+use crate::config::{Settings, file};
+use crate::ladder::Ladder;
+
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
 }
@@ -23,4 +26,8 @@ pub fn llama_70b() -> serde_json::Value {
     let larger = serde_json::json!({"num_hidden_layers": 80, "hidden_size": 8192, "num_attention_heads": 64, "intermediate_size": 28672});
     crate::json::merge(&mut config, larger);
     config
+}
+
+pub fn ladder(text: &str) -> Ladder {
+    Settings::new(file::parse("test", text.as_bytes()).unwrap()).ladder
 }

@@ -71,7 +71,8 @@ fn allowed_move(known: Known, index: usize, change: &Change) -> Option<Move> {
         // A file from elsewhere names the step; what it does is up to this ladder.
         return Some(furthest);
     };
-    let is_own = theirs.iter().all(|(flag, _)| rung.about.flags.contains(&flag)) && !known.touches_kept(&wanted.args);
+    let sets = |flag| rung.about.flags.contains(&flag) || Flags::parse(&furthest.args).has(flag);
+    let is_own = theirs.iter().all(|(flag, _)| sets(flag)) && !known.touches_kept(&wanted.args);
     let is_milder_than_typed = rung.step.depth(&scope.knobs).is_some_and(|typed| ours < typed - 1e-9 && typed < limit);
     (is_own && !is_milder_than_typed && ours <= limit + 1e-9).then_some(wanted)
 }

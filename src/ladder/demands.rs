@@ -6,6 +6,8 @@ use crate::memory::{Budget, Target};
 
 /// A quarter more context is worth one more launch.
 pub const WORTHWHILE_GAIN: f64 = 1.25;
+/// Nearly twice the context is worth one more move of a dearer step, or one more launch in a climb that is long already.
+pub const LARGE_GAIN: f64 = 1.8;
 
 #[derive(Clone, Debug)]
 pub struct Demands {

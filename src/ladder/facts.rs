@@ -54,7 +54,7 @@ pub struct Seen {
     pub media_item_tokens: Option<u64>,
     /// An offload that the host could not hold.
     pub offload_too_large_gib: Option<f64>,
-    /// An offload beyond which nothing more left the card.
+    /// All that left the card when more was asked for.
     pub most_offload_gib: Option<f64>,
     pub refuses_auto: bool,
     /// Whether the weights themselves did not fit.
@@ -91,6 +91,7 @@ impl Facts {
             total_gib: seen.total_gib,
             others_gib: seen.others_gib.map(|_| self.others_gib()),
             weights_gib: seen.weights_gib.or(self.named_weights_gib),
+            most_offload_gib: seen.most_offload_gib,
         }
     }
 
@@ -112,6 +113,10 @@ impl Facts {
 
     pub fn model_context(&self) -> Option<u64> {
         self.seen.model_context.or_else(|| Some(self.model.as_ref()?.length?.default))
+    }
+
+    pub fn is_unified(&self) -> bool {
+        self.card.as_ref().is_some_and(|card| card.is_unified)
     }
 
     pub fn is_multimodal(&self) -> bool {
@@ -204,7 +209,7 @@ impl Seen {
         let excess = (whole - self.weights_gib.unwrap_or(whole)) * knobs.weight_share();
         let moved = offloaded - excess.max(0.0);
         if moved > 0.3 && moved < knobs.offload_gib - 0.5 && !knobs.offloads_experts_only {
-            self.most_offload_gib = Some(moved.ceil());
+            self.most_offload_gib = Some(moved);
         }
         self.weights_gib = Some(self.weights_gib.map_or(whole, |earlier| earlier.min(whole)));
     }

@@ -10,16 +10,11 @@ use testkit::options::{Options, Words};
 use testkit::score::{self, Case, Outcome, Score};
 
 use super::{Climb, Decision, Facts, Ladder};
-use crate::config::{Settings, file};
 use crate::detect::{Detector, Figure, Stream};
 use crate::memory::Card;
 use crate::model::{Files, Model};
-use crate::testing::words;
+use crate::testing::{ladder, words};
 use crate::vllm::{Command, Context, Release};
-
-fn ladder(text: &str) -> Ladder {
-    Settings::new(file::parse("test", text.as_bytes()).unwrap()).ladder
-}
 
 fn seed(own: u64) -> u64 {
     std::env::var("FLEET_SEED").map_or(own, |seed| seed.parse().unwrap())
@@ -72,12 +67,15 @@ fn climb(deployment: &Deployment, ladder: &Ladder, sees_host: bool) -> (Outcome,
             }
             if let Some(miss) = climb.miss(&log) {
                 climb.after_failure(&miss, false)
-            } else if let Some(better) = log.cache_tokens().and_then(|_| climb.refit(&log)) {
+            } else if let Some(better) = climb.refit(&log) {
                 climb = better;
                 Decision::Launch(climb.attempt())
             } else {
                 outcome.served = Some((options, run.context));
-                outcome.dearest = score::dearest(attempt.changes.iter().map(|change| change.step.as_str()));
+                // As in a record, an `auto` that has kept the whole context is no change.
+                let is_whole = attempt.command.flags().context() == Context::Auto && run.context == run.asked_context;
+                let steps = attempt.changes.iter().map(|change| change.step.as_str());
+                outcome.dearest = score::dearest(steps.filter(|step| !is_whole || *step != "cap_context"));
                 break;
             }
         };

@@ -23,13 +23,14 @@ pub mod advice;
 mod blame;
 mod layout;
 mod reasons;
+mod safe_context;
 mod verdict;
 
 mod climb;
 
 pub use change::{Attempt, Change, PastLaunch};
 pub use climb::{Climb, Outlook, Sacrifice, forecast};
-pub use demands::{Demands, WORTHWHILE_GAIN};
+pub use demands::{Demands, LARGE_GAIN, WORTHWHILE_GAIN};
 pub use facts::{Facts, NEIGHBOUR_GIB};
 pub use layout::Layout;
 pub use reasons::PassedOver;

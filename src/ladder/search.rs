@@ -3,18 +3,16 @@
 //! 1. Going down the ladder, take each step that treats a stage in trouble to its limit, until no stage is short.
 //! 2. Pass over the steps that would barely dent what the dearest one has to do anyway.
 //! 3. Going back up, give back as much of each step as leaves every stage enough.
-//! 4. Add a cheap step that gains a quarter more context, and let vLLM fit a length that we could only estimate.
+//! 4. Go further with a step where that gains much context, and let vLLM fit a length that we could only estimate.
 
-use super::WORTHWHILE_GAIN;
 use super::plan::Plan;
 use super::situation::Situation;
 use super::step::{Effect, Move, Room, Scope};
-use crate::memory::{Prediction, Slack, Stage};
+use super::{LARGE_GAIN, WORTHWHILE_GAIN};
+use crate::memory::{JITTER_GIB, Prediction, Slack, Stage};
 
 /// Less than this is rounding.
-const NOISE_GIB: f64 = 1e-5;
-/// The whole context is tried if it is likely to leave this much, which covers the jitter between launches.
-const LEAST_FOR_WHOLE_GIB: f64 = 0.06;
+pub const NOISE_GIB: f64 = 1e-5;
 /// A step is passed over if it frees less than this part of what the dearest one does.
 const BARELY: f64 = 0.1;
 
@@ -42,13 +40,12 @@ pub struct Search<'a> {
     troubled: Vec<Stage>,
 }
 
-/// The figure that decides whether a stage needs another step. A dearer step is a lasting price, so at first we hope
-/// a little. Each miss costs a launch, so after one we stop, and after more we take care.
+/// The figure that decides whether a stage needs another step. A dearer step is a lasting price, so while nothing is
+/// measured we hope a little. Each miss costs a launch, so after two we take care.
 fn deciding(slack: Slack) -> f64 {
     match slack.failures + usize::from(slack.is_measured) {
         0 => slack.likely + 0.25 * (slack.hopeful - slack.likely),
-        1 if !slack.is_measured => slack.likely,
-        1 | 2 => f64::midpoint(slack.likely, slack.careful),
+        1 | 2 => slack.likely,
         _ => slack.careful,
     }
 }
@@ -78,12 +75,9 @@ impl Candidate {
         self.prediction.slacks().any(|(stage, slack)| slack.best < if is_exact(stage) { -NOISE_GIB } else { -doubt })
     }
 
-    /// Whether it is likely enough to start that a launch which works may be ended for it.
-    pub fn is_safe(&self) -> bool {
-        let margin = |stage: Stage, slack: Slack| {
-            if stage.needs_cache() { slack.close.max(slack.likely - LEAST_FOR_WHOLE_GIB) } else { slack.likely }
-        };
-        self.prediction.slacks().all(|(stage, slack)| margin(stage, slack) >= -NOISE_GIB)
+    fn holds_two_requests(&self) -> bool {
+        let request = self.prediction.ledger.request.gib.likely;
+        self.prediction.slack(Stage::Capacity).is_some_and(|slack| slack.careful > request)
     }
 
     pub fn missing_gib(&self) -> f64 {
@@ -183,9 +177,6 @@ impl<'a> Search<'a> {
         for rung in rungs.rev().filter(|rung| self.effect(*rung) != Effect::ShrinksCache) {
             // Dropping the step is tried first, since one such as fp8 has a cost of its own.
             let (before, mut too_little, mut depth) = (best.clone(), 0, 0);
-            // V0 chunks only long prompts, so there a longer context can need less, and halving alone would miss it.
-            let stride =
-                (self.scope.knobs.is_v0 && self.effect(rung) == Effect::Shortens).then(|| best.depths[rung] / 32 + 1);
             while too_little < best.depths[rung] {
                 let milder = self.with(&before, rung, depth);
                 if self.is_enough(&milder, &before, rung) {
@@ -193,8 +184,7 @@ impl<'a> Search<'a> {
                 } else {
                     too_little = depth + 1;
                 }
-                depth = usize::midpoint(too_little, best.depths[rung])
-                    .min(stride.map_or(usize::MAX, |stride| too_little + stride));
+                depth = usize::midpoint(too_little, best.depths[rung]);
             }
         }
         best
@@ -210,7 +200,7 @@ impl<'a> Search<'a> {
         milder.prediction.slacks().all(|(stage, now)| {
             // A cut that turns out needless costs a launch just as a miss does, so the likelier outcome decides.
             let is_whole = self.effect(rung) == Effect::Shortens && stage == Stage::Capacity && !milder.plan.has(rung);
-            if is_whole && now.failures < 2 && now.likely >= LEAST_FOR_WHOLE_GIB {
+            if is_whole && now.failures < 2 && now.likely >= JITTER_GIB {
                 return true;
             }
             let then = before.prediction.slack(stage);
@@ -234,11 +224,19 @@ impl<'a> Search<'a> {
     fn add_gains(&self, mut best: Candidate) -> Candidate {
         let Some(context) = self.shortening().filter(|rung| best.depths[*rung] > 0) else { return best };
         for (index, rung) in self.situation.known.ladder.rungs.iter().enumerate() {
-            let may_join = rung.about.joins_for_gain && self.situation.treats(index, Stage::Capacity);
-            if may_join && best.depths[index] < self.limit(index) {
-                let joined = self.give_back(self.with(&best, index, self.limit(index)), context..context + 1);
-                if joined.prediction.knobs.context as f64 >= WORTHWHILE_GAIN * best.prediction.knobs.context as f64 {
-                    best = joined;
+            let depth = best.depths[index];
+            let (further, gain) = if rung.about.joins_for_gain && self.situation.treats(index, Stage::Capacity) {
+                (self.limit(index), WORTHWHILE_GAIN)
+            } else if index > context && depth > 0 && best.holds_two_requests() {
+                // A cut that the cache does not call for frees little, and one more move of this step may do as much.
+                (depth + 1, LARGE_GAIN)
+            } else {
+                continue;
+            };
+            if depth < self.limit(index) {
+                let longer = self.give_back(self.with(&best, index, further), context..context + 1);
+                if longer.prediction.knobs.context as f64 >= gain * best.prediction.knobs.context as f64 {
+                    best = longer;
                 }
             }
         }
@@ -335,7 +333,8 @@ impl<'a> Search<'a> {
         let mut most_gib = beside_cache(halfway);
         // Where the context can go no lower, some risk to a later stage is better than a dearer step.
         if prediction.knobs.context <= self.scope.demands.context_floor() {
-            most_gib = most_gib.max(wanted_gib.min(beside_cache(deciding)));
+            let bold: fn(Slack) -> f64 = if self.scope.is_last_resort { |slack| slack.hopeful } else { deciding };
+            most_gib = most_gib.max(wanted_gib.min(beside_cache(bold)));
         }
         // A cache that fills the card hides the context's error, which a smaller one does not.
         let least_margin = ledger.context.gib.high - ledger.context.gib.likely;

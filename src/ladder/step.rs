@@ -121,7 +121,8 @@ impl Scope<'_> {
     /// The value that a move's flag has in these flags, or by default where that is sure.
     pub fn replaced_value(&self, taken: &Move) -> Option<String> {
         let (flags, knobs) = (Flags::parse(&taken.args), &self.knobs);
-        let (name, _) = flags.iter().next().filter(|_| flags.iter().count() == 1 && !taken.is_in(&self.flags))?;
+        let mut valued = flags.iter().map(|(name, _)| name).filter(|name| !flags.values(name).is_empty());
+        let name = valued.next().filter(|_| valued.next().is_none() && !taken.is_in(&self.flags))?;
         let default = match name {
             flag::CONTEXT => knobs.knows_context.then(|| knobs.context.to_string()),
             flag::SHARE => knobs.knows_share.then(|| knobs.share.to_string()),

@@ -6,16 +6,11 @@ use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
 use super::{Attempt, Climb, Decision, Ending, Facts, Ladder};
-use crate::config::{Settings, file};
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign, Site};
 use crate::memory::Card;
 use crate::model::{Files, Model};
-use crate::testing::{llama_8b, llama_70b, seeded, words};
+use crate::testing::{ladder, llama_8b, llama_70b, seeded, words};
 use crate::vllm::{Command, Context, Flags, Release, flag};
-
-fn ladder(text: &str) -> Ladder {
-    Settings::new(file::parse("test", text.as_bytes()).unwrap()).ladder
-}
 
 fn any_ladder() -> impl Strategy<Value = Ladder> {
     let steps = vec![

@@ -14,7 +14,7 @@ const OF_TRIED: f64 = 0.5;
 const OF_ITEM: f64 = 0.15;
 /// After it, a capture fails in one of many small allocations, and a margin costs only cache. This is a part of what
 /// the item has turned out to take at least.
-const OF_ITEM_BESIDE_CACHE: f64 = 0.3;
+const OF_ITEM_BESIDE_CACHE: f64 = 0.2;
 const LEAST_GIB: f64 = 0.1;
 const LEAST_BESIDE_CACHE_GIB: f64 = 0.3;
 const LEAST_WHILE_SERVING_GIB: f64 = 0.75;
@@ -22,6 +22,8 @@ const LEAST_WHILE_SERVING_GIB: f64 = 0.75;
 const MOST_WHILE_SERVING: f64 = 0.1;
 /// Weights that nothing states are taken to overflow the card by this part of it.
 const OF_CARD_FOR_WEIGHTS: f64 = 0.35;
+/// Or, where their config has dimensions, to be this much larger than those imply.
+const ABOVE_CONFIG: f64 = 1.08;
 /// When a failure repeats, the guess is at least this many times the last.
 const GROWTH: f64 = 2.0;
 /// A stage that is short by less than this has not failed for that.
@@ -42,10 +44,13 @@ impl Calibration {
         this.corrections.guessed_weights_gib = guessed_weights(launches);
         for (index, launch) in launches.iter().enumerate() {
             let repeats = launches[..index].iter().filter(|earlier| earlier.log.cause == launch.log.cause).count();
-            this.take(launches, index, repeats);
+            this.take(launch, index, repeats);
         }
         this.revise_guesses(launches);
-        let variants = |launch: &Observed| Variants::of(&this.ledger(&launch.knobs, &launch.deployment));
+        let variants = |launch: &Observed| {
+            let ledger = this.ledger(&launch.knobs, &launch.deployment);
+            Variants::of(&Ledger { weights: launch.weights().unwrap_or(ledger.weights), ..ledger })
+        };
         this.launches = launches.iter().map(variants).collect();
         this
     }
@@ -73,17 +78,16 @@ impl Calibration {
         Prediction::new(knobs, &ledger, &self.bounds, &self.launches)
     }
 
-    /// The last launch that told its cache, and that cache.
-    fn last_measured(&self) -> Option<(usize, f64)> {
+    /// The last launch that told its cache.
+    fn last_measured(&self) -> Option<usize> {
         self.bounds.iter().rev().find_map(|(_, bound)| match bound {
-            Bound::Measured { launch, gib, .. } => Some((*launch, *gib)),
+            Bound::Measured { launch, .. } => Some(*launch),
             _ => None,
         })
     }
 
-    fn take(&mut self, launches: &[Observed], index: usize, repeats: usize) {
-        let (launch, earlier) = (&launches[index], self.last_measured());
-        let cache = self.corrections.take_figures(launch, earlier.map(|(index, gib)| (&launches[index], gib)));
+    fn take(&mut self, launch: &Observed, index: usize, repeats: usize) {
+        let cache = self.corrections.take_figures(launch);
         if let Some(gib) = cache.filter(|_| launch.knobs.fixed_cache_gib.is_none()) {
             let bound = Bound::Measured { launch: index, figure: launch.cache_figure(), gib };
             self.bounds.extend(Stage::NEED_CACHE.map(|stage| (stage, bound)));
@@ -101,7 +105,18 @@ impl Calibration {
             self.bounds.push((stage, Bound::Passed { launch: index }));
         }
         let failed = failed.filter(|stage| self.take_failure(index, launch, *stage, cache));
+        if let Some(stage) = failed {
+            self.spread_blame(launch, stage);
+        }
         self.failures.push(failed);
+    }
+
+    /// An OOM beside the cache that nothing places may have been in any such stage, so its cure must help them all.
+    fn spread_blame(&mut self, launch: &Observed, blamed: Stage) {
+        let ledger = self.ledger(&launch.knobs, &launch.deployment);
+        let Some((_, bound)) = self.bounds.last().copied().filter(|_| ledger.holds_cache(blamed)) else { return };
+        let is_open = |stage: &&Stage| **stage != blamed && ledger.has(**stage) && ledger.holds_cache(**stage);
+        self.bounds.extend(launch.suspects(0).iter().filter(is_open).map(|stage| (*stage, bound)));
     }
 
     /// Of the suspects, the one with the least to spare.
@@ -127,7 +142,7 @@ impl Calibration {
 
     /// Once a later launch has measured the cache, the ledger knows a profiling run's shortfall better than our guess.
     fn revise_guesses(&mut self, launches: &[Observed]) {
-        let measured = self.last_measured().map(|(launch, _)| launch);
+        let measured = self.last_measured();
         for (stage, bound) in &mut self.bounds {
             if let Bound::Failed { launch, least, likely, margin, .. } = bound
                 && Some(*launch) < measured
@@ -148,10 +163,10 @@ impl Calibration {
         let (least, guess) = shortfall(launch, stage, &ledger);
         let guess = guess.max(GROWTH * self.last_guess(stage));
         let guess = if stage == Stage::Serve { guess.min(MOST_WHILE_SERVING * ledger.card.gib.likely) } else { guess };
-        let (least, guess) = ((least.min(guess) - launch.freed_gib).max(0.0), guess - launch.freed_gib);
-        if guess <= 0.0 {
+        if launch.freed_gib >= f64::midpoint(least.min(guess), guess) {
             return false;
         }
+        let (least, guess) = ((least.min(guess) - launch.freed_gib).max(0.0), guess - launch.freed_gib);
         let is_foreseen = spare < -least - ROUNDING_GIB && stage != Stage::Serve;
         let is_measured = stage.needs_cache() && cache.is_some();
         let is_known = ledger.card.is_known() && (ledger.weights.is_known() || stage == Stage::FreeCheck);
@@ -213,8 +228,12 @@ fn guessed_weights(launches: &[Observed]) -> Option<f64> {
         if failed_loading && !ledger.weights.is_known() {
             let overflow = OF_CARD_FOR_WEIGHTS * ledger.card.gib.likely * GROWTH.powi(repeats);
             let loaded = ledger.free().likely + launch.knobs.offload_gib + overflow;
-            guess = Some(guess.unwrap_or(0.0).max(loaded / launch.knobs.weight_share()));
-            repeats += 1;
+            let share = launch.knobs.weight_share();
+            // The config's dimensions are the better guess, for as long as they explain the failures.
+            let by_config = launch.deployment.model.and_then(|model| model.guessed_weights_gib);
+            let by_config = by_config.map(|gib| gib * ABOVE_CONFIG).filter(|gib| gib * share > loaded - overflow);
+            guess = Some(guess.unwrap_or(0.0).max(by_config.unwrap_or(loaded / share)));
+            repeats += i32::from(by_config.is_none());
         }
     }
     guess

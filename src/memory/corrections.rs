@@ -10,8 +10,6 @@ use crate::model::CacheType;
 const CARRIED_OVER: Amount = Amount::new(0.7, 1.0, 1.15);
 /// No item is lowered below this part of its estimate, so that it can still be raised again.
 const LEAST_FACTOR: f64 = 0.1;
-/// A compilation that is cold in one launch and warm in the next moves the cache by about this much (simulated).
-const LEAST_TELLING_GIB: f64 = 0.55;
 /// vLLM prints GiB with two decimals.
 const ROUNDING_GIB: f64 = 0.01;
 
@@ -88,7 +86,9 @@ impl Corrections {
         }
         // Whole parameters move, so the measured launch may have moved more than it asked for, and another may not.
         if self.offload_gib > 0.0 && (knobs.offload_gib - self.offload_gib).abs() > ROUNDING_GIB {
-            ledger.weights.gib.high += (ledger.offloaded.gib.high - ledger.offloaded.gib.likely).max(0.2);
+            let moved = ledger.offloaded.gib;
+            let knows_order = estimate::offload(knobs, deployment).is_some_and(|offload| offload.moved_gib.is_some());
+            ledger.weights.gib.high += (if knows_order { moved.likely } else { moved.high } - moved.low).max(0.2);
         }
         if let Some(gib) = self.implied_card_gib.filter(|_| !ledger.card.is_known()) {
             ledger.card = Item::new(Amount::exact(gib), Source::Logs);
@@ -139,11 +139,10 @@ impl Corrections {
     }
 
     /// Takes in every figure of a launch, and returns its cache where the log tells it in any terms.
-    /// `earlier` is the last launch that told its cache.
-    pub fn take_figures(&mut self, launch: &Observed, earlier: Option<(&Observed, f64)>) -> Option<f64> {
+    pub fn take_figures(&mut self, launch: &Observed) -> Option<f64> {
         let log = launch.log;
-        if let Some(gib) = log.figure(Figure::WeightsGib).filter(|_| !launch.deployment.is_cpu) {
-            self.replace(launch, Part::Weights, gib);
+        if let Some(weights) = launch.weights() {
+            self.replace(launch, Part::Weights, weights.gib.likely);
             self.offload_gib = launch.knobs.offload_gib;
         }
         if let Some(free) = launch.free_at_start() {
@@ -169,10 +168,7 @@ impl Corrections {
         match (cache, launch.knobs.fixed_cache_gib) {
             (Some(gib), None) => {
                 let figure = launch.cache_figure();
-                let knows_peaks = earlier.is_some_and(|earlier| self.scale_peaks(earlier, (launch, gib)));
-                let parts =
-                    if knows_peaks { &[Part::Card, Part::Weights, Part::Buffers] } else { Part::BESIDE_THE_CACHE };
-                self.explain(launch, |ledger| figure.of(ledger).likely, gib, parts);
+                self.explain(launch, |ledger| figure.of(ledger).likely, gib, Part::BESIDE_THE_CACHE);
             }
             (Some(gib), Some(_)) => self.fixed_cache_gib = Some(gib),
             (None, _) => {}
@@ -184,29 +180,6 @@ impl Corrections {
             self.state = Some((gib / blocks.max(1.0), launch.number));
         }
         cache
-    }
-
-    /// Two caches whose launches had very different peaks tell how large peaks really are. Returns whether they did.
-    fn scale_peaks(&mut self, before: (&Observed, f64), after: (&Observed, f64)) -> bool {
-        let scaled = |factor: f64| {
-            let mut scaled = self.clone();
-            for part in Part::PEAKS {
-                scaled.parts[*part as usize].factor *= factor;
-            }
-            scaled
-        };
-        let error = |factor: f64| {
-            let off = |(launch, gib): (&Observed, f64)| {
-                launch.cache_figure().of(&scaled(factor).ledger_of(launch)).likely - gib
-            };
-            off(after) - off(before)
-        };
-        let slope = (error(1.1) - error(1.0)) / 0.1;
-        let is_telling = slope.abs() >= LEAST_TELLING_GIB && before.0.cache_figure() == after.0.cache_figure();
-        if is_telling {
-            *self = scaled((1.0 - error(1.0) / slope).clamp(0.4, 2.5));
-        }
-        is_telling
     }
 
     fn replace(&mut self, launch: &Observed, part: Part, gib: f64) {
@@ -264,21 +237,33 @@ impl Corrections {
     /// Nothing moves if they cannot get it there.
     pub fn explain(&mut self, launch: &Observed, quantity: impl Fn(&Ledger) -> f64, value: f64, parts: &[Part]) {
         let (estimate, start) = (self.estimate(&launch.knobs, &launch.deployment), self.ledger_of(launch));
-        let parts: Vec<(Part, f64)> = (Part::ALL.into_iter())
-            .filter(|part| parts.contains(part) || *part == Part::Card && self.implied_card_gib.is_none())
-            .filter(|part| *part != Part::Card || !estimate.card.is_known())
-            .map(|part| (part, if part == Part::Card { estimate.card.gib } else { start.item(part).gib }))
-            .map(|(part, range)| {
-                (part, (range.high - range.low).max(if parts.len() == 1 { ROUNDING_GIB } else { 0.0 }))
-            })
-            .filter(|(part, width)| *width > 0.0 && (start.item(*part).gib.likely > 0.0 || !part.scales()))
-            .collect();
+        let may_move = |part: &Part| match part {
+            Part::Card => !estimate.card.is_known() && (parts.contains(part) || self.implied_card_gib.is_none()),
+            _ => parts.contains(part) && (start.item(*part).gib.likely > 0.0 || !part.scales()),
+        };
+        let width = |part: Part| {
+            let range = if part == Part::Card { estimate.card.gib } else { start.item(part).gib };
+            (range.high - range.low).max(if parts.len() == 1 { ROUNDING_GIB } else { 0.0 })
+        };
+        // A figure says nothing of an item that is no part of it, though a peak may be hidden under another.
+        let counts = |part: &Part| {
+            let mut raised = start;
+            raised.item_mut(*part).gib.likely += 1.0;
+            Part::PEAKS.contains(part) || (quantity(&raised) - quantity(&start)).abs() > ROUNDING_GIB
+        };
+        let moving = Part::ALL.into_iter().filter(may_move).filter(counts);
+        let parts: Vec<_> = moving.map(|part| (part, width(part))).filter(|(_, width)| *width > 0.0).collect();
         // A positive `reach` takes more memory: the items grow, and the card shrinks.
         let moved = |reach: f64| {
             let mut ledger = start;
             for (part, width) in &parts {
                 let likely = &mut ledger.item_mut(*part).gib.likely;
-                let change = if *part == Part::Card { -reach * width } else { reach * width };
+                let change = match part {
+                    Part::Card => -reach * width,
+                    // It is a copy of the embeddings, which may be missing but cannot be larger.
+                    Part::Compile => reach.min(0.0) * width,
+                    _ => reach * width,
+                };
                 *likely = (*likely + change).max(LEAST_FACTOR * *likely);
             }
             ledger

@@ -43,6 +43,8 @@ pub struct Deployment<'a> {
     pub others_gib: Option<f64>,
     /// One GPU's weights, with what was offloaded, over [`super::Knobs::weight_share`]. Used where no model tells them.
     pub weights_gib: Option<f64>,
+    /// All that left one GPU when more was asked for.
+    pub most_offload_gib: Option<f64>,
 }
 
 impl Deployment<'_> {

@@ -61,7 +61,7 @@ pub fn request(tokens: u64, knobs: &Knobs, deployment: &Deployment) -> Item {
 
 /// What can be offloaded under these knobs, and what that pins; `None` where no config tells.
 pub fn offload(knobs: &Knobs, deployment: &Deployment) -> Option<Offload> {
-    deployment.model?.offload(&knobs.load(), knobs.offloads_experts_only)
+    deployment.model?.offload(&knobs.load(), knobs.offload_gib, knobs.offloads_experts_only)
 }
 
 fn unknown_card(knobs: &Knobs, deployment: &Deployment) -> Item {
@@ -96,11 +96,12 @@ fn offloaded(knobs: &Knobs, deployment: &Deployment) -> Amount {
         return Amount::ZERO;
     }
     let asked = Amount::exact(knobs.offload_gib);
-    offload(knobs, deployment).map_or(asked, |offload| {
-        let moved = asked + Amount::new(0.0, 0.0, offload.step_gib);
+    let moved = offload(knobs, deployment).map_or(asked, |offload| {
+        let moved = Amount::new(asked.low, offload.moved_gib.unwrap_or(asked.low), asked.low + offload.step_gib);
         // We may have underrated what can be moved, so the high figure has no limit.
         Amount { high: moved.high, ..moved.min(Amount::exact(offload.most_gib)) }
-    })
+    });
+    deployment.most_offload_gib.map_or(moved, |most| moved.min(Amount::exact(most)))
 }
 
 /// The daemon that holds preloaded weights is no neighbour: they are counted once, as weights.

@@ -9,7 +9,8 @@ use crate::vllm::{Context, Feature, Flags, Regime, flag, number};
 
 const DEFAULT_CAPTURE_LIMIT: u64 = 512;
 /// V0 turns chunked prefill on by itself above this length.
-const V0_CHUNKS_ABOVE: u64 = 32_768;
+pub const V0_CHUNKS_ABOVE: u64 = 32_768;
+pub const CHUNKED_PREFILL: &str = "enable-chunked-prefill";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Knobs {
@@ -70,11 +71,8 @@ impl Knobs {
         let context =
             profiled_context.map_or(min_context, |full| if knows_context { full } else { full.min(min_context) });
         let length = profiled_context.unwrap_or(context);
-        let is_chunked = flags.switch("enable-chunked-prefill").unwrap_or(if is_v0 {
-            length > V0_CHUNKS_ABOVE
-        } else {
-            !deployment.is_unchunked && !model.is_some_and(|model| model.is_bidirectional)
-        });
+        let is_chunked = !deployment.is_unchunked
+            && flags.switch(CHUNKED_PREFILL).unwrap_or_else(|| chunks_by_default(flags, deployment, is_v0, length));
         let split = Split {
             tensor: flags.size(flag::TENSOR_PARALLEL),
             pipeline: flags.size(flag::PIPELINE_PARALLEL),
@@ -172,6 +170,18 @@ impl Knobs {
             frees_windows: self.frees_windows,
         }
     }
+}
+
+/// `engine/arg_utils.py`, `_set_default_args_v0`.
+fn chunks_by_default(flags: &Flags, deployment: &Deployment, is_v0: bool, length: u64) -> bool {
+    let model = deployment.model;
+    if !is_v0 {
+        return !model.is_some_and(|model| model.is_bidirectional);
+    }
+    let is_model_excepted = model
+        .is_some_and(|model| model.is_multimodal || model.pools || model.has_latent_attention || model.has_window());
+    let has_extras = flags.is_on("enable-lora") || Speculation::read(flags).is_some() || flags.has("speculative-model");
+    length > V0_CHUNKS_ABOVE && !is_model_excepted && !has_extras
 }
 
 fn default_share(deployment: &Deployment, regime: Regime) -> Option<f64> {

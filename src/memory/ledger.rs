@@ -120,7 +120,7 @@ impl Ledger {
     pub fn reserve(&self) -> Amount {
         let allocated = self.peak().max(self.warmup.gib);
         match self.regime {
-            Regime::Extensible => (allocated * MARGIN_OF_PEAK).max(Amount::exact(MARGIN_FLOOR_GIB)),
+            Regime::Extensible => allocated.map(margin_gib),
             _ => Amount::ZERO,
         }
     }

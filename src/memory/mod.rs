@@ -24,10 +24,10 @@ pub use calibration::Calibration;
 pub use deployment::{Card, Deployment};
 pub use estimate::offload;
 pub use goal::{Budget, Target, host_reserve_gib};
-pub use knobs::Knobs;
+pub use knobs::{CHUNKED_PREFILL, Knobs, V0_CHUNKS_ABOVE};
 pub use ledger::{Item, Ledger, Source};
 pub use observed::Observed;
-pub use prediction::{Prediction, Slack};
+pub use prediction::{JITTER_GIB, Prediction, Slack};
 pub use stage::Stage;
 pub use statement::Row;
 

@@ -1,7 +1,7 @@
 //! What one launch's log says about the stages: which it passed, where it failed, and the cache that it measured.
 
 use super::ledger::margin_gib;
-use super::{Amount, Deployment, Knobs, Ledger, Stage};
+use super::{Amount, Deployment, Item, Knobs, Ledger, Source, Stage};
 use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign, Site};
 use crate::vllm::Regime;
 
@@ -89,7 +89,9 @@ impl Observed<'_> {
             // No setting helps where even the CUDA context does not fit, or a neighbour spoiled the measurement.
             (Cause::GpuBusy, _) if log.shows(Sign::CudaOom) || log.shows(Sign::ProfilingRace) => &[],
             (Cause::GpuBusy, _) => &[Stage::FreeCheck],
-            (Cause::Weights, _) | (Cause::UnknownOom, Phase::Weights) => &[Load],
+            (Cause::Weights, _) => &[Load],
+            // A quiet log has the loader's progress bar, and nothing of the later phases.
+            (Cause::UnknownOom, Phase::Weights) if log.shows(Sign::LogsProgress) => &[Load],
             (Cause::Activations, _) => match log.site {
                 Some(Site::MediaEncoder) => &[Encoder],
                 Some(Site::Model) => &[Forward],
@@ -105,15 +107,24 @@ impl Observed<'_> {
             (Cause::Warmup, _) => &[Warmup],
             (Cause::RuntimeOom, _) => &[Stage::Serve],
             (Cause::UnknownOom, Phase::Profiling) => &[Forward, Encoder, Sampler, TrialCapture],
+            // The extensible cache takes only what it has found free.
+            (Cause::UnknownOom, phase) if phase >= Phase::KvSizing && self.is_extensible() => &[Capture, Warmup],
             (Cause::UnknownOom, phase) if phase >= Phase::KvSizing => &[Allocation, Capture, Warmup],
             // With nothing to go by, each repeat moves the blame to an earlier stage, whose cure is dearer.
             (Cause::UnknownOom, _) => match repeats {
+                0 if self.is_extensible() => &[Load, Forward, Encoder, Sampler, Capture, Warmup],
                 0 => &[Load, Forward, Encoder, Sampler, Allocation, Capture, Warmup],
                 1 => &[Load, Forward, Encoder, Sampler],
                 _ => &[Load],
             },
             (Cause::HostMemory | Cause::FlagRejected | Cause::Other | Cause::None, _) => &[],
         }
+    }
+
+    /// The weights on the card, where the log states them.
+    pub(super) fn weights(&self) -> Option<Item> {
+        let gib = self.log.figure(Figure::WeightsGib).filter(|_| !self.deployment.is_cpu)?;
+        Some(Item::new(Amount::exact(gib), Source::Measured(self.number)))
     }
 
     /// What was free once the CUDA context existed.

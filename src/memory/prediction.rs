@@ -8,7 +8,7 @@ use super::part::Part;
 use super::{Amount, Knobs, Ledger, Source, Stage};
 
 /// vLLM's cache differs between launches with the same flags: by some hundredths of a GiB on a simulated card.
-const JITTER_GIB: f64 = 0.06;
+pub const JITTER_GIB: f64 = 0.06;
 const JITTER_OF_CACHE: f64 = 0.012;
 /// Free memory moves a little too, with a desktop or a neighbour's own peaks.
 const FREE_JITTER_GIB: f64 = 0.15;
@@ -150,7 +150,9 @@ impl Prediction {
         } else {
             JITTER_GIB + JITTER_OF_CACHE * ledger.cache().likely.max(0.0)
         };
-        let failures = bounds.iter().filter(|(_, bound)| matches!(bound, Bound::Failed { .. })).count();
+        let has_failed =
+            |index| bounds.iter().any(|(_, bound)| matches!(bound, Bound::Failed { launch, .. } if *launch == index));
+        let failures = (0..launches.len()).filter(|index| has_failed(*index)).count();
         let slack = |stage: Stage| {
             let index = stage as usize;
             let bounds = bounds.iter().filter(|(bounded, _)| *bounded == stage).map(|(_, bound)| *bound);
@@ -223,9 +225,20 @@ impl Prediction {
         let by_estimate = card - ledger.others.gib.likely - ledger.context.gib.high - FREE_JITTER_GIB;
         self.estimate(Stage::FreeCheck).map_or(by_estimate, |slack| ledger.budget().likely + slack.careful) / card
     }
+
+    /// The same without a margin, once a launch has shown what is free.
+    pub fn utmost_share(&self) -> Option<f64> {
+        let slack = self.estimate(Stage::FreeCheck).filter(|slack| slack.failures > 0)?;
+        Some((self.ledger.budget().likely + slack.likely) / self.ledger.card.gib.likely)
+    }
 }
 
 impl Slack {
+    /// Of several launches, the one that is most like the next tells the most.
+    fn is_surer_than(&self, change: &Change) -> bool {
+        self.is_measured && change.down + change.up > self.hopeful - self.careful + JITTER_GIB
+    }
+
     /// `change` compares with a launch: with the same stage of it, or with the quantity at this index.
     fn take(&mut self, bound: Bound, change: impl Fn(usize, Option<usize>) -> Change) {
         match bound {
@@ -238,8 +251,7 @@ impl Slack {
             }
             Bound::Measured { launch, figure, gib } => {
                 let change = change(launch, Some(index_of(figure)));
-                // Of several launches, the one that is most like this one tells the most.
-                if self.is_measured && change.down + change.up > self.hopeful - self.careful + JITTER_GIB {
+                if self.is_surer_than(&change) {
                     return;
                 }
                 let likely = gib + change.likely;
@@ -249,6 +261,10 @@ impl Slack {
             Bound::Failed { is_measured: true, .. } => (self.failures, self.counts) = (self.failures + 1, true),
             Bound::Failed { launch, least, likely, margin, .. } => {
                 let change = change(launch, None);
+                if self.is_surer_than(&change) {
+                    self.failures += 1;
+                    return;
+                }
                 let careful = change.likely - likely - margin - change.down;
                 // The first failure takes the place of the estimate, and later ones add to it.
                 self.careful = if self.failures == 0 && !self.is_measured {

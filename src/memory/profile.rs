@@ -10,6 +10,8 @@ use crate::vllm::{Feature, Regime};
 const LOGPROB_CHUNK_TOKENS: f64 = 1024.0;
 /// Latent attention expands at most this much context at a time (`determine_chunked_prefill_workspace_size`).
 const MOST_EXPANDED_TOKENS: f64 = 65_536.0;
+/// A peak keeps this part beside the workspaces, so that a launch can still show it to be larger.
+const LEAST_OF_PEAK: f64 = 0.1;
 /// The length to assume for a model that we know nothing of.
 const TYPICAL_CONTEXT: u64 = 131_072;
 
@@ -193,7 +195,7 @@ impl<'a> Profile<'a> {
     /// vLLM counts a peak from what stays allocated, so one that comes before the workspaces exist overlaps them.
     fn above_workspaces(&self, early_peak: Amount) -> Amount {
         let workspaces = self.workspaces();
-        (early_peak - Amount { low: workspaces.likely, ..workspaces }).max(Amount::ZERO)
+        (early_peak - Amount { low: workspaces.likely, ..workspaces }).max(early_peak.or_nothing() * LEAST_OF_PEAK)
     }
 
     /// Two buffers, each the larger of an expert's input and its inner values, for every expert of every token.

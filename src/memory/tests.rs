@@ -124,11 +124,25 @@ fn preloaded_weights_count_once() {
 #[test]
 fn an_offload_moves_no_more_than_the_layers() {
     let on_card = |line| (ledger(llama_8b(), line, 35).weights.gib.likely * 100.0).round() as u64;
-    assert_eq!(on_card("--cpu-offload-gb 4"), 1099);
+    assert_eq!(on_card("--cpu-offload-gb 4"), 1093);
     assert_eq!(on_card("--cpu-offload-gb 40"), 199);
     assert_eq!(on_card("--cpu-offload-gb 4 --quantization fp8"), 849);
     let most = with(Some(llama_8b()), "", 35, &rtx_4090(), offload).unwrap().most_gib;
     assert!((most - 13.0).abs() < 1e-9);
+}
+
+/// The figures are those that vLLM 0.35 logged on the simulated card.
+#[test]
+fn an_offload_is_rounded_up_to_whole_parameters() {
+    let moved = |config, asked: f64| ledger(config, &format!("--cpu-offload-gb {asked}"), 35).offloaded.gib;
+    for (asked, logged) in [(4.0, 4.0), (8.0, 8.17)] {
+        assert!((moved(own_config("qwen3-8b"), asked).likely - logged).abs() < 0.01, "{asked}");
+    }
+    // Llama's parameters move in another order, so the likely figure can be off by one of them.
+    for (asked, logged) in [(2.5, 2.52), (3.5, 3.66), (4.0, 4.06), (7.5, 7.5), (8.0, 8.13)] {
+        let moved = moved(llama_8b(), asked);
+        assert!((moved.low..=moved.high).contains(&logged) && (moved.likely - logged).abs() < 0.12, "{moved:?}");
+    }
 }
 
 #[test]

@@ -161,7 +161,7 @@ fn attention(config: &Config, index: usize, span: Span) -> Result<Attention, Str
     Heads::read(config, index, span).map(Attention::Heads)
 }
 
-fn dense_width(config: &Config) -> Result<f64, String> {
+pub fn dense_width(config: &Config) -> Result<f64, String> {
     let keys = ["intermediate_size_mlp", "dense_intermediate_size", "intermediate_size", "n_inner", "ffn_dim"];
     match config.find(&keys).or(config.find(&["ffn_hidden_size", "block_ff_dim"])) {
         Some(width) => Ok(width),
@@ -176,7 +176,7 @@ fn shared_width(config: &Config, expert_width: f64) -> f64 {
     config.find(&stated).unwrap_or(count * expert_width)
 }
 
-fn experts(config: &Config) -> Option<Experts> {
+pub fn experts(config: &Config) -> Option<Experts> {
     let count = config.find(&["n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"])?;
     let active = ["num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k"];
     Some(Experts {

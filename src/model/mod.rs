@@ -96,6 +96,8 @@ pub struct Model {
     pub widths: Option<Widths>,
     /// Tables that stay pinned in the host's RAM, over all GPUs.
     pub host_tables_gib: f64,
+    /// A rough size of the weights over all GPUs, where only their layers are unknown. Nothing may be cut for it.
+    pub guessed_weights_gib: Option<f64>,
     value_bytes: f64,
     weights: Result<Weights, String>,
     draft: Option<Weights>,
@@ -156,6 +158,7 @@ impl Model {
             vision,
             widths: Widths::read(&config, layers.as_deref().unwrap_or_default(), value_bytes),
             host_tables_gib: if are_tables_on_host { tables_gib } else { 0.0 },
+            guessed_weights_gib: weights::guess_gib(&config, value_bytes).filter(|_| layers.is_err()),
             value_bytes,
             weights,
             draft: draft.map(|draft| draft.weights),
@@ -188,11 +191,15 @@ impl Model {
     }
 
     /// `None` where the config does not tell the shapes. `is_experts_only` is for `--cpu-offload-params experts`.
-    pub fn offload(&self, load: &Load, is_experts_only: bool) -> Option<Offload> {
-        let layers = self.weights.as_ref().ok()?.offload(load, is_experts_only)?;
+    pub fn offload(&self, load: &Load, asked_gib: f64, is_experts_only: bool) -> Option<Offload> {
+        let layers = self.weights.as_ref().ok()?.offload(load, asked_gib, is_experts_only)?;
         // Recent releases move a tower's layers too.
         let towers = if is_experts_only { 0.0 } else { self.towers.gib(load).likely };
-        Some(Offload { most_gib: layers.most_gib + towers, ..layers })
+        Some(Offload {
+            most_gib: layers.most_gib + towers,
+            moved_gib: layers.moved_gib.filter(|_| towers <= 0.0),
+            ..layers
+        })
     }
 
     /// The cache that one request of `tokens` takes on the fullest GPU.
@@ -204,6 +211,10 @@ impl Model {
     /// The cache that each running sequence holds for its Mamba states; `None` for a model without any.
     pub fn state_gib(&self, paging: &Paging) -> Option<f64> {
         self.cache.as_ref().ok()?.state_gib(paging)
+    }
+
+    pub fn has_window(&self) -> bool {
+        self.cache.as_ref().is_ok_and(Cache::has_window)
     }
 
     pub fn has_states(&self) -> bool {

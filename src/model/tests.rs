@@ -194,11 +194,11 @@ fn lora_slots_take_their_rank_of_every_projection() {
 /// The ratios follow from the fused shapes, each rounded up to a power of two. Users have reported the second.
 #[test]
 fn an_offload_pins_its_rounded_parameters() {
-    let pinned = |config| model(config, "").offload(&Load::default(), false).unwrap().pinned_per_gib;
+    let pinned = |config| model(config, "").offload(&Load::default(), 0.0, false).unwrap().pinned_per_gib;
     assert_near(pinned(llama_8b()).likely, 1.15, 0.005);
     assert_near(pinned(qwen2_7b()).likely, 1.87, 0.005);
     assert_near(pinned(qwen2_7b()).low, 1.0, 0.0);
-    let experts = model(deepseek_v2_lite(), "").offload(&Load::default(), true).unwrap();
+    let experts = model(deepseek_v2_lite(), "").offload(&Load::default(), 0.0, true).unwrap();
     assert_near(experts.most_gib * GIB, 26.0 * 64.0 * 3.0 * 2048.0 * 1408.0 * 2.0, 1e-9);
 }
 

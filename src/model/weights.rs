@@ -1,7 +1,7 @@
 //! The weights that one GPU holds.
 
 use super::config::Config;
-use super::layers::Layer;
+use super::layers::{self, Layer};
 use super::matrices::{Builder, Matrix, Role};
 use super::quantization::{self, Quantization};
 use super::{Files, MediaLimits, Split, Stored};
@@ -46,6 +46,8 @@ pub struct Offload {
     pub most_gib: f64,
     /// The largest parameter. Whole ones are moved, so the amount asked for can be passed by up to this.
     pub step_gib: f64,
+    /// What the amount asked for comes to in whole parameters, where the layers are alike.
+    pub moved_gib: Option<f64>,
     /// The host's RAM for each GiB moved. It is never below 1.
     pub pinned_per_gib: Amount,
 }
@@ -193,7 +195,7 @@ impl Weights {
     }
 
     /// vLLM pins one parameter at a time, and torch rounds each up to a power of two. Embeddings are not moved.
-    pub fn offload(&self, load: &Load, is_experts_only: bool) -> Option<Offload> {
+    pub fn offload(&self, load: &Load, asked_gib: f64, is_experts_only: bool) -> Option<Offload> {
         let moves = |matrix: &&Matrix| matrix.role == Role::Expert || matrix.role == Role::Layer && !is_experts_only;
         let (mut most, mut pinned, mut step) = (0.0, 0.0, 0.0_f64);
         for matrix in self.matrices.iter().filter(moves) {
@@ -209,8 +211,38 @@ impl Weights {
         let offload = Offload {
             most_gib: most * self.stored_ratio() / GIB,
             step_gib: step / GIB,
+            moved_gib: self.in_whole_parameters(
+                &self.matrices.iter().filter(moves).collect::<Vec<_>>(),
+                load,
+                asked_gib,
+            ),
             pinned_per_gib: Amount::new(1.0, ratio, highest.max(ratio)),
         };
         (!self.matrices.is_empty()).then_some(offload)
     }
+
+    /// vLLM moves parameters layer by layer until it has enough. We follow that only where all layers are alike, and
+    /// take a layer's parameters in the order of their use, which not every implementation keeps.
+    fn in_whole_parameters(&self, matrices: &[&Matrix], load: &Load, asked_gib: f64) -> Option<f64> {
+        let sizes = || matrices.iter().map(|matrix| matrix.values(load.split) * matrix.bytes / GIB);
+        let layer: f64 = sizes().sum();
+        let are_alike = matrices.iter().all(|matrix| matrix.count >= self.layers && matrix.count < 2.0 * self.layers);
+        if !self.is_checked || !are_alike || layer <= 0.0 {
+            return None;
+        }
+        let whole_layers = (asked_gib / layer).floor() * layer;
+        Some(sizes().fold(whole_layers, |moved, size| if moved < asked_gib { moved + size } else { moved }))
+    }
+}
+
+/// The GiB of a plain transformer with this config's dimensions, for a model whose own layers we cannot read.
+pub fn guess_gib(config: &Config, value_bytes: f64) -> Option<f64> {
+    let (hidden, layers) = (config.hidden().ok()?, config.layers().ok()? as f64);
+    let experts = layers::experts(config).map(|experts| experts.count * experts.width);
+    let mlp = experts.or(layers::dense_width(config).ok())?;
+    // Attention with a quarter as many key and value heads, and a gated MLP.
+    let layer = hidden * (2.5 * hidden + 3.0 * mlp);
+    let bytes = Quantization::read(config).ok().flatten().map_or(value_bytes, |method| method.fewest_bytes());
+    let embeddings = 2.0 * config.get(&["vocab_size", "padded_vocab_size"]) * hidden * value_bytes;
+    Some((layers * layer * bytes + embeddings) / GIB)
 }

@@ -32,7 +32,7 @@ fn main() {
     }
     let cases = in_parallel(&deployments, |deployment| Case::new(deployment.clone()));
     let working = cases.iter().filter(|case| case.works_as_typed()).count();
-    let rescuable = cases.iter().filter(|case| case.is_rescuable).count();
+    let rescuable = cases.iter().filter(|case| case.is_rescuable()).count();
     println!(
         "Simulated fleet, seed {seed}: {SIZE} deployments; {working} work as typed, {rescuable} can be rescued, {} cannot.",
         SIZE - working - rescuable

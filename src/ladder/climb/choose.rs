@@ -13,9 +13,9 @@ impl Climb {
     pub(super) fn replan(&mut self, log: &Diagnosis) -> Decision {
         self.is_replay = false;
         let misses = self.history.iter().rev().take_while(|launch| launch.log.cause != Cause::None).count();
-        let is_after_refit = (1..u32::MAX).contains(&self.refits);
+        let is_after_refit = self.refits > 0 && !self.is_settled;
         if is_after_refit
-            && misses >= MOST_MISSES_FOR_A_GAIN
+            && (misses >= MOST_MISSES_FOR_A_GAIN || !self.can_afford_a_miss())
             && let Some(decision) = self.return_to_what_started()
         {
             return decision;
@@ -48,17 +48,19 @@ impl Climb {
                 && !launch.plan.rungs().any(|rung| self.banned.contains(&rung))
         };
         let plan = self.history.iter().rfind(is_sound)?.plan.clone();
-        self.notes.push("nothing better fits, so the flags that started before are used".into());
-        self.refits = u32::MAX;
-        self.take_and_tell(plan, Reasons::new());
+        let longer = if self.is_settled { None } else { self.much_longer(&plan) };
+        let how = if longer.is_some() { ", with the context that their cache holds" } else { "" };
+        self.notes.push(format!("nothing better fits, so the flags that started before are used{how}"));
+        self.is_settled = true;
+        let (plan, reasons) = longer.unwrap_or((plan, Reasons::new()));
+        self.take_and_tell(plan, reasons);
         Some(self.launch())
     }
 
-    fn has_failed(&self, plan: &Plan) -> bool {
-        let (typed, failures) = (&self.ceilings, self.history.iter().filter(|launch| launch.log.cause != Cause::None));
-        failures
-            .into_iter()
-            .any(|launch| launch.plan.over(typed) == plan.over(typed) && launch.plan.env() == plan.env())
+    pub(super) fn has_failed(&self, plan: &Plan) -> bool {
+        let (flags, env) = (plan.over(&self.ceilings), plan.env());
+        let mut failures = self.history.iter().filter(|launch| launch.log.cause != Cause::None);
+        failures.any(|launch| launch.plan.over(&self.ceilings) == flags && launch.plan.env() == env)
     }
 
     pub(super) fn next_plan(&self, log: &Diagnosis) -> Result<(Candidate, Reasons), Verdict> {
@@ -68,8 +70,7 @@ impl Climb {
             };
             let is_good = |candidate: &Candidate| candidate.fits() && !self.has_failed(&candidate.plan);
             // A launch that is likely to fail is worth making, unless it is only advice or could hang the host.
-            let may_gamble =
-                self.facts.host_free_gib.is_some() && !self.facts.card.as_ref().is_some_and(|card| card.is_unified);
+            let may_gamble = self.facts.host_free_gib.is_some() && !self.facts.is_unified();
             let is_worth_trying = |candidate: &Candidate| {
                 let is_lost = if self.facts.model.is_some() || self.history.is_empty() {
                     candidate.is_sure_to_fail()

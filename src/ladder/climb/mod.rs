@@ -48,6 +48,8 @@ pub struct Climb {
     launches: u32,
     retries: u64,
     refits: u32,
+    /// Whether it has served, or gone back to a launch that started, so that no more is ended for a gain.
+    is_settled: bool,
     /// Whether the plan came whole from a record or an export.
     is_replay: bool,
     notes: Vec<String>,
@@ -70,6 +72,7 @@ impl Climb {
             launches: 0,
             retries: 0,
             refits: 0,
+            is_settled: false,
             is_replay: false,
             notes: vec![],
         }
@@ -150,7 +153,7 @@ impl Climb {
         if let Some(verdict) = self.model_too_short() {
             return Decision::Stop(verdict);
         }
-        let is_unified = self.facts.card.as_ref().is_some_and(|card| card.is_unified);
+        let is_unified = self.facts.is_unified();
         let knows_card = self.facts.card.is_some();
         // Unified memory hangs the host when it runs out, so there a likely failure is enough.
         let is_doomed = |least: &Candidate| knows_card && least.is_sure_to_fail() || is_unified && !least.fits();
@@ -173,8 +176,9 @@ impl Climb {
             let is_unlikely =
                 least.prediction.slack(Stage::Capacity).is_some_and(|slack| 2.0 * slack.hopeful < slack.likely);
             let misses_target = least.prediction.slack(Stage::Target).is_some_and(|slack| slack.hopeful < 0.0);
-            let is_left_alone = is_untried && !is_doomed(&least) && !misses_target || self.is_refused(situation);
-            let plan = if knows_card && is_unlikely && is_left_alone && !self.is_refused(situation) {
+            let is_refused = self.is_refused(situation);
+            let is_left_alone = is_untried && !is_doomed(&least) && !misses_target || is_refused;
+            let plan = if knows_card && is_unlikely && is_left_alone && !is_refused {
                 search.delegate(least).plan
             } else {
                 least.plan
@@ -391,7 +395,7 @@ impl Climb {
     /// The launch is serving. What follows is a new boot with its own count of launches.
     pub fn served(&mut self, log: &Diagnosis) {
         self.record(log);
-        (self.launches, self.retries, self.refits) = (0, 0, u32::MAX);
+        (self.launches, self.retries, self.is_settled) = (0, 0, true);
         self.hold_plan();
     }
 

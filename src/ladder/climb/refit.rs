@@ -1,51 +1,85 @@
 //! Ends a launch that would work, where its measured cache shows one that gives up much less.
 
 use crate::detect::{Diagnosis, Figure};
-use crate::ladder::plan::Plan;
+use crate::ladder::plan::{Plan, Reasons};
 use crate::ladder::step::Effect;
 use crate::ladder::steps::budget::{self, MOST_OF_NEEDED};
-use crate::ladder::{Climb, WORTHWHILE_GAIN};
+use crate::ladder::{Climb, LARGE_GAIN, WORTHWHILE_GAIN, reasons, safe_context};
 use crate::memory::{Knobs, Stage};
 use crate::text::thousands;
 use crate::vllm::{Context, Release};
 
 const MOST_REFITS: u32 = 2;
+/// A gain that may miss is sought only while its launch, and the way back, keep the climb within this many.
+const LONG_CLIMB: u32 = 5;
 /// A warm start finds more cache than a cold one, but not this much more.
 const FREED_GIB: f64 = 1.5;
+const FREER: &str = "more memory is free than when these flags were found";
 
 impl Climb {
-    /// Given the measured cache of a launch: a climb whose next launch is worth ending it for.
+    /// Once the log of a launch states its cache: a climb whose next launch is worth ending it for.
     pub fn refit(&self, log: &Diagnosis) -> Option<Self> {
+        log.cache_tokens()?;
         let has_spare_launches = self.launches + 2 <= self.ladder.max_launches && self.refits < MOST_REFITS;
-        let is_outgrown = self.lapse(log).is_some();
-        let has_budget = self.ladder.demands.budget.is_some();
-        let may_gain = !self.plan.is_empty() && (!self.is_replay || is_outgrown);
-        if !has_spare_launches || !may_gain && !has_budget {
+        let has_lapsed = self.lapse(log).is_some();
+        let may_gain = !self.plan.is_empty() && (!self.is_replay || has_lapsed);
+        if self.is_settled || !has_spare_launches || !may_gain && self.ladder.demands.budget.is_none() {
             return None;
         }
         let mut informed = self.clone();
-        (informed.is_replay, informed.refits, informed.launches) = (false, self.refits + 1, self.launches + 1);
+        (informed.is_replay, informed.refits) = (false, self.refits + 1);
         informed.record(log);
         let overrun = informed.overrun();
-        if !may_gain && overrun.is_none() {
-            return None;
-        }
-        if is_outgrown || overrun.is_some() {
+        if has_lapsed || overrun.is_some() {
             informed.proven = Plan::default();
         }
-        // The best plan may spend the room on a small saving elsewhere, and the context alone may still gain enough.
-        let mut with_same_steps = informed.clone();
-        with_same_steps.proven = self.plan.only(|rung| self.ladder.rungs[rung].about.effect == Effect::Frees);
-        let (plan, reasons, gain) = [&informed, &with_same_steps].into_iter().find_map(|climb| {
-            let (best, reasons) = climb.next_plan(log).ok().filter(|(best, _)| best.plan != self.plan)?;
-            let freer = is_outgrown.then(|| "more memory is free than when these flags were found".into());
-            let gain = || informed.gain(&best.plan, log).filter(|_| best.is_safe());
-            let (gain, plan) = (overrun.clone().or_else(gain).or(freer)?, best.plan.clone());
-            Some((plan, reasons, gain))
-        })?;
-        informed.notes.push(format!("{gain}, which is worth one more launch"));
+        let (plan, reasons, why) = match overrun {
+            Some(why) => {
+                let (best, reasons) = informed.next_plan(log).ok().filter(|(best, _)| best.plan != self.plan)?;
+                (best.plan, reasons, why)
+            }
+            None if may_gain => informed.better_plan(log, has_lapsed)?,
+            None => return None,
+        };
+        informed.launches += 1;
+        informed.notes.push(format!("{why}, which is worth one more launch"));
         informed.take_and_tell(plan, reasons);
         Some(informed)
+    }
+
+    /// Whether one more launch may miss, and still leave room for the way back to one that started.
+    pub(super) fn can_afford_a_miss(&self) -> bool {
+        self.launches + 2 <= LONG_CLIMB
+    }
+
+    /// A plan that gives up less than the running one and is as sure to start, with what it gains.
+    fn better_plan(&self, log: &Diagnosis, has_lapsed: bool) -> Option<(Plan, Reasons, String)> {
+        let with_gain = |(plan, reasons): (Plan, Reasons)| {
+            let gain = self.gain(&plan, log).or_else(|| has_lapsed.then(|| FREER.into()))?;
+            (plan != self.plan).then_some((plan, reasons, gain))
+        };
+        if !self.can_afford_a_miss() {
+            return with_gain(self.much_longer(&self.plan)?);
+        }
+        // The best plan may spend the room on a small saving elsewhere, and the context alone may still gain enough.
+        let mut with_same_steps = self.clone();
+        with_same_steps.proven = self.plan.only(|rung| self.ladder.rungs[rung].about.effect == Effect::Frees);
+        let searched = [self, &with_same_steps].into_iter().filter_map(|climb| Some(climb.next_plan(log).ok()?.0.plan));
+        searched.chain([self.plan.clone()]).find_map(|plan| with_gain(self.made_safe(&plan, &self.plan)?))
+    }
+
+    /// A plan that has started, with only its context made longer, where that is a large gain.
+    pub(super) fn much_longer(&self, started: &Plan) -> Option<(Plan, Reasons)> {
+        let context = |plan: &Plan| self.with_known(|known| known.knobs(plan).context) as f64;
+        self.made_safe(started, started).filter(|(longer, _)| context(longer) >= LARGE_GAIN * context(started))
+    }
+
+    fn made_safe(&self, plan: &Plan, running: &Plan) -> Option<(Plan, Reasons)> {
+        self.with_situation(|situation| {
+            let plan = safe_context::fit(situation, plan, running).filter(|plan| !self.has_failed(plan))?;
+            let reasons = reasons::of_plan(situation, &plan);
+            Some((plan, reasons))
+        })
     }
 
     /// Why the record that this launch replays no longer applies, where only its log can show that.
@@ -60,7 +94,7 @@ impl Climb {
         match () {
             () if !self.is_replay => None,
             () if is_upgraded => Some("these flags were found on another release of vLLM"),
-            () if is_larger => Some("more memory is free than when these flags were found"),
+            () if is_larger => Some(FREER),
             () => None,
         }
     }
@@ -104,6 +138,9 @@ impl Climb {
                 self.is_our_doing(index) && (rung.about.effect == Effect::Shortens || self.refits <= 1 && !is_traded);
             if let Some(gain) = rung.step.regained(&now, &next).filter(|_| may_gain) {
                 return Some(gain);
+            }
+            if may_gain && is_listed(index) && !plan.has(index) {
+                return Some(format!("the card has room enough without {}", rung.name()));
             }
         }
         None

@@ -1,6 +1,6 @@
 use super::prelude::*;
 use crate::ladder::WORTHWHILE_GAIN;
-use crate::memory::Budget;
+use crate::memory::{Budget, CHUNKED_PREFILL, V0_CHUNKS_ABOVE};
 use crate::text::thousands;
 use crate::vllm::{Context, Flags};
 
@@ -23,6 +23,16 @@ pub fn round_down(tokens: u64) -> u64 {
 fn least_accepted(flags: &Flags) -> u64 {
     let of_draft = flags.json("speculative-config").get("max_model_len").and_then(serde_json::Value::as_u64);
     flags.count("long-prefill-token-threshold").max(of_draft).unwrap_or(0)
+}
+
+/// V0 would stop chunking at a short length, and then profile a whole request, at a cost of far more cache.
+fn cut(scope: &Scope, tokens: u64) -> Move {
+    let is_chunked_by_default = scope.knobs.is_v0 && scope.knobs.is_chunked && !scope.flags.has(CHUNKED_PREFILL);
+    let length = Move::flag(flag::CONTEXT, tokens);
+    if is_chunked_by_default && tokens <= V0_CHUNKS_ABOVE && !scope.demands.keep.contains(CHUNKED_PREFILL) {
+        return Move::switch(CHUNKED_PREFILL).and(length);
+    }
+    length
 }
 
 impl Step for CapContext {
@@ -48,7 +58,7 @@ impl Step for CapContext {
         unless(scope.knobs.context <= floor, "the context is at its floor")?;
         let shorter = |tokens: &u64| (*tokens > floor).then(|| round_down(tokens - 1).max(floor));
         let lengths = std::iter::successors(Some(scope.knobs.context.min(1 << 32)), shorter).skip(1);
-        Ok(lengths.map(|tokens| Move::flag(flag::CONTEXT, tokens)).collect())
+        Ok(lengths.map(|tokens| cut(scope, tokens)).collect())
     }
 
     /// `auto` fills the cache with one request, and could exceed a length that the user gave.

@@ -56,10 +56,11 @@ impl Step for LowerShare {
         let (prediction, ledger) = (room.prediction, &room.prediction.ledger);
         let is_too_large = room.is_short && room.most_gib < ledger.cache().likely;
         let is_checked = room.is_short && prediction.slack(Stage::FreeCheck).is_some();
+        let checked = prediction.utmost_share().filter(|_| scope.is_last_resort).unwrap_or(prediction.checked_share());
         // With a fixed cache the share matters only to the check of free memory.
         let limits = [
             self.max.map(|cap| cap.0),
-            is_checked.then(|| round_down(prediction.checked_share())),
+            is_checked.then(|| round_down(checked)),
             (is_too_large && ledger.fixed_cache_gib.is_none()).then(|| round_down(ledger.share_for(room.most_gib))),
         ];
         let share = limits.into_iter().flatten().fold(1.0, f64::min).max(self.min.0);

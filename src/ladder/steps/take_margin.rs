@@ -38,7 +38,9 @@ impl Step for TakeMargin {
 
     fn sized(&self, _: &Scope, room: &Room) -> Option<Move> {
         let (prediction, ledger) = (room.prediction, &room.prediction.ledger);
-        let slack = prediction.slack(Stage::Capacity).filter(|_| ledger.regime == Regime::Extensible)?;
+        let slack = prediction
+            .slack(Stage::Capacity)
+            .filter(|_| ledger.regime == Regime::Extensible && ledger.request.is_known())?;
         let cache = slack.likely + ledger.request.gib.likely;
         let taken = ledger.weights.gib.likely + ledger.working().likely;
         let within_share = ledger.budget().likely - taken;

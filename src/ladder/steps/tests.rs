@@ -2,7 +2,6 @@
 
 use serde_json::{Value, json};
 
-use crate::config::{Settings, file};
 use crate::detect::{Detector, Stream};
 use crate::ladder::{Attempt, Climb, Decision, Facts};
 use crate::memory::Card;
@@ -23,7 +22,7 @@ fn climb(ladder: &str, config: Value, gib: f64, minor: u32, flags: &str) -> Clim
         host_free_gib: Some(64.0),
         ..Facts::default()
     };
-    Climb::new(Settings::new(file::parse("test", ladder.as_bytes()).unwrap()).ladder, command, facts)
+    Climb::new(crate::testing::ladder(ladder), command, facts)
 }
 
 fn settings(decision: Decision) -> Option<String> {
@@ -50,6 +49,26 @@ fn with(mut config: Value, more: Value) -> Value {
 fn card_model(name: &str) -> Value {
     let path = format!("{}/tests/sim_card/models/{name}.json", env!("CARGO_MANIFEST_DIR"));
     std::fs::read_to_string(path).unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_cut_on_v0_keeps_the_chunked_prefill_that_the_long_context_had() {
+    let cut = |minor, flags| first("", llama_8b(), 20.0, minor, flags).unwrap();
+    assert!(cut(6, "").contains("--enable-chunked-prefill"), "{}", cut(6, ""));
+    assert!(cut(11, "").contains("--max-model-len") && !cut(11, "").contains("chunked"));
+    assert!(!cut(6, "--enable-chunked-prefill=False").contains("chunked"));
+}
+
+#[test]
+fn weights_of_unknown_layers_are_guessed_from_the_dimensions_once_they_did_not_fit() {
+    let unknown = with(llama_8b(), json!({ "layer_types": vec!["unheard_of"; 32] }));
+    let mut climb = climb("", unknown, 8.0, 11, "--max-model-len 4096");
+    assert_eq!(settings(climb.first()).unwrap(), "");
+    let log = "INFO 01-01 00:00:00 [a.py:1] Starting to load model m...\ntorch.OutOfMemoryError: CUDA out of memory. Tried to allocate 224.00 MiB. GPU 0 has a total capacity of 8.00 GiB of which 0.10 GiB is free.\n";
+    after(&mut climb, log).unwrap();
+    // The weights are 15 GiB, of which the card can load 7.5. A guess without the config would move 3.
+    let offload = climb.attempt().command.flags().float("cpu-offload-gb").unwrap();
+    assert!((7.5..=12.0).contains(&offload), "{offload}");
 }
 
 #[test]
@@ -156,7 +175,8 @@ fn every_reason_has_figures_that_call_for_its_step() {
     assert!(
         offload.why.starts_with("the weights need about") && offload.price.as_ref().unwrap().contains("cross the bus")
     );
-    assert!(climb.way_out(None)[0].contains("4 such GPUs"), "{:?}", climb.way_out(None));
+    let way_out = climb.way_out(Some(4096));
+    assert!(way_out[0].contains("32,768 tokens") && way_out[0].contains("4 such GPUs"), "{way_out:?}");
 }
 
 #[test]

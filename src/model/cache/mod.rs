@@ -151,6 +151,10 @@ impl Cache {
         Some(block.layers * block.page_bytes * self.fullest_stage(paging) / GIB)
     }
 
+    pub fn has_window(&self) -> bool {
+        self.kinds.iter().any(|kind| matches!(kind.span, Span::Window(_)))
+    }
+
     pub fn has_states(&self) -> bool {
         self.kinds.iter().any(|kind| matches!(kind.content, Content::State(_)))
     }

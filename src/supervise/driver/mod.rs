@@ -41,7 +41,8 @@ pub async fn drive(
 ) -> (u8, Option<Record>) {
     let began = Instant::now();
     let Surroundings { settings, reporter, signals, .. } = &mut around;
-    let boot = signals.unless_stopped(Boot::prepare(command, install, import.as_ref(), settings, reporter, true)).await;
+    let preparing = Box::pin(Boot::prepare(command, install, import.as_ref(), settings, reporter, true));
+    let boot = signals.unless_stopped(preparing).await;
     let (code, found) = match boot {
         None => (stopped(&mut around, false), None),
         Some(boot) => {

@@ -10,7 +10,7 @@ use crate::config::Proof;
 use crate::detect::{Diagnosis, Figure, Sign};
 use crate::exit;
 use crate::host::files;
-use crate::ladder::{Change, Climb, Layout};
+use crate::ladder::{Change, Layout};
 use crate::records::{self, FlagSet, Hardware, Record, SCHEMA, Served, Time};
 use crate::report::{Event, Load};
 use crate::supervise::boot::Boot;
@@ -51,7 +51,9 @@ impl Driver<'_> {
             return self.on_failure(launch, Some(failure)).await;
         }
         // What `find` starts has no traffic.
-        if let Some(better) = self.better_climb(&log).filter(|_| self.goal == Goal::Find) {
+        if self.goal == Goal::Find
+            && let Some(better) = self.boot.climb.refit(&log)
+        {
             return self.refit(launch, better).await;
         }
         let load = match self.prove(&mut launch, &log).await {
@@ -73,10 +75,6 @@ impl Driver<'_> {
         }
     }
 
-    fn better_climb(&self, log: &Diagnosis) -> Option<Climb> {
-        log.figure(Figure::KvTokens).and_then(|_| self.boot.climb.refit(log))
-    }
-
     /// Remembers a launch that serves, and sums it up.
     async fn sum_up(&mut self, launch: &Launch, log: &Diagnosis, load: Option<Load>) -> Record {
         let flags = self.flags();
@@ -87,7 +85,7 @@ impl Driver<'_> {
             kv_tokens: log.figures.count(Figure::KvTokens),
             concurrency: log.figure(Figure::Concurrency),
         };
-        let better = self.better_climb(log).filter(|_| self.boot.climb.lapse(log).is_none());
+        let better = self.boot.climb.refit(log).filter(|_| self.boot.climb.lapse(log).is_none());
         let gain = better.and_then(|mut better| better.take_notes().into_iter().next());
         let Boot { climb, remembered, .. } = &mut self.boot;
         let hints = climb.way_out(served.context);

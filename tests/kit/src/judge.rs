@@ -62,7 +62,10 @@ pub fn is_possible(world: &World, typed: &Options, steps: usize) -> bool {
     };
     // Less of each of these never needs more memory, so its limit and "untouched" are the only values to try.
     vary("defragment", vec![Box::new(|options| options.expandable = true)]);
-    vary("cap_context", vec![Box::new(move |options| options.context = Some(run.context.min(FLOOR)))]);
+    let cut = move |options: &mut Options| {
+        (options.context, options.asks_for_chunks) = (Some(run.context.min(FLOOR)), run.is_chunked);
+    };
+    vary("cap_context", vec![Box::new(cut)]);
     vary("fp8_cache", vec![Box::new(|options| options.fp8 = true)]);
     vary("fewer_seqs", vec![Box::new(move |options| options.seqs = Some(run.seqs.min(8)))]);
     vary("smaller_batches", vec![Box::new(move |options| options.batch = Some(run.batch.min(1024)))]);

@@ -119,7 +119,7 @@ pub fn start(world: &World, options: &Options, jitter: f64) -> Run {
     let is_v0 = world.minor() < 8;
     let is_large = world.gpu.total_gib >= 70.0 && !is_v0 && (world.minor() < 9 || !world.gpu.name.contains("A100"));
     let context = options.context.unwrap_or(world.model.context);
-    let is_chunked = !world.model.is_pooling && (!is_v0 || context > 32_768);
+    let is_chunked = !world.model.is_pooling && (!is_v0 || options.asks_for_chunks || context > 32_768);
     let default_batch = match (is_chunked, is_large) {
         (false, _) => context.max(2048),
         (true, true) => 8192,

@@ -118,6 +118,7 @@ pub struct Options {
     pub fp8: bool,
     pub seqs: Option<u64>,
     pub batch: Option<u64>,
+    pub asks_for_chunks: bool,
     pub largest_graph: Option<u64>,
     /// The limit on images.
     pub media_items: Option<u64>,
@@ -151,6 +152,7 @@ impl Options {
             fp8: words.text("kv-cache-dtype").is_some_and(|dtype| dtype.starts_with("fp8")),
             seqs: words.count("max-num-seqs"),
             batch: words.count("max-num-batched-tokens"),
+            asks_for_chunks: words.has("enable-chunked-prefill"),
             largest_graph: words.count("max-cudagraph-capture-size").or(words.count("cuda-graph-sizes")).or(configured),
             media_items: limit("image"),
             video_items: limit("video"),

@@ -17,7 +17,8 @@ pub struct Outcome {
 
 pub struct Case {
     pub deployment: Deployment,
-    pub is_rescuable: bool,
+    /// How many of `STEPS` the cheapest rescue needs; `None` if there is none, or none is needed.
+    pub cheapest: Option<usize>,
 }
 
 #[derive(Debug)]
@@ -45,17 +46,20 @@ pub fn dearest<'a>(steps: impl IntoIterator<Item = &'a str>) -> Option<usize> {
 
 impl Case {
     pub fn new(deployment: Deployment) -> Self {
-        let fails = deployment.first_failure != "none";
-        Self {
-            is_rescuable: fails && judge::is_possible(&deployment.world, &deployment.typed(), STEPS.len()),
-            deployment,
-        }
+        let is_possible = |steps: usize| judge::is_possible(&deployment.world, &deployment.typed(), steps);
+        let is_rescuable = deployment.first_failure != "none" && is_possible(STEPS.len());
+        let cheapest = is_rescuable.then(|| (0..STEPS.len()).find(|steps| is_possible(*steps)).unwrap_or(STEPS.len()));
+        Self { deployment, cheapest }
+    }
+
+    pub fn is_rescuable(&self) -> bool {
+        self.cheapest.is_some()
     }
 
     /// One line of a trace.
     pub fn describe(&self, outcome: &Outcome) -> String {
         let Deployment { world, first_failure, flags } = &self.deployment;
-        let tag = match (&outcome.served, self.is_rescuable) {
+        let tag = match (&outcome.served, self.is_rescuable()) {
             _ if self.works_as_typed() && self.is_changed(outcome) => "changed",
             _ if self.works_as_typed() => "works",
             (None, true) => "missed",
@@ -65,7 +69,9 @@ impl Case {
         };
         let (ratio, quiet) = (self.context_ratio(outcome).unwrap_or(0.0), if world.is_quiet { " quiet" } else { "" });
         let setting = format!("{}{quiet} {:.0}-{:.0} GiB", world.version, world.gpu.total_gib, world.gpu.neighbour_gib);
-        format!("{tag}\t{}\t{first_failure}\t{ratio:.2}\t{setting} {flags}\t{}", outcome.launches, outcome.story)
+        let needs = self.cheapest.and_then(|steps| STEPS.get(steps.checked_sub(1)?)).unwrap_or(&"-");
+        let Outcome { launches, story, .. } = outcome;
+        format!("{tag}\t{launches}\t{first_failure}\t{ratio:.2}\t{setting} {flags}\t{story}\t{needs}")
     }
 
     pub fn works_as_typed(&self) -> bool {
@@ -89,7 +95,7 @@ impl Case {
     fn is_needless(&self, outcome: &Outcome) -> bool {
         // `raise_share` may join a cut context for a gain, and is then meant to be more than the least.
         let dearest = outcome.dearest.map(|step| if STEPS[step] == "raise_share" { step - 1 } else { step });
-        dearest.is_some_and(|step| judge::is_possible(&self.deployment.world, &self.deployment.typed(), step))
+        dearest.zip(self.cheapest).is_some_and(|(step, needed)| needed <= step)
     }
 
     fn context_ratio(&self, outcome: &Outcome) -> Option<f64> {
@@ -104,16 +110,16 @@ impl Case {
 impl Score {
     pub fn of(cases: &[Case], outcomes: &[Outcome]) -> Self {
         let all = || cases.iter().zip(outcomes);
-        let rescues: Vec<_> = all().filter(|(case, outcome)| case.is_rescuable && outcome.served.is_some()).collect();
+        let rescues: Vec<_> = all().filter(|(case, outcome)| case.is_rescuable() && outcome.served.is_some()).collect();
         let part = |count: usize| count as f64 / rescues.len().max(1) as f64;
         let launches = || rescues.iter().map(|(_, outcome)| outcome.launches);
         let mut ratios: Vec<f64> = rescues.iter().filter_map(|(case, outcome)| case.context_ratio(outcome)).collect();
         ratios.sort_by(f64::total_cmp);
         let hopeless =
-            all().filter(|(case, outcome)| !case.is_rescuable && !case.works_as_typed() && outcome.served.is_none());
+            all().filter(|(case, outcome)| !case.is_rescuable() && !case.works_as_typed() && outcome.served.is_none());
         let hopeless: Vec<_> = hopeless.map(|(_, outcome)| outcome.launches).collect();
         Self {
-            rescuable: cases.iter().filter(|case| case.is_rescuable).count(),
+            rescuable: cases.iter().filter(|case| case.is_rescuable()).count(),
             rescued: rescues.len(),
             changed: all().filter(|(case, outcome)| case.works_as_typed() && case.is_changed(outcome)).count(),
             least_context: ratios.first().copied().unwrap_or(0.0),

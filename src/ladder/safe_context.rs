@@ -1,0 +1,45 @@
+//! Fits the context of a plan for which a launch that would start is to be ended.
+
+use super::plan::Plan;
+use super::search::NOISE_GIB;
+use super::situation::Situation;
+use super::step::{Effect, Move};
+use crate::memory::{JITTER_GIB, Prediction, Stage};
+use crate::vllm::Context;
+
+/// A miss here costs two launches, its own and the way back, so a cut leaves room for this part of another request.
+const SPARE_REQUESTS: f64 = 0.05;
+
+/// `plan` with the longest context at which it is as sure to start as `running` is; `None` if it is at no length.
+pub fn fit(situation: &Situation, plan: &Plan, running: &Plan) -> Option<Plan> {
+    let (known, now) = (situation.known, situation.predict(running));
+    let cut = known.ladder.rungs.iter().position(|rung| rung.about.effect == Effect::Shortens);
+    let Some(cut) = cut.filter(|_| plan.over(known.typed).context() != Context::Auto) else {
+        return is_safe(&situation.predict(plan), &now, 0.0).then(|| plan.clone());
+    };
+    let whole = plan.without(cut);
+    let next = situation.predict(&whole);
+    let is_only_longer = whole == running.without(cut) && next.ledger.working() == now.ledger.working();
+    let is_held = next.slack(Stage::Capacity).is_some_and(|slack| slack.likely >= JITTER_GIB);
+    if is_only_longer && is_held || is_safe(&next, &now, 0.0) {
+        return Some(whole);
+    }
+    let with = |length: &Move| {
+        let mut plan = whole.clone();
+        plan.insert(cut, length.clone());
+        plan
+    };
+    let spare_requests = SPARE_REQUESTS + (known.ladder.demands.min_concurrency - 1.0).max(0.0);
+    let lengths = known.moves(cut, &known.scope(&Plan::default())).ok()?;
+    let too_long = lengths.partition_point(|length| !is_safe(&situation.predict(&with(length)), &now, spare_requests));
+    lengths.get(too_long).map(with)
+}
+
+fn is_safe(next: &Prediction, now: &Prediction, spare_requests: f64) -> bool {
+    next.slacks().all(|(stage, slack)| match stage {
+        Stage::Capacity => slack.careful >= spare_requests * next.ledger.request.gib.likely - NOISE_GIB,
+        _ if stage.needs_cache() => slack.careful.max(slack.likely - JITTER_GIB) >= -NOISE_GIB,
+        // A risk that the running launch has as well is no reason to keep it.
+        _ => slack.likely >= now.slack(stage).map_or(0.0, |theirs| theirs.likely.min(0.0)) - NOISE_GIB,
+    })
+}
