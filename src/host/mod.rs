@@ -3,7 +3,7 @@
 mod amd;
 pub mod card_names;
 pub mod cards;
-pub mod checkpoint;
+mod checkpoint;
 pub mod files;
 pub mod fingerprint;
 mod gguf;
@@ -21,7 +21,7 @@ mod survey;
 mod traffic;
 mod visible;
 
-pub use survey::{Host, NOISE_GIB};
+pub use survey::{Host, NOISE_GIB, RELEASE_LIMIT, RELEASE_QUIET};
 
 /// A variable's value, unless it is unset or empty.
 pub fn variable(name: &str) -> Option<String> {

@@ -20,6 +20,10 @@ const IDENTITY_PATIENCE: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(50);
 /// Smaller movements of free memory are noise.
 pub const NOISE_GIB: f64 = 0.25;
+/// A process that is exiting frees its memory in steps well under this far apart.
+pub const RELEASE_QUIET: Duration = Duration::from_secs(1);
+/// The longest wait for the memory of a process that has begun to exit.
+pub const RELEASE_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Host {
     pub install: Install,
@@ -75,6 +79,7 @@ impl Host {
         assumed.or(self.install.sure_version().map(str::to_owned))
     }
 
+    /// Reads the cards and the checkpoint anew.
     pub async fn survey(&mut self, flags: &Flags, reads_headers: bool) -> Facts {
         let mut facts = Facts {
             release: self.version().as_deref().and_then(Release::parse).or(self.release_without_install),
@@ -99,24 +104,24 @@ impl Host {
             capability: gpu.capability,
             is_unified: gpu.is_unified,
         });
-        let is_idle = |gpu: &&Gpu| !gpu.is_slice && gpu.free_gib > self.visible[0].total_gib - NEIGHBOUR_GIB;
-        let listed = || {
-            variable("CUDA_VISIBLE_DEVICES").map(|list| if list.contains("MIG-") { 0 } else { list.split(',').count() })
-        };
-        let idle =
-            if self.visible.is_empty() { listed() } else { Some(self.visible.iter().take_while(is_idle).count()) };
-        facts.idle_gpus = idle.filter(|_| self.knows_command).map(|count| count as u64);
+        facts.idle_gpus = self.idle_gpus().filter(|_| self.knows_command).map(|count| count as u64);
         facts.host_free_gib = self.assumed_host_gib.or_else(memory::free_gib);
+    }
+
+    /// How many cards, from the first on, a command could spread over. Those that we cannot read count as idle.
+    fn idle_gpus(&self) -> Option<usize> {
+        let Some(first) = self.visible.first() else {
+            let list = variable("CUDA_VISIBLE_DEVICES")?;
+            return Some(if list.contains("MIG-") { 0 } else { list.split(',').count() });
+        };
+        let is_idle = |gpu: &&Gpu| !gpu.is_slice && gpu.free_gib > first.total_gib - NEIGHBOUR_GIB;
+        Some(self.visible.iter().take_while(is_idle).count())
     }
 
     pub async fn read_checkpoint(&mut self, flags: &Flags, reads_headers: bool, facts: &mut Facts) {
         let (flags, release, fetched) = (flags.clone(), facts.release, self.fetched.clone());
-        match timeout(
-            CHECKPOINT_PATIENCE,
-            tokio::task::spawn_blocking(move || checkpoint::find(&flags, release, reads_headers, &fetched)),
-        )
-        .await
-        {
+        let reading = move || checkpoint::find(&flags, release, reads_headers, &fetched);
+        match timeout(CHECKPOINT_PATIENCE, tokio::task::spawn_blocking(reading)).await {
             Ok(Ok(found)) => {
                 self.incomplete = found.incomplete;
                 found.warnings.into_iter().for_each(|warning| self.warn(warning));
@@ -233,6 +238,12 @@ impl Host {
             }
             sleep(POLL).await;
         }
+    }
+
+    /// Waits, for at most `limit`, while another process gives its memory back.
+    pub async fn await_release(&mut self, flags: &Flags, limit: Duration) {
+        let whole_gib = self.used(flags).iter().map(|gpu| gpu.total_gib).fold(f64::INFINITY, f64::min);
+        self.await_memory(flags, whole_gib, RELEASE_QUIET, limit).await;
     }
 
     pub fn release_driver(&mut self) {

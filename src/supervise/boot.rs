@@ -14,8 +14,6 @@ use crate::text;
 use crate::vllm::secrets::API_KEY_VARIABLE;
 use crate::vllm::{Command, Flags, flag};
 
-/// A process that is exiting frees its memory in steps well under this far apart.
-pub const RELEASE_QUIET: Duration = Duration::from_secs(1);
 /// What we ask of systemd for the readings before a launch, each of which has a limit of its own.
 const PREPARATION: Duration = Duration::from_secs(120);
 
@@ -45,6 +43,7 @@ impl Boot {
         let mut turn = Turn::default();
         if will_launch {
             reporter.systemd.extend(PREPARATION);
+            // This reading only names the cards. Their memory counts once the turn is ours, so the survey reads again.
             host.read_gpus(flags).await;
             reporter.systemd.keeping_alive(false, turn.take(&command, &mut host, settings, reporter)).await;
             reporter.systemd.extend(PREPARATION);
@@ -74,7 +73,7 @@ impl Boot {
                     .unwrap_or_else(|| format!("other processes hold {:.1} GiB of the GPU", climb.facts.others_gib())),
             );
             if let Some(limit) = climb.patience(Cause::GpuBusy).filter(|_| will_launch) {
-                host.await_memory(flags, climb.facts.total_gib().unwrap_or_default(), RELEASE_QUIET, limit).await;
+                host.await_release(flags, limit).await;
                 host.update(flags, &mut climb.facts);
             }
         }
@@ -161,15 +160,11 @@ impl Boot {
             Recall::Valid((record, flag_set)) => {
                 self.is_from_record = true;
                 self.climb.facts.recorded_version.clone_from(&record.vllm);
-                let (changes, time) = (flag_set.changes.clone(), String::from(record.served_at));
                 self.climb.facts.seen.model_context = record.model_context;
                 self.climb.facts.recorded_kv_tokens = flag_set.served.kv_tokens;
-                self.start_from(
-                    &changes,
-                    true,
-                    format!("what served on {}", time.split('T').next().unwrap_or_default()),
-                    reporter,
-                );
+                let (changes, time) = (flag_set.changes.clone(), String::from(record.served_at));
+                let source = format!("what served on {}", time.split('T').next().unwrap_or_default());
+                self.start_from(&changes, true, source, reporter);
                 true
             }
         }

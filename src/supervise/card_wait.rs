@@ -4,18 +4,16 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::boot::{Boot, RELEASE_QUIET};
+use super::boot::Boot;
 use crate::config::Settings;
 use crate::detect::{Cause, Diagnosis};
-use crate::host::NOISE_GIB;
+use crate::host::{NOISE_GIB, RELEASE_LIMIT};
 use crate::ladder::Climb;
 use crate::report::{Event, Reporter};
 use crate::text;
 use crate::vllm::Flags;
 
 const POLL: Duration = Duration::from_millis(250);
-/// The longest wait for the rest of the memory of a neighbour that has begun to leave.
-const RELEASE_LIMIT: Duration = Duration::from_secs(30);
 
 impl Boot {
     /// Returns whether the neighbour has left, or may have. `failure` is a launch that the climb has not yet taken in.
@@ -85,8 +83,7 @@ impl Boot {
             weighed = free;
             if self.has_room(flags, held_back) {
                 // vLLM aborts a start during which memory is freed.
-                let total = self.climb.facts.total_gib().unwrap_or_default();
-                return self.host.await_memory(flags, total, RELEASE_QUIET, RELEASE_LIMIT).await;
+                return self.host.await_release(flags, RELEASE_LIMIT).await;
             }
         }
     }

@@ -7,9 +7,8 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::boot::RELEASE_QUIET;
 use crate::config::Settings;
-use crate::host::{Host, card_names};
+use crate::host::{Host, RELEASE_LIMIT, card_names};
 use crate::records::{self, Holder, TurnLocks};
 use crate::report::{Event, Reporter};
 use crate::text;
@@ -21,8 +20,6 @@ const SIGN_OF_LIFE: Duration = Duration::from_millis(500);
 /// A holder that gives no sign of life for this long is suspended.
 const SUSPENDED: Duration = Duration::from_secs(30);
 const FOLDER_PATIENCE: Duration = Duration::from_secs(2);
-/// The longest wait for the memory of a holder that was killed or gave up.
-const RELEASE_LIMIT: Duration = Duration::from_secs(30);
 
 struct Request {
     cards: Vec<String>,
@@ -56,7 +53,8 @@ impl Turn {
             self.wait(&cards, settings, reporter).await
         };
         match outcome {
-            Ok(true) => host.await_memory(flags, f64::INFINITY, RELEASE_QUIET, RELEASE_LIMIT).await,
+            // The holder may have been killed, or have given up.
+            Ok(true) => host.await_release(flags, RELEASE_LIMIT).await,
             Ok(false) => {}
             Err(why) => reporter.note(format!("starting without taking turns: {why}")),
         }
@@ -87,14 +85,12 @@ impl Turn {
                 told = Some(name.to_owned());
             }
             if last_sign.elapsed() >= most_silence {
-                return self
-                    .go_ahead(cards, format!("{name} has shown no life for {}", text::duration(most_silence)))
-                    .await;
+                let why = format!("{name} has shown no life for {}", text::duration(most_silence));
+                return self.go_ahead(cards, why).await;
             }
             if turn_began.elapsed() >= longest_turn {
-                return self
-                    .go_ahead(cards, format!("{name} has kept its turn for {}", text::duration(longest_turn)))
-                    .await;
+                let why = format!("{name} has kept its turn for {}", text::duration(longest_turn));
+                return self.go_ahead(cards, why).await;
             }
             last = Some(holder);
             sleep(POLL).await;

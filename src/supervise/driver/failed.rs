@@ -5,19 +5,18 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Driver, Step, stopped};
+use super::{Driver, Step, or_stopped};
 use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign};
-use crate::host::NOISE_GIB;
+use crate::host::{NOISE_GIB, RELEASE_LIMIT, RELEASE_QUIET};
 use crate::ladder::{Change, Decision, advice};
 use crate::report::{Event, Tried};
-use crate::supervise::boot::{Boot, RELEASE_QUIET};
-use crate::supervise::launch::Launch;
+use crate::supervise::boot::Boot;
+use crate::supervise::launch::{Launch, Surroundings};
 use crate::supervise::probe;
 use crate::{exit, text};
 
 /// The driver frees a dead process's memory within about two seconds.
 const RETURN_QUIET: Duration = Duration::from_secs(5);
-const RETURN_LIMIT: Duration = Duration::from_secs(30);
 
 impl Driver<'_> {
     pub(super) async fn on_failure(&mut self, mut launch: Launch, known: Option<Diagnosis>) -> Step {
@@ -25,7 +24,7 @@ impl Driver<'_> {
         let log = known.unwrap_or_else(|| launch.post_mortem());
         // A signal for the whole unit ends vLLM too, which is no failure of its flags.
         if !log.cause.is_device_memory() {
-            self.unless_stopped(async {}).await?;
+            self.mind_signals().await?;
         }
         let log = self.tell_failure(&launch, &log).await;
         self.decide(&log, &launch).await
@@ -79,30 +78,22 @@ impl Driver<'_> {
         let (flags, Boot { host, climb, .. }) = (self.flags(), &mut self.boot);
         let before = host.free_gib(&flags);
         let cause = failure.map_or(Cause::None, |log| log.cause);
-        let reporter = &self.around.reporter;
+        let Surroundings { reporter, signals, has_served, .. } = &mut *self.around;
         let look = async {
             if let Some(before) = before {
                 // A neighbour that has grown will not give its memory back.
                 let quiet = if cause == Cause::GpuBusy || cause == Cause::Other { RELEASE_QUIET } else { RETURN_QUIET };
-                host.await_memory(&flags, before, quiet, RETURN_LIMIT).await;
+                host.await_memory(&flags, before, quiet, RELEASE_LIMIT).await;
                 let is_short = cause == Cause::GpuBusy && !failure.is_some_and(|log| log.shows(Sign::ProfilingRace));
                 if let Some(limit) = climb.patience(cause).filter(|_| is_short) {
-                    host.await_memory(&flags, climb.facts.total_gib().unwrap_or(before), RELEASE_QUIET, limit).await;
+                    host.await_release(&flags, limit).await;
                 }
             }
             host.update(&flags, &mut climb.facts);
             // A failed launch leaves the config, and often the weights, in the cache.
             host.read_checkpoint(&flags, true, &mut climb.facts).await;
         };
-        if self
-            .around
-            .signals
-            .unless_stopped(reporter.systemd.keeping_alive(self.around.has_served, look))
-            .await
-            .is_none()
-        {
-            return Break(stopped(self.around, false));
-        }
+        or_stopped(signals, reporter, reporter.systemd.keeping_alive(*has_served, look)).await?;
         host.new_warnings().into_iter().for_each(|warning| reporter.warn(warning));
         if let Some(holders) = host.holders(&flags).filter(|_| cause == Cause::GpuBusy) {
             reporter.note(holders);
@@ -152,25 +143,18 @@ impl Driver<'_> {
                 "the GPU ran out of memory while serving, and `--ladder-runtime-relaunches` allows {allowed} relaunches in 24 hours"
             );
             let hint = "look for the request that does it; prompt logprobs and large images are the usual ones";
-            return Break(self.give_up(
-                exit::SERVER_DIED,
-                reason,
-                [vec![hint.into()], advice::beyond_the_ladder(&log)].concat(),
-            ));
+            let hints = [vec![hint.into()], advice::beyond_the_ladder(&log)].concat();
+            return Break(self.give_up(exit::SERVER_DIED, reason, hints));
         }
         self.boot.remembered.note_oom();
         self.take_turn(&self.attempt.command.clone()).await?;
         let decision = self.decide(&log, &launch).await?;
         let pause = self.around.settings.runtime_backoff * 2_u32.pow(recent.min(10) as u32);
-        self.around.reporter.note(format!(
-            "relaunching in {} ({} of {allowed} in 24 hours)",
-            text::duration(pause),
-            recent + 1
-        ));
+        let Surroundings { reporter, signals, .. } = &mut *self.around;
+        reporter.note(format!("relaunching in {} ({} of {allowed} in 24 hours)", text::duration(pause), recent + 1));
         (self.launches, self.began) = (0, Instant::now());
-        let paused =
-            self.around.signals.unless_stopped(self.around.reporter.systemd.keeping_alive(true, sleep(pause))).await;
-        paused.map_or_else(|| Break(stopped(self.around, false)), |()| Continue(decision))
+        or_stopped(signals, reporter, reporter.systemd.keeping_alive(true, sleep(pause))).await?;
+        Continue(decision)
     }
 }
 

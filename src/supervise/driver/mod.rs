@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::boot::Boot;
 use super::launch::{Launch, Surroundings};
-use super::signals;
+use super::signals::{self, Signals};
 use super::starting::{self, Start};
 use crate::detect::{Cause, Diagnosis, Sign};
 use crate::exit;
@@ -20,7 +20,7 @@ use crate::host::install::Install;
 use crate::host::{self, ports};
 use crate::ladder::{Attempt, Change, Climb, Decision, Ending, Verdict};
 use crate::records::{FlagSet, Import, Record};
-use crate::report::{Event, Tried};
+use crate::report::{Event, Reporter, Tried};
 use crate::vllm::secrets::{self, Redactor};
 use crate::vllm::{Command, Endpoint, Flags};
 
@@ -42,10 +42,9 @@ pub async fn drive(
     let began = Instant::now();
     let Surroundings { settings, reporter, signals, .. } = &mut around;
     let preparing = Box::pin(Boot::prepare(command, install, import.as_ref(), settings, reporter, true));
-    let boot = signals.unless_stopped(preparing).await;
-    let (code, found) = match boot {
-        None => (stopped(&mut around, false), None),
-        Some(boot) => {
+    let (code, found) = match or_stopped(signals, reporter, preparing).await {
+        Break(code) => (code, None),
+        Continue(boot) => {
             let attempt = boot.climb.attempt();
             let mut driver = Driver {
                 goal,
@@ -75,17 +74,24 @@ pub async fn drive(
     (code, found)
 }
 
-fn stopped(around: &mut Surroundings, was_announced: bool) -> u8 {
-    if !was_announced {
-        announce_stop(around);
+/// Runs `work` while no launch is alive. A request to stop ends the boot instead.
+async fn or_stopped<T>(
+    signals: &mut Signals,
+    reporter: &Reporter,
+    work: impl Future<Output = T>,
+) -> ControlFlow<u8, T> {
+    if let Some(outcome) = signals.unless_stopped(work).await {
+        return Continue(outcome);
     }
-    around.reporter.tell(Event::Stopped);
-    exit::OK
+    announce_stop(signals, reporter);
+    reporter.tell(Event::Stopped);
+    Break(exit::OK)
 }
 
-fn announce_stop(around: &Surroundings) {
-    let reason = around.signals.stopped_by().map_or("the command is found".into(), |name| format!("got {name}"));
-    around.reporter.tell(Event::Stopping { reason });
+fn announce_stop(signals: &Signals, reporter: &Reporter) {
+    if let Some(name) = signals.stopped_by() {
+        reporter.tell(Event::Stopping { reason: format!("got {name}") });
+    }
 }
 
 /// The next decision, or our exit code.
@@ -110,9 +116,7 @@ impl Driver<'_> {
     async fn run(&mut self) -> u8 {
         let mut decision = self.boot.climb.first();
         loop {
-            for note in self.boot.climb.take_notes() {
-                self.around.reporter.note(note);
-            }
+            self.tell_notes();
             let step = match decision {
                 Decision::Launch(attempt) => self.launch(attempt).await,
                 Decision::Stop(verdict) => Break(self.pronounce(verdict, exit::FAILED)),
@@ -129,24 +133,18 @@ impl Driver<'_> {
         self.take_turn(&attempt.command).await?;
         let endpoint = Endpoint::of(attempt.command.flags()).filter(|_| self.boot.host.knows_command);
         if let Some(obstacle) = endpoint.and_then(|endpoint| ports::obstacle(&endpoint.address)) {
-            return Break(self.give_up(
-                exit::TRY_LATER,
-                obstacle,
-                vec!["free it, or give vLLM another address".into()],
-            ));
+            let hint = "free it, or give vLLM another address";
+            return Break(self.give_up(exit::TRY_LATER, obstacle, vec![hint.into()]));
         }
         self.announce(attempt);
         let mut launch = match Launch::spawn(self.launches, &self.boot.host, &self.attempt, self.around).await {
             Ok(launch) => launch,
             Err(error) => {
                 let is_passing = [ErrorKind::WouldBlock, ErrorKind::OutOfMemory].contains(&error.kind());
+                let code = if is_passing { exit::TRY_LATER } else { exit::NO_VLLM };
                 let reason = format!("cannot start {}: {error}", self.boot.host.install.words[0].display());
                 let hint = "check that it is executable, and that the interpreter on its first line exists";
-                return Break(self.give_up(
-                    if is_passing { exit::TRY_LATER } else { exit::NO_VLLM },
-                    reason,
-                    vec![hint.into()],
-                ));
+                return Break(self.give_up(code, reason, vec![hint.into()]));
             }
         };
         let start = starting::watch(&mut launch, &self.boot.climb, self.around).await;
@@ -158,18 +156,15 @@ impl Driver<'_> {
             Start::Refit(better) => self.refit(launch, *better).await,
             Start::Stalled(reason) => {
                 self.end(&mut launch).await?;
-                self.tell_failure(&launch, &Diagnosis { cause: Cause::Other, evidence: None, ..launch.diagnosis() })
-                    .await;
+                let stall = Diagnosis { cause: Cause::Other, evidence: None, ..launch.diagnosis() };
+                self.tell_failure(&launch, &stall).await;
                 let hint = "if it is only slow, raise `--ladder-stall-timeout` or `--ladder-spin-timeout`";
                 Break(self.give_up(exit::SERVER_DIED, reason, vec![hint.into()]))
             }
             Start::PortLost(holder) => {
                 self.end(&mut launch).await?;
-                Break(self.give_up(
-                    exit::TRY_LATER,
-                    format!("{holder} began to listen on vLLM's address while it was starting"),
-                    vec![],
-                ))
+                let reason = format!("{holder} began to listen on vLLM's address while it was starting");
+                Break(self.give_up(exit::TRY_LATER, reason, vec![]))
             }
         }
     }
@@ -186,8 +181,7 @@ impl Driver<'_> {
     async fn take_turn(&mut self, command: &Command) -> ControlFlow<u8> {
         let Surroundings { settings, reporter, signals, has_served, .. } = &mut *self.around;
         let turn = self.boot.turn.take(command, &mut self.boot.host, settings, reporter);
-        let taken = signals.unless_stopped(reporter.systemd.keeping_alive(*has_served, turn)).await;
-        taken.map_or_else(|| Break(stopped(self.around, false)), Continue)
+        or_stopped(signals, reporter, reporter.systemd.keeping_alive(*has_served, turn)).await
     }
 
     /// The decision after a failure, once a neighbour that caused it has had its time to leave.
@@ -195,10 +189,15 @@ impl Driver<'_> {
         let Surroundings { settings, reporter, signals, has_served, .. } = &mut *self.around;
         let may_wait = !was_released && self.launches < settings.ladder.max_launches;
         let wait = async { may_wait && self.boot.wait_for_card(Some(log), settings, reporter).await };
-        match signals.unless_stopped(reporter.systemd.keeping_alive(*has_served, Box::pin(wait))).await {
-            None => Break(stopped(self.around, false)),
-            Some(true) => Continue(self.boot.climb.start_again(log)),
-            Some(false) => Continue(self.boot.climb.after_failure(log, was_released)),
+        let has_left =
+            or_stopped(signals, reporter, reporter.systemd.keeping_alive(*has_served, Box::pin(wait))).await?;
+        let climb = &mut self.boot.climb;
+        Continue(if has_left { climb.start_again(log) } else { climb.after_failure(log, was_released) })
+    }
+
+    fn tell_notes(&mut self) {
+        for note in self.boot.climb.take_notes() {
+            self.around.reporter.note(note);
         }
     }
 
@@ -243,24 +242,26 @@ impl Driver<'_> {
     /// Ends the launch, and everything else if we were asked to stop meanwhile.
     async fn end(&mut self, launch: &mut Launch) -> ControlFlow<u8> {
         launch.end(self.around).await;
-        self.unless_stopped(async {}).await
+        self.mind_signals().await
     }
 
-    async fn unless_stopped<T>(&mut self, work: impl Future<Output = T>) -> ControlFlow<u8, T> {
-        self.around.signals.unless_stopped(work).await.map_or_else(|| Break(stopped(self.around, false)), Continue)
+    /// Ends the boot if a request to stop has come.
+    async fn mind_signals(&mut self) -> ControlFlow<u8> {
+        or_stopped(&mut self.around.signals, &self.around.reporter, async {}).await
     }
 
     async fn stop(&mut self, mut launch: Launch, signal: i32, is_serving: bool) -> Step {
-        announce_stop(self.around);
+        announce_stop(&self.around.signals, &self.around.reporter);
         // It may have begun to serve since we last asked.
         let is_serving = is_serving || launch.diagnosis().shows(Sign::AboutToListen);
         launch.ask_to_stop(signal, is_serving, self.around).await;
         launch.end(self.around).await;
-        Break(stopped(self.around, true))
+        self.around.reporter.tell(Event::Stopped);
+        Break(exit::OK)
     }
 
     fn pronounce(&mut self, verdict: Verdict, vllms_code: u8) -> u8 {
-        self.boot.climb.take_notes().into_iter().for_each(|note| self.around.reporter.note(note));
+        self.tell_notes();
         self.boot.remembered.drop_climb();
         let exit_code = match verdict.ending {
             Ending::TryLater => exit::TRY_LATER,
@@ -271,24 +272,14 @@ impl Driver<'_> {
         let holders = self.boot.host.holders(&self.flags()).filter(|_| verdict.ending == Ending::TryLater);
         let Verdict { reason, missing_gib, hints, .. } = verdict;
         let reason = [reason].into_iter().chain(holders).collect::<Vec<_>>().join("; ");
-        self.around.reporter.tell(Event::GaveUp {
-            exit_code,
-            reason,
-            missing_gib,
-            hints,
-            tried: std::mem::take(&mut self.tried),
-        });
+        let tried = std::mem::take(&mut self.tried);
+        self.around.reporter.tell(Event::GaveUp { exit_code, reason, missing_gib, hints, tried });
         exit_code
     }
 
     fn give_up(&mut self, exit_code: u8, reason: String, hints: Vec<String>) -> u8 {
-        self.around.reporter.tell(Event::GaveUp {
-            exit_code,
-            reason,
-            missing_gib: None,
-            hints,
-            tried: std::mem::take(&mut self.tried),
-        });
+        let tried = std::mem::take(&mut self.tried);
+        self.around.reporter.tell(Event::GaveUp { exit_code, reason, missing_gib: None, hints, tried });
         exit_code
     }
 }
