@@ -174,8 +174,8 @@ fn read_json(path: &Path, most_bytes: u64) -> io::Result<Value> {
 
 pub(super) fn parse_json(bytes: &[u8]) -> io::Result<Value> {
     // Python writes infinite limits in a form that is not JSON.
-    let text = String::from_utf8_lossy(bytes).replace("-Infinity", "null").replace("Infinity", "null");
-    Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+    let text = encoding_rs::UTF_8.decode(bytes).0.replace("-Infinity", "null").replace("Infinity", "null");
+    Ok(serde_json::from_str(&text)?)
 }
 
 fn weight_files(folder: &Path) -> Vec<PathBuf> {
@@ -207,16 +207,15 @@ pub(super) fn shards_named_in(index: &Value) -> BTreeSet<&str> {
 /// `None` while the download is incomplete.
 fn stored_in(folder: &Path, config: &Value) -> Result<Option<Stored>, String> {
     let mut shards = shards_among(weight_files(folder));
-    let index = folder.join(INDEX);
-    if !is_one_whole_set(&shards) && index.is_file() {
+    let (index, is_whole) = (folder.join(INDEX), is_one_whole_set(&shards));
+    let is_numbered = shards.iter().any(|path| files::name_of(path).contains("-of-"));
+    if !is_whole && index.is_file() {
         let index = read_json(&index, MOST_INDEX_BYTES).map_err(|error| format!("{}: {error}", index.display()))?;
         shards = shards_named_in(&index).into_iter().map(|name| folder.join(name)).collect();
         if shards.is_empty() || !shards.iter().all(|shard| shard.is_file()) {
             return Ok(index["metadata"]["total_size"].as_f64().map(Stored::Index));
         }
-    } else if !is_one_whole_set(&shards)
-        && (shards.is_empty() || shards.iter().any(|path| files::name_of(path).contains("-of-")))
-    {
+    } else if shards.is_empty() || is_numbered && !is_whole {
         return Ok(None);
     }
     let mut tensors = Tensors::new(config);

@@ -10,6 +10,7 @@ use super::launch::{Launch, Surroundings};
 use crate::host::gpus::Gpu;
 use crate::host::processes;
 use crate::ladder::NEIGHBOUR_GIB;
+use crate::memory::Budget;
 use crate::report::{Event, Reporter};
 
 /// The driver counts in pages of 2 MiB, and we print hundredths.
@@ -28,7 +29,7 @@ pub async fn check_budget(launch: &Launch, boot: &Boot, around: &Surroundings) {
             format!("the server holds {held:.2} GiB of GPU {index}, which is {:.2} over its budget", held - limit)
         })
     };
-    let problem = match cards.filter(|_| budget.gib(1.0).is_some()) {
+    let problem = match cards.filter(|_| !matches!(budget, Budget::Needed)) {
         Some(cards) => boot.host.used(&flags).iter().zip(&cards).enumerate().find_map(overrun),
         None => boot.climb.overrun(),
     };
@@ -55,11 +56,12 @@ pub async fn watch_neighbour(boot: &Boot, keeper: i32, reporter: &Reporter) {
         let others = |(card, first): (&Gpu, &f64)| used_gib(card) - held_by(card, &pids).unwrap_or(*first);
         let freed = then - cards.iter().zip(first_own).map(others).fold(0.0, f64::max);
         let is_gone = freed >= (then / 2.0).max(NEIGHBOUR_GIB);
-        if std::mem::replace(&mut was_gone, is_gone) != is_gone {
-            let message = (!std::mem::replace(&mut has_told, true)).then(|| {
+        if is_gone != was_gone {
+            let message = (!has_told).then(|| {
                 format!("other processes have freed {freed:.1} GiB of the card, so a restart would give up less")
             });
             reporter.tell(Event::Recoverable { recoverable: is_gone, message });
+            (was_gone, has_told) = (is_gone, true);
         }
         sleep(pause).await;
         pause = (2 * pause).min(PAUSES.1);

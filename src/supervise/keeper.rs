@@ -23,7 +23,7 @@ use crate::host::{ports, processes};
 pub const NAME: &str = "ladder-keeper";
 pub const KILL_ALL: u8 = libc::SIGKILL as u8;
 pub const STARTED: &str = "started";
-pub const NOT_STARTED: &str = "failed";
+const NOT_STARTED: &str = "failed";
 pub const EXITED: &str = "exited";
 
 /// Python's resource tracker unlinks vLLM's shared memory once the others are dead, if it gets a moment.

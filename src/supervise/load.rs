@@ -86,7 +86,7 @@ impl Workload {
                 json!({ "model": self.model, "prompt": input, "max_tokens": reply, "ignore_eos": true }),
             )
         } else {
-            ("/v1/embeddings", json!({ "model": self.model, "input": input }))
+            (prove::EMBEDDINGS, json!({ "model": self.model, "input": input }))
         }
     }
 }

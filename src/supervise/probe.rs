@@ -11,6 +11,8 @@ use crate::host::server::{self, Server};
 use crate::vllm::{Endpoint, Protocol};
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
+/// A TLS server may offer only ciphers that we lack. After this many tries, that it listens must be enough.
+const MOST_TLS_FAILURES: u32 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
@@ -44,7 +46,7 @@ impl Probe {
     /// Returns when our child answers, or with the name of another process that listens on its address.
     pub async fn until_ready(&self, is_reachable: &AtomicBool) -> Result<Client, String> {
         let start = Instant::now();
-        let (mut tls_failures, mut server) = (0, None);
+        let (mut failures, mut server) = (0, None);
         loop {
             let mut candidates = Vec::from_iter(self.typed.clone());
             if !self.is_typed_sure || self.typed.is_none() {
@@ -56,13 +58,11 @@ impl Probe {
                     continue;
                 }
                 is_reachable.store(true, Ordering::Relaxed);
+                let is_tls_given_up = client.endpoint.protocol == Protocol::Https && failures >= MOST_TLS_FAILURES;
                 match health(&client).await {
                     Health::Good => return Ok(client),
-                    // It may offer only ciphers that we lack; that it listens must then be enough.
-                    Health::NoAnswer if client.endpoint.protocol == Protocol::Https && tls_failures >= 20 => {
-                        return Ok(client);
-                    }
-                    _ => tls_failures += 1,
+                    Health::NoAnswer if is_tls_given_up => return Ok(client),
+                    _ => failures += 1,
                 }
             }
             sleep((Duration::from_millis(10) + start.elapsed() / 20).min(Duration::from_millis(250))).await;

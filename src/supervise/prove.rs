@@ -9,6 +9,7 @@ use super::http::{Client, Response};
 use crate::text;
 
 pub const COMPLETIONS: &str = "/v1/completions";
+pub const EMBEDDINGS: &str = "/v1/embeddings";
 pub const JSON: &str = "application/json";
 const BOUNDARY: &str = "vllm-ladder-proof";
 
@@ -63,7 +64,7 @@ pub async fn prove(client: &Client, name: &str, may_generate: bool) -> Result<&'
     let input = || body(json!({ "model": name, "input": "Paris" }));
     let mut requests = [
         (COMPLETIONS, body(json!({ "model": name, "prompt": "The capital of France is", "max_tokens": 4 }))),
-        ("/v1/embeddings", input()),
+        (EMBEDDINGS, input()),
         ("/classify", input()),
         ("/rerank", body(json!({ "model": name, "query": "France", "documents": ["Paris"] }))),
         ("/pooling", input()),

@@ -6,7 +6,7 @@ use tokio::time::timeout;
 
 use super::http::Client;
 use crate::detect::{Figure, Figures};
-use crate::vllm::Flags;
+use crate::vllm::{Flags, flag};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -58,7 +58,7 @@ impl Metrics {
             .iter()
             .any(|name| self.cache_setting(name).is_some());
         let tokens = self.cache_setting("num_gpu_blocks")? * self.cache_setting("block_size")?;
-        let [shards, engines] = ["decode-context-parallel-size", "data-parallel-size"].map(|name| flags.size(name));
+        let [shards, engines] = [flag::DECODE_CONTEXT_PARALLEL, flag::DATA_PARALLEL].map(|name| flags.size(name));
         (!is_hybrid).then(|| (tokens * shards as f64 / engines as f64).floor())
     }
 }

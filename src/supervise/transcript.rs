@@ -11,21 +11,24 @@ const TAIL_BYTES: usize = 512 * 1024;
 const LONGEST_LINE: usize = 128 * 1024;
 
 /// It holds whole lines only, so that no cut or interleaving splits a secret and hides it from the redactor.
-#[derive(Default)]
 pub struct Transcript {
     head: Vec<u8>,
     tail: VecDeque<u8>,
     has_gap: bool,
     /// Per stream; `None` while the rest of an overlong line is being dropped.
     partial: [Option<Vec<u8>>; 2],
-    started: [bool; 2],
+}
+
+impl Default for Transcript {
+    fn default() -> Self {
+        Self { head: vec![], tail: VecDeque::new(), has_gap: false, partial: [Some(vec![]), Some(vec![])] }
+    }
 }
 
 impl Transcript {
     pub fn add(&mut self, stream: Stream, mut bytes: &[u8]) {
         let index = stream as usize;
-        let mut partial =
-            if std::mem::replace(&mut self.started[index], true) { self.partial[index].take() } else { Some(vec![]) };
+        let mut partial = self.partial[index].take();
         if let Some(last) = memrchr2(b'\n', b'\r', bytes) {
             let skipped = if partial.is_some() { 0 } else { memchr(b'\n', bytes).unwrap_or(last) };
             self.keep(partial.as_deref().unwrap_or(b"[a very long line]"));

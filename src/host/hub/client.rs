@@ -13,6 +13,7 @@ use ureq::{Agent, Body};
 use super::access::{self, Access};
 
 pub const TOO_SLOW: &str = "the Hub did not answer in time";
+const BAD_ADDRESS: &str = "the Hub named an address that is not valid";
 /// Requests at once.
 pub const CONNECTIONS: usize = 16;
 const MOST_REDIRECTS: usize = 5;
@@ -56,7 +57,7 @@ impl Client {
     fn get(&self, path: &str, length: Option<u64>) -> Result<Response<Body>, String> {
         let mut address = format!("{}/{path}", self.access.endpoint.to_string().trim_end_matches('/'));
         for _ in 0..=MOST_REDIRECTS {
-            let uri: Uri = address.parse().map_err(|_| "the Hub named an address that is not valid")?;
+            let uri: Uri = address.parse().map_err(|_| BAD_ADDRESS)?;
             let response = self.send(&uri, length)?;
             address = match header(&response, LOCATION.as_str()).filter(|_| response.status().is_redirection()) {
                 Some(location) if location.starts_with('/') => origin(&uri) + location,
@@ -83,7 +84,7 @@ impl Client {
         request.call().map_err(|error| match error {
             ureq::Error::Timeout(_) => TOO_SLOW.into(),
             // Its text repeats the address, which may hold a password or a signature.
-            ureq::Error::BadUri(_) => "the Hub named an address that is not valid".into(),
+            ureq::Error::BadUri(_) => BAD_ADDRESS.into(),
             error => format!("cannot reach {} ({error})", uri.host().unwrap_or_default()),
         })
     }

@@ -73,7 +73,7 @@ impl Driver<'_> {
             self.around.reporter.note(format!("proved with a request to {path}"));
             generates = path == prove::COMPLETIONS;
         }
-        if generates && launch.flag("load-format").or(flags.text("load-format")) != Some("dummy") {
+        if generates && launch.flag("load-format") != Some("dummy") {
             self.check_answer(launch, &client, &model).await?;
         }
         if proof < Proof::Load {
