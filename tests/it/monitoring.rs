@@ -1,35 +1,10 @@
 //! systemd, events, metrics, the termination log and the logs of failed launches.
 
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
-
 use serde_json::Value;
-use testkit::{Rig, World};
+use testkit::World;
 
+use crate::systemd::Manager;
 use crate::{rig, strings};
-
-struct Manager(UnixDatagram);
-
-impl Manager {
-    fn listen(rig: &mut Rig, is_abstract: bool) -> Self {
-        let path = rig.path("notify").display().to_string();
-        let address =
-            if is_abstract { SocketAddr::from_abstract_name(&path) } else { SocketAddr::from_pathname(&path) };
-        let socket = UnixDatagram::bind_addr(&address.unwrap()).unwrap();
-        socket.set_read_timeout(Some(rig.patience)).unwrap();
-        rig.set("NOTIFY_SOCKET", if is_abstract { format!("@{path}") } else { path });
-        Self(socket)
-    }
-
-    fn hear_until(&self, text: &str) -> String {
-        let (mut heard, mut buffer) = (String::new(), [0; 4096]);
-        while !heard.contains(text) {
-            let length = self.0.recv(&mut buffer).unwrap_or_else(|_| panic!("no `{text}` in:\n{heard}"));
-            heard += std::str::from_utf8(&buffer[..length]).unwrap();
-        }
-        heard
-    }
-}
 
 #[test]
 fn systemd_hears_of_progress_readiness_and_the_stop() {
@@ -57,8 +32,7 @@ fn the_watchdog_is_fed_only_while_the_server_is_healthy() {
     rig.post("/test/sicken", "").unwrap();
     let await_probes = |more| rig.await_journal("request", rig.journal("request").len() + more);
     await_probes(2);
-    manager.0.set_nonblocking(true).unwrap();
-    while manager.0.recv(&mut [0; 256]).is_ok() {}
+    manager.heard_so_far();
     assert_eq!(await_probes(3)["status"], 503);
     assert_eq!(running.stop(), 0);
     assert!(!manager.hear_until("STOPPING=1").contains("WATCHDOG"));

@@ -1,9 +1,8 @@
 //! Waiting for a neighbour to leave, and noticing that one has.
 
-use std::os::unix::net::UnixDatagram;
-
 use testkit::{Fault, World, wait_until};
 
+use crate::systemd::Manager;
 use crate::{informed, rig};
 
 const WAITS: &str = "serve MODEL --ladder-wait-for-card 10m";
@@ -15,17 +14,12 @@ fn beside(gib: f64) -> World {
 #[test]
 fn it_waits_without_its_turn_until_the_neighbour_has_left() {
     let mut rig = informed(&beside(30.0));
-    let socket = UnixDatagram::bind(rig.path("notify")).unwrap();
-    rig.set("NOTIFY_SOCKET", rig.path("notify"));
+    let manager = Manager::listen(&mut rig, false);
     let mut waiter = rig.start(WAITS);
     assert!(waiter.await_event("waiting_for_card", 1)["holder"].as_str().unwrap().contains("30.0 GiB"));
-    socket.set_nonblocking(true).unwrap();
-    let (mut buffer, mut notices) = ([0; 512], String::new());
-    while let Ok(count) = socket.recv(&mut buffer) {
-        notices += &String::from_utf8_lossy(&buffer[..count]);
-    }
+    let notices = manager.heard_so_far();
     assert!(notices.contains("EXTEND_TIMEOUT_USEC=90000000") && notices.contains("STATUS=waiting for the card"));
-    drop(socket);
+    drop(manager);
 
     let mut other = informed(&World::roomy());
     other.set("VLLM_LADDER_STATE_DIR", rig.path("state"));

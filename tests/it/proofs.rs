@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use serde_json::json;
-use testkit::{Fault, Rig, World, wait_until};
+use testkit::{Fault, Rig, World};
 
 use crate::{informed, rig};
 
@@ -72,7 +72,7 @@ fn a_climb_that_is_interrupted_after_nonsense_resumes_without_the_step() {
     let mut running = rig.start(&format!("serve {LONG}"));
     running.await_event("failed", 2);
     running.signal(libc::SIGKILL);
-    wait_until("every process is gone", || !running.is_alive() && rig.processes().is_empty());
+    running.await_all_gone();
     serve(&rig, LONG);
     assert_eq!((tries_fp8(&rig), rig.launches().len()), (false, 1), "{}", rig.told());
 }

@@ -2,7 +2,7 @@
 //!
 //! These tests need real weights or real answers. Failures of GPU memory are in `sim_card`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use libc::SIGKILL;
@@ -30,7 +30,6 @@ pub fn real() -> Rig {
     rig.patience = Duration::from_secs(600);
     rig.set("PATH", format!("{}/bin:/usr/bin:/bin", install().display()));
     rig.set("HF_HOME", install().with_file_name("huggingface"));
-    rig.set("HF_HUB_OFFLINE", "1");
     // vLLM spends 20 s on each model class that is not in this cache.
     rig.set("VLLM_CACHE_ROOT", install().join("cache"));
     for line in include_str!("../real_vllm/quiet.env").lines().filter(|line| !line.starts_with('#')) {
@@ -134,7 +133,7 @@ fn plan_agrees_with_vllm_on_two_models() {
         let hub = install().with_file_name("huggingface").join(format!("hub/models--{}", model.replace('/', "--")));
         let snapshot = std::fs::read_dir(hub.join("snapshots")).unwrap().next().unwrap().unwrap().path();
         let stored = snapshot.join("model.safetensors").metadata().unwrap().len() as f64 / testkit::world::GIB;
-        rig.write("config-only/config.json", std::fs::read(Path::new(&snapshot).join("config.json")).unwrap());
+        rig.write("config-only/config.json", std::fs::read(snapshot.join("config.json")).unwrap());
         for source in [model, "config-only"] {
             assert!((predicted(&rig, source, "weights_gib") / stored - 1.0).abs() < 0.05, "{source}");
         }
@@ -184,7 +183,7 @@ fn supervision_an_orphaned_engine_is_ended() {
 #[ignore = "needs a real vLLM: run scripts/test-real-vllm.sh"]
 fn supervision_our_own_death_ends_everything() {
     let rig = real();
-    let running = rig.serve(&serve_plainly());
+    let mut running = rig.serve(&serve_plainly());
     running.signal(SIGKILL);
-    testkit::wait_until("every process is gone", || rig.processes().is_empty());
+    running.await_all_gone();
 }

@@ -1,7 +1,6 @@
 //! A climb that is interrupted goes on at the next boot.
 
-use testkit::world::Pastime;
-use testkit::{Fault, Rig, World, wait_until};
+use testkit::{Rig, World};
 
 use crate::{informed, rig};
 
@@ -9,12 +8,11 @@ const TYPED: &str = "MODEL --max-model-len 42000";
 
 /// Ends a boot after its first failure, while nothing of the second launch can have been seen.
 fn interrupt(rig: &Rig, world: &World, signal: i32) {
-    rig.change_world(&world.clone().fault(Fault::Gate(Pastime::Sleep)).with(|world| world.port_delay_ms = 60_000));
-    rig.write("gate", "");
+    rig.change_world(&world.clone().with(|world| world.port_delay_ms = 60_000));
     let mut running = rig.start(&format!("serve {TYPED} --ladder-stop-timeout 100ms"));
     running.await_event("failed", 1);
     running.signal(signal);
-    wait_until("every process is gone", || !running.is_alive() && rig.processes().is_empty());
+    running.await_all_gone();
     rig.change_world(world);
 }
 

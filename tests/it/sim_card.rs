@@ -13,6 +13,8 @@ use card::{Card, NEW, OLD, Rescue};
 const LLAMA: &str = "llama-3.1-8b";
 /// With 8 layers the weights take 5.2 GiB, and a request of this length needs 4 GiB of cache.
 const LONG: &str = "--max-model-len 131072 --enforce-eager";
+/// Qwen2.5-VL sizes the video that it profiles by this length.
+const LONG_VIDEO: &str = "--max-model-len 128000 --enforce-eager";
 const SHORT: &str = "--max-model-len 4096 --enforce-eager";
 
 #[track_caller]
@@ -161,7 +163,7 @@ fn lower_share_cures_a_fixed_cache_that_exceeds_the_card() {
 #[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn text_only_cures_the_vision_encoder() {
     let card = Card::new(NEW, "--gib 8", "qwen2.5-vl-7b", 2);
-    let rescue = card.rescue("--max-model-len 128000 --enforce-eager", "activations", "text_only");
+    let rescue = card.rescue(LONG_VIDEO, "activations", "text_only");
     assert!(rescue.after("activations_gib") < rescue.wanted_beside_weights() - 1.0);
 }
 

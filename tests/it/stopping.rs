@@ -95,11 +95,11 @@ fn when_we_are_killed_no_vllm_process_stays() {
     let stubborn = World::roomy().fault(Fault::EngineLeavesGroup).fault(Fault::IgnoresSigterm);
     for (world, moment) in [(stubborn.clone(), "serving"), (stubborn.fault(Fault::Gate(Pastime::Sleep)), "gate")] {
         let rig = rig(&world);
-        let running = rig.spawn(rig.command("serve MODEL").process_group(0));
+        let mut running = rig.spawn(rig.command("serve MODEL").process_group(0));
         rig.await_journal(moment, 1);
         let group = rustix::process::Pid::from_child(&running.child);
         rustix::process::kill_process_group(group, rustix::process::Signal::KILL).unwrap();
-        wait_until("every process is gone", || rig.processes().is_empty());
+        running.await_all_gone();
     }
 }
 

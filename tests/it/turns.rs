@@ -1,11 +1,10 @@
 //! Launchers that share a state folder start one at a time on each card.
 
-use std::os::unix::net::UnixDatagram;
-
 use testkit::rig::Running;
 use testkit::world::Pastime;
 use testkit::{Fault, Rig, World, wait_until};
 
+use crate::systemd::Manager;
 use crate::{informed, rig};
 
 fn two_cards() -> World {
@@ -41,20 +40,15 @@ fn starts_at_once(rig: &Rig, flags: &str) {
 fn the_second_waits_until_the_first_serves_and_then_reads_the_card() {
     let first = informed(&gated());
     let mut second = beside(&first, informed(&two_cards()));
-    let socket = UnixDatagram::bind(second.path("notify")).unwrap();
-    second.set("NOTIFY_SOCKET", second.path("notify"));
+    let manager = Manager::listen(&mut second, false);
     let holder = hold(&first, "");
     let mut waiter = second.start("serve MODEL");
     let waiting = waiter.await_event("waiting", 1);
     assert!(waiting["holder"].as_str().unwrap().starts_with(&format!("org/model (pid {} ", holder.child.id())));
     assert_eq!((&waiting["card"], second.launches().len()), (&"GPU-0001-feed".into(), 0));
-    socket.set_nonblocking(true).unwrap();
-    let (mut buffer, mut notices) = ([0; 512], String::new());
-    while let Ok(count) = socket.recv(&mut buffer) {
-        notices += &String::from_utf8_lossy(&buffer[..count]);
-    }
+    let notices = manager.heard_so_far();
     assert!(notices.contains("EXTEND_TIMEOUT_USEC=90000000") && notices.contains("STATUS=waiting"), "{notices}");
-    drop(socket);
+    drop(manager);
 
     second.change_world(&two_cards().with(|world| world.gpu.neighbour_gib = 30.0));
     first.write("gate", "");

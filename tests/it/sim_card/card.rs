@@ -126,7 +126,7 @@ impl Card {
     }
 }
 
-fn command(flags: &str) -> String {
+pub fn command(flags: &str) -> String {
     format!("serve model --load-format dummy --host 127.0.0.1 --port PORT {flags}")
 }
 

@@ -5,11 +5,8 @@
 use serde_json::json;
 
 use super::card::{Card, NEW};
-use super::{LLAMA, LONG, Rescue, SHORT, number};
+use super::{LLAMA, LONG, LONG_VIDEO, Rescue, SHORT, number};
 use crate::value_of;
-
-/// Qwen2.5-VL sizes the video that it profiles by this length.
-const LONG_VIDEO: &str = "--max-model-len 128000 --enforce-eager";
 
 impl Rescue {
     /// The encoder's peak fell by a GiB or more, and no weight left the card.

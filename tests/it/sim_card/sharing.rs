@@ -26,7 +26,7 @@ fn card_and_rigs() -> (Card, [Rig; 3]) {
 }
 
 fn command(flags: &str) -> String {
-    format!("serve model --load-format dummy --host 127.0.0.1 --port PORT {SHORT} {flags}")
+    super::card::command(&format!("{SHORT} {flags}"))
 }
 
 fn answers(rig: &Rig) -> bool {

@@ -195,10 +195,6 @@ impl Rig {
         fs::read_dir(self.path(folder)).into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
     }
 
-    pub fn ladder(&self) -> &Path {
-        &self.ladder
-    }
-
     /// Any program, in this rig's folder and environment.
     pub fn program(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
@@ -396,6 +392,12 @@ impl Running<'_> {
 
     pub fn signal(&self, signal: i32) {
         assert!(send_signal(self.child.id(), signal));
+    }
+
+    /// For an end after which vLLM's processes may take a moment to go.
+    #[track_caller]
+    pub fn await_all_gone(&mut self) {
+        wait_until("every process is gone", || !self.is_alive() && self.rig.processes().is_empty());
     }
 
     /// Returns the exit code, after checking that no process is left.

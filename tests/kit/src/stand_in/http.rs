@@ -17,7 +17,7 @@ use super::log::Log;
 use crate::options::Words;
 use crate::{Fault, World};
 
-pub const QUOTED_OOM: &str = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 96.00 MiB.";
+const QUOTED_OOM: &str = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 96.00 MiB.";
 /// A prompt of this many tokens is a demanding request.
 const LONG_PROMPT: usize = 2048;
 
