@@ -167,3 +167,13 @@ fn no_name_of_a_folder_breaks_a_unit() {
         assert!(rig.read("stdout").contains(expected), "{}", rig.read("stdout"));
     }
 }
+
+#[test]
+fn a_switch_that_was_given_false_stays_off_in_the_vllm_config_export() {
+    let rig = rig(&World::roomy());
+    let exported = yaml(&rig.output("find MODEL --enable-chunked-prefill=False --ladder-format vllm-config"));
+    assert_eq!(exported["enable-chunked-prefill"], Value::Null, "{exported}");
+    assert_eq!(exported["enable-chunked-prefill=False"], true);
+    let exported = yaml(&rig.output("find MODEL --no-enable-prefix-caching --ladder-format vllm-config"));
+    assert_eq!(exported["no-enable-prefix-caching"], true);
+}

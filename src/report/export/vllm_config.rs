@@ -28,10 +28,12 @@ pub fn render(export: &Export) -> String {
                 "This format cannot hold secrets. Add to the command line: --{flag} {}",
                 secrets.join(" ")
             )),
-            // vLLM drops `false`, so the negative is spelt as the user spelt it.
-            Some(Given::Switch(false)) => {
-                entries.extend(uses.next_back().map(|used| format!("{}: true", used.spelling.trim_start_matches('-'))));
-            }
+            // vLLM drops `false`, so the negative is spelt as the user spelt it: `no-flag`, or in 0.6 `flag=false`.
+            Some(Given::Switch(false)) => entries.extend(uses.next_back().map(|used| {
+                let typed = export.set.self_contained_args()[used.words.clone()].join("=");
+                let typed = typed.trim_start_matches('-');
+                typed.split_once('=').map_or_else(|| format!("{typed}: true"), |(name, value)| attached(name, value))
+            })),
             Some(Given::Values(_)) if flag == "middleware" => {
                 entries.extend(uses.filter_map(|used| match &used.given {
                     Given::Values(values) => Some(attached(flag, values.first()?)),
