@@ -5,6 +5,7 @@ use super::frames::Frames;
 use super::messages::{self, Failure, Match, Role};
 use super::{Cause, Diagnosis, Evidence, Figure, Figures, Phase, Sign, Site, UserPattern};
 use crate::text;
+use crate::vllm::MODULE;
 
 const MOST_EVIDENCE_CHARS: usize = 2000;
 /// The two pipes have no mutual order, so this many lines of one may be read after a later line of the other.
@@ -125,7 +126,8 @@ impl Launch {
     }
 
     pub fn read_own_line(&mut self, line: &str) {
-        if self.may_restart && line.starts_with("launch ") && line.contains(": vllm serve") {
+        let names_program = line.contains(": vllm serve") || line.contains(MODULE);
+        if self.may_restart && line.starts_with("launch ") && names_program {
             (self.state, self.previous) = (State::default(), None);
         }
     }

@@ -163,3 +163,15 @@ fn the_next_command_is_whole_and_quoted_and_has_no_secret() {
     assert!((24_000.0..28_672.0).contains(&crate::value_of(command, "--max-model-len")), "{command}");
     assert_eq!(report["left_out"], serde_json::json!(["`--lora-modules`"]));
 }
+
+#[test]
+fn our_own_line_ends_the_launch_before_it_in_either_form_of_the_command() {
+    let rig = Rig::bare(LADDER);
+    let failure = traceback("run_engine_core load_model", "torch.OutOfMemoryError: CUDA out of memory.");
+    for program in ["vllm serve", "python3 -m vllm.entrypoints.openai.api_server"] {
+        // At the WARNING level, the second launch has no banner.
+        let relaunch = format!("vllm-ladder: launch 2: {program} --model m --cpu-offload-gb 4");
+        rig.write("vllm.log", format!("{failure}{relaunch}\nINFO:     Application startup complete.\n"));
+        assert_eq!(rig.json("diagnose vllm.log")["cause"], "none", "{program}");
+    }
+}
