@@ -1,7 +1,7 @@
 //! Reads what a command is given: options, variables, the ladder file and vLLM's own config file.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::ArgMatches;
 
@@ -16,13 +16,22 @@ use crate::{text, yaml};
 pub fn settings(command: &str, matches: &ArgMatches) -> Result<Settings> {
     let given = given(command, matches)?;
     let mut values = ladder_file(given.config.as_ref().map_or("default", |name| &name.0))?.under(given);
-    // No shell expands the tilde in a file, a unit or `--option=~/x`.
     for path in values.paths() {
-        if let Some((home, below)) = std::env::home_dir().zip(path.strip_prefix("~/")) {
-            *path = home.join(below).to_string_lossy().into();
-        }
+        *path = expand_tilde(path).to_string_lossy().into();
     }
     Ok(Settings::new(values))
+}
+
+/// No shell expands the tilde in a file, a unit or `--option=~/x`.
+fn expand_tilde(path: &str) -> PathBuf {
+    std::env::home_dir().zip(path.strip_prefix("~/")).map_or_else(|| path.into(), |(home, below)| home.join(below))
+}
+
+/// Where to report a mistake in the settings, and so without the ladder file.
+pub fn termination_log(matches: &ArgMatches) -> Option<PathBuf> {
+    let option = OPTIONS.iter().find(|option| option.name == "termination_log")?;
+    let given = matches.get_one::<String>(option.name).cloned().or_else(|| host::variable(&option.variable()));
+    given.as_deref().or(option.default).map(expand_tilde)
 }
 
 /// Options over variables. A variable that this command has no use for is ignored, so one environment suits all.
@@ -67,12 +76,13 @@ fn warn_of_unknown_variables() {
 
 /// A preset's name wins over a file of that name, which `./` reaches.
 pub fn ladder_file(name: &str) -> Result<Given> {
+    let path = expand_tilde(name);
     let bytes = match presets::named(name) {
         Some(preset) => preset.into(),
-        None => files::read(Path::new(name), yaml::MOST_BYTES).map_err(|error| {
+        None => files::read(&path, yaml::MOST_BYTES).map_err(|error| {
             let error = Error::usage(format!("cannot read the ladder file {name}: {error}"));
             match text::nearest(name, presets::names()) {
-                _ if Path::new(name).exists() => error,
+                _ if path.exists() => error,
                 Some(preset) => error.hint(format!("did you mean the preset `{preset}`?")),
                 None => error.hint(format!("give a file, or one of the presets {}", presets::names().join(", "))),
             }

@@ -16,8 +16,9 @@ use crate::supervise::{self, Goal, Signals, Surroundings, keeper};
 
 pub fn run(goal: Goal, matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
     let settings = inputs::settings(if goal == Goal::Serve { "serve" } else { "find" }, matches);
-    let log =
-        settings.as_ref().map_or(Some("/dev/termination-log".into()), |settings| settings.termination_log.clone());
+    let log = settings
+        .as_ref()
+        .map_or_else(|_| inputs::termination_log(matches), |settings| settings.termination_log.clone());
     let format = matches.try_get_one::<Format>(FORMAT).ok().flatten().copied();
     settings.and_then(|settings| climb(goal, settings, words, format)).inspect_err(|error| {
         if let Some(path) = &log {

@@ -157,6 +157,25 @@ fn a_tilde_in_a_ladder_file_is_the_home_folder() {
 }
 
 #[test]
+fn a_tilde_in_the_name_of_the_ladder_file_is_the_home_folder() {
+    let mut rig = Rig::bare(LADDER);
+    rig.write("ladder.yaml", "max_launches: 3");
+    rig.set("VLLM_LADDER_CONFIG", "~/ladder.yaml");
+    assert!(rig.output("config check").contains("launches: at most 3"));
+}
+
+#[test]
+fn a_mistake_in_the_settings_goes_to_the_termination_log_that_was_named() {
+    let rig = Rig::bare(LADDER);
+    rig.write("ladder.yaml", "min_contxt: 8K");
+    for (option, log) in [("", "termination-log"), (" --ladder-termination-log other-log", "other-log")] {
+        rig.write(log, "");
+        assert_eq!(rig.run(&format!("serve MODEL --ladder-config ladder.yaml{option}")), 2);
+        assert!(rig.read(log).contains("did you mean `min_context`?"), "{log}");
+    }
+}
+
+#[test]
 fn a_config_file_that_we_cannot_read_is_left_to_vllm() {
     let rig = crate::informed(&World::default().with(|world| world.gpu.neighbour_gib = 20.0));
     let many_keys = (0..2000).map(|number| format!("k{number}: 1\n")).collect::<Vec<_>>().concat();
