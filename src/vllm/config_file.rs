@@ -13,10 +13,8 @@ use crate::yaml;
 const MOST_WORDS: usize = 2048;
 
 pub fn expand(bytes: &[u8]) -> Result<Vec<String>, String> {
-    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.contains(&0) {
-        return Err("it is UTF-16, which vLLM cannot read; save it as UTF-8".into());
-    }
-    let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8, which vLLM requires; save it as UTF-8")?;
+    let text =
+        str::from_utf8(bytes).map_err(|_| "vLLM reads only UTF-8, not UTF-16 or a code page; save it as UTF-8")?;
     let text = text.trim_start_matches('\u{feff}');
     yaml::check_limits(text)?;
     let document = AsPython.deserialize(serde_yaml::Deserializer::from_str(text));
