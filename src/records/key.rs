@@ -1,6 +1,7 @@
 //! The key of a record: a hash of everything that the climb's result depends on.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
@@ -47,12 +48,12 @@ pub fn key(command: &Command, host: &Host, ladder: &Ladder) -> String {
     key_on(&installed(host), command, host, ladder)
 }
 
-/// The key that it has with this release installed.
+/// The key that it has with this release of vLLM installed.
 pub fn key_on(release: &str, command: &Command, host: &Host, ladder: &Ladder) -> String {
     hashed(release, host.presumed(command.flags()), command, host, ladder)
 }
 
-/// The key that the first release gave this deployment, where it differs because that release knew only NVML's cards.
+/// The key that our first release gave this deployment, where it differs because that release knew only NVML's cards.
 pub fn released_key(command: &Command, host: &Host, ladder: &Ladder) -> Option<String> {
     let is_from_sysfs = host.presumed(command.flags()).iter().any(|gpu| gpu.is_from_sysfs);
     is_from_sysfs.then(|| hashed(&installed(host), &[], command, host, ladder))
@@ -68,20 +69,27 @@ fn hashed(release: &str, gpus: &[Gpu], command: &Command, host: &Host, ladder: &
     fingerprint::hash(parts.to_string().as_bytes())
 }
 
+/// A step's name, and its limits with any causes that the file gave it.
+type Entry = (&'static str, BTreeMap<String, Value>);
+
+/// The default steps that format 1 did not have. They are left out of a key, so that its records still match.
+static LATER_DEFAULTS: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+    let built_in = Settings::new(config::Given::default()).ladder;
+    built_in.listed().map(entry).filter(|(name, _)| steps::LATER_NAMES.contains(name)).collect()
+});
+
+fn entry(rung: &Rung) -> Entry {
+    let causes = rung.causes.as_ref().map(|causes| ("causes".to_owned(), json!(causes)));
+    (rung.about.name, rung.limits.clone().into_iter().chain(causes).collect())
+}
+
 /// Everything about the ladder that a climb's result depends on, written as records of format 1 have always had it.
 fn terms(ladder: &Ladder) -> Value {
-    let entry = |rung: &Rung| {
-        let causes = rung.causes.as_ref().map(|causes| ("causes".to_owned(), json!(causes)));
-        (rung.about.name, rung.limits.clone().into_iter().chain(causes).collect::<BTreeMap<_, _>>())
-    };
-    let built_in: Vec<_> = Settings::new(config::Given::default()).ladder.listed().map(entry).collect();
-    let is_later_default = |entry: &(&str, _)| steps::LATER_NAMES.contains(&entry.0) && built_in.contains(entry);
-    let rungs: Vec<_> = ladder.listed().map(entry).filter(|entry| !is_later_default(entry)).collect();
+    let rungs: Vec<_> = ladder.listed().map(entry).filter(|entry| !LATER_DEFAULTS.contains(entry)).collect();
     let demands = &ladder.demands;
     let mut terms = vec![json!(rungs), json!(demands.min_context), json!(demands.min_concurrency), json!(demands.keep)];
-    terms.extend(
-        demands.target.map(|target| json!(target)).into_iter().chain(demands.budget.map(|budget| json!(budget))),
-    );
+    terms.extend(demands.target.map(|target| json!(target)));
+    terms.extend(demands.budget.map(|budget| json!(budget)));
     terms.into()
 }
 
