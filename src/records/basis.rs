@@ -4,6 +4,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// A desktop's use of a card moves by less than this.
+pub const NOISE_GIB: f64 = 0.75;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Basis {
@@ -33,8 +36,7 @@ impl Basis {
         if self.files.as_ref().zip(present.files.as_ref()).is_some_and(|(then, now)| then != now) {
             return Some("the model's files or the wrapper have changed since they were found".into());
         }
-        // A desktop's use of a card moves by less than this.
-        let clearly = (present.total_gib * 0.02).max(0.75);
+        let clearly = (present.total_gib * 0.02).max(NOISE_GIB);
         match present.free_gib.zip(self.free_gib) {
             Some((now, then)) if now > then + clearly => Some("more memory is free than when they were found".into()),
             None if self.is_owed_to_neighbour => Some("another process made them necessary, and it may be gone".into()),

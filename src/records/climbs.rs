@@ -5,11 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Basis;
+use super::{Basis, is_same_model, json_file};
 use crate::host::files;
 use crate::ladder::PastLaunch;
-
-const MOST_BYTES: u64 = 4 << 20;
 
 /// Unlike a record it can be lost: one that this release cannot read only costs the launches that it held.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,18 +31,20 @@ impl Climbs {
         self.folder.join(format!("{key}.json"))
     }
 
-    pub fn read(path: &Path) -> Option<SavedClimb> {
-        serde_json::from_slice(&files::read(path.is_file().then_some(path)?, MOST_BYTES).ok()?).ok()
+    pub fn read(&self, key: &str) -> Option<SavedClimb> {
+        json_file::read(&self.path(key))
     }
 
-    pub fn save(path: &Path, climb: &SavedClimb) -> io::Result<()> {
-        files::replace(path, (serde_json::to_string_pretty(climb)? + "\n").as_bytes())
+    pub fn save(&self, key: &str, climb: &SavedClimb) -> io::Result<()> {
+        json_file::write(&self.path(key), climb)
     }
 
     /// The files of this model's climbs, or of all.
     pub fn paths(&self, model: Option<&str>) -> Vec<PathBuf> {
         let is_wanted = |path: &PathBuf| {
-            model.is_none_or(|model| Self::read(path).is_some_and(|climb| super::is_same_model(model, &climb.model)))
+            model.is_none_or(|model| {
+                json_file::read(path).is_some_and(|climb: SavedClimb| is_same_model(model, &climb.model))
+            })
         };
         files::list(&self.folder).into_iter().filter(is_wanted).collect()
     }

@@ -68,7 +68,7 @@ impl StateFolder {
             let all = Store::list(&places, "").records.into_iter().map(|(_, record)| record);
             Stored {
                 record: listing.records.into_iter().next().map(|(_, record)| record),
-                climb: Climbs::read(&Climbs::new(&places.folder).path(&key)),
+                climb: Climbs::new(&places.folder).read(&key),
                 of_model: all.filter(|record| super::is_same_model(&record.model, &model)).collect(),
                 spoiling_steps: places.all().flat_map(|folder| Spoiled::new(folder).steps(&model)).collect(),
             }
@@ -93,7 +93,7 @@ impl StateFolder {
     }
 
     pub fn save_climb(&mut self, key: String, climb: SavedClimb) {
-        self.write("save this climb", move |folder| Climbs::save(&Climbs::new(folder).path(&key), &climb));
+        self.write("save this climb", move |folder| Climbs::new(folder).save(&key, &climb));
     }
 
     pub fn drop_climb(&mut self, key: String) {

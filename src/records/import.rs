@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::Hardware;
+use super::json_file::MOST_BYTES;
 use super::record::SCHEMA;
 use crate::exit::{Error, Result};
 use crate::host::{self, files};
@@ -40,7 +41,7 @@ impl Import {
             Error::usage(format!("cannot start from {}: {why}", path.display()))
                 .hint("make the file with `vllm-ladder show --format json`")
         };
-        let bytes = files::read(path, 4 << 20).map_err(|error| refuse(error.to_string()))?;
+        let bytes = files::read(path, MOST_BYTES).map_err(|error| refuse(error.to_string()))?;
         let mut import: Self = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
             .map_err(|error| refuse(format!("it is not an export ({error})")))?;
         if import.schema > SCHEMA {

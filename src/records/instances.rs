@@ -9,11 +9,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::json_file::MOST_BYTES;
 use super::{Served, Time};
 use crate::host::files;
 use crate::ladder::Change;
-
-const MOST_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Instance {

@@ -5,6 +5,7 @@ mod climbs;
 mod folder;
 mod import;
 mod instances;
+mod json_file;
 mod key;
 mod logs;
 mod places;

@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::{is_same_model, json_file};
 use crate::host::{files, fingerprint};
-
-const MOST_BYTES: u64 = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Entry {
@@ -30,23 +29,20 @@ impl Spoiled {
     }
 
     pub(super) fn save(&self, model: String, step: String) -> io::Result<()> {
-        let path = self.path(&model, &step);
-        files::replace(&path, (serde_json::to_string_pretty(&Entry { model, step })? + "\n").as_bytes())
+        json_file::write(&self.path(&model, &step), &Entry { model, step })
     }
 
     pub(super) fn steps(&self, model: &str) -> BTreeSet<String> {
-        self.paths(Some(model)).iter().filter_map(|path| Some(read(path)?.step)).collect()
+        self.paths(Some(model)).iter().filter_map(|path| Some(json_file::read::<Entry>(path)?.step)).collect()
     }
 
     /// The files of this model, or of all.
     pub fn paths(&self, model: Option<&str>) -> Vec<PathBuf> {
         let is_wanted = |path: &PathBuf| {
-            model.is_none_or(|model| read(path).is_some_and(|entry| super::is_same_model(model, &entry.model)))
+            model.is_none_or(|model| {
+                json_file::read(path).is_some_and(|entry: Entry| is_same_model(model, &entry.model))
+            })
         };
         files::list(&self.folder).into_iter().filter(is_wanted).collect()
     }
-}
-
-fn read(path: &Path) -> Option<Entry> {
-    serde_json::from_slice(&files::read(path.is_file().then_some(path)?, MOST_BYTES).ok()?).ok()
 }

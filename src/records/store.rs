@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::Places;
+use super::json_file::{self, MOST_BYTES};
 use super::record::{Record, SCHEMA, Time};
 use crate::host::files;
-
-const MOST_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Store {
@@ -58,7 +57,7 @@ impl Store {
             (1..100).map(|n| if n == 1 { format!("{}.json", record.key) } else { format!("{}.{n}.json", record.key) });
         let path = names.map(|name| self.folder.join(name)).find(|path| !path.exists() || read(path).is_ok());
         let path = path.ok_or_else(|| io::Error::other("too many damaged records"))?;
-        files::replace(&path, (serde_json::to_string_pretty(record)? + "\n").as_bytes())
+        json_file::write(&path, record)
     }
 
     pub fn folder(&self) -> &Path {

@@ -1,13 +1,12 @@
 //! What a command has lost since it served on another release of vLLM.
 
+use super::basis::NOISE_GIB;
 use super::{Hardware, Record, Served};
 use crate::text::thousands;
 use crate::vllm::Release;
 
 /// A cold and a warm start of one release differ by a few percent.
 const MARKED_LOSS: f64 = 0.1;
-/// A desktop's use of a card moves by less than this.
-const NOISE_GIB: f64 = 0.75;
 
 /// `earlier` is the last record of the same command on the same cards.
 pub fn loss_by_upgrade(earlier: &Record, now: &Record) -> Option<String> {
