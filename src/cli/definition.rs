@@ -1,6 +1,6 @@
 //! The command line as clap knows it, from which help, completions and the man page are made.
 
-use clap::{Arg, ArgAction, Command, ValueHint, value_parser};
+use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint, value_parser};
 
 use crate::config::options::{LadderOption, OPTIONS};
 use crate::config::presets;
@@ -151,4 +151,9 @@ fn export_format() -> Arg {
 
 fn report_format() -> Arg {
     format().value_parser(["text", "json"]).default_value("text")
+}
+
+/// For the commands that take [`report_format`].
+pub fn wants_json(matches: &ArgMatches) -> bool {
+    matches.get_one::<String>(FORMAT).is_some_and(|format| format == "json")
 }

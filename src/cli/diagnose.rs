@@ -8,7 +8,7 @@ use clap::ArgMatches;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_json::json;
 
-use super::definition::FORMAT;
+use super::definition::wants_json;
 use super::inputs;
 use crate::config::Settings;
 use crate::detect::{Cause, Detector, Diagnosis, Figure, Phase, Sign, Stream};
@@ -51,8 +51,7 @@ pub fn run(matches: &ArgMatches) -> Result<u8> {
     };
     let name = path.map_or("standard input".into(), |path| path.display().to_string());
     let report = Report::of(log.map_err(|error| Error::usage(format!("cannot diagnose {name}: {error}")))?, &settings);
-    let is_json = matches.get_one::<String>(FORMAT).is_some_and(|format| format == "json");
-    super::print(&if is_json { report.json() } else { report.text() })
+    super::print(&if wants_json(matches) { report.json() } else { report.text() })
 }
 
 fn read(mut input: impl Read, settings: &Settings) -> io::Result<Diagnosis> {

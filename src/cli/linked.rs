@@ -15,8 +15,14 @@ use crate::supervise::keeper;
 
 /// Only a `serve` that starts a server is ours. Below a launch of our own, a wrapper has called us for the real vLLM.
 pub fn is_for_vllm(words: &[OsString]) -> bool {
-    let asks_for_help = words.iter().any(|word| word == "-h" || word.as_encoded_bytes().starts_with(b"--help"));
-    words.first().is_none_or(|word| word != "serve") || asks_for_help || processes::has_ancestor_named(keeper::NAME)
+    words.first().is_none_or(|word| word != "serve")
+        || asks_for_help(words)
+        || processes::has_ancestor_named(keeper::NAME)
+}
+
+/// In any of vLLM's forms, such as `--help=all`.
+pub fn asks_for_help(words: &[OsString]) -> bool {
+    words.iter().any(|word| word == "-h" || word == "--help" || word.as_encoded_bytes().starts_with(b"--help="))
 }
 
 pub fn pass_on(words: &[OsString]) -> Result<u8> {

@@ -86,6 +86,11 @@ fn print(text: &str) -> Result<u8> {
     }
 }
 
+/// For a result that holds text from outside.
+fn printable_lines(lines: impl IntoIterator<Item = String>) -> String {
+    lines.into_iter().map(|line| report::printable(&line) + "\n").collect()
+}
+
 fn tell(line: &str) {
     let _ = writeln!(io::stderr(), "vllm-ladder: {}", report::for_stderr(&report::printable(line)));
 }

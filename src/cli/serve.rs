@@ -35,11 +35,7 @@ fn climb(goal: Goal, settings: Settings, words: Vec<OsString>, format: Option<Fo
     let (command, import) = inputs::command(words, &settings)?;
     let install = install::find_for(&command, settings.vllm.as_deref())?;
     // Our own help has taken the plain forms, unless the command is the module's.
-    if command
-        .words()
-        .iter()
-        .any(|word| word == "-h" || word == "--help" || word.as_encoded_bytes().starts_with(b"--help="))
-    {
+    if linked::asks_for_help(command.words()) {
         let words = command.form().subcommand().map(OsString::from).into_iter().chain(command.words().iter().cloned());
         return Err(linked::become_vllm(&install, &words.collect::<Vec<_>>()));
     }

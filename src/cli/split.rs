@@ -6,12 +6,10 @@ use std::path::Path;
 use clap::ArgMatches;
 
 use super::definition::{AND, FORMAT};
-use crate::config::options::{LadderOption, OPTION_PREFIX, OPTIONS};
+use crate::config::options::{LAUNCHING, LadderOption, OPTION_PREFIX, OPTIONS};
 use crate::exit::{Error, Result};
 use crate::text;
 use crate::vllm::{Form, MODULE};
-
-const LAUNCHERS: [&str; 3] = ["serve", "find", "plan"];
 
 /// The options that describe the machine or the result, and so hold for every server of a plan.
 const OF_WHOLE_PLAN: [&str; 6] =
@@ -65,10 +63,10 @@ pub fn split(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Vec<OsString>)>
         let error = Error::usage("`-m` is an option of Python");
         return Err(error.hint(format!("name the interpreter too, as in `vllm-ladder python3 -m {MODULE}`")));
     }
-    if Form::of(&words) != Form::Serve && !LAUNCHERS.iter().any(|name| words[0] == *name) {
+    if Form::of(&words) != Form::Serve && !LAUNCHING.iter().any(|name| words[0] == *name) {
         words.insert(0, "serve".into());
     }
-    let Some(command) = words.first().and_then(|word| LAUNCHERS.into_iter().find(|name| word == name)) else {
+    let Some(command) = words.first().and_then(|word| LAUNCHING.iter().copied().find(|name| word == name)) else {
         return Ok(([words, ours].concat(), vec![]));
     };
     words.remove(0);

@@ -3,11 +3,11 @@
 use clap::ArgMatches;
 use serde_json::json;
 
-use super::definition::FORMAT;
+use super::definition::wants_json;
 use super::show;
 use crate::exit::{self, Error, Result};
 use crate::records::{self, Instance};
-use crate::report::{capacity, describe_change, printable};
+use crate::report::{capacity, describe_change};
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
     let folder = show::places("show", matches)?.folder;
@@ -15,14 +15,14 @@ pub fn run(matches: &ArgMatches) -> Result<u8> {
         Error::new(exit::FAILED, format!("cannot read {}: {error}", folder.display()))
             .hint("run this as the user that the servers run as")
     })?;
-    if matches.get_one::<String>(FORMAT).is_some_and(|format| format == "json") {
+    if wants_json(matches) {
         return super::print(&format!("{:#}\n", json!({ "schema": 1, "instances": instances })));
     }
     if instances.is_empty() {
         super::tell(&format!("no server runs with the state folder {}", folder.display()));
         super::tell("hint: a service keeps its own folder; name it with `--ladder-state-dir`");
     }
-    super::print(&instances.iter().flat_map(describe).map(|line| printable(&line) + "\n").collect::<String>())
+    super::print(&super::printable_lines(instances.iter().flat_map(describe)))
 }
 
 fn describe(instance: &Instance) -> Vec<String> {

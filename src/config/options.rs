@@ -84,7 +84,7 @@ macro_rules! options {
     };
 }
 
-const LAUNCHING: &[&str] = &["serve", "find", "plan"];
+pub const LAUNCHING: &[&str] = &["serve", "find", "plan"];
 const WITH_DIAGNOSE: &[&str] = &["serve", "find", "plan", "diagnose"];
 const WITH_RECORDS: &[&str] = &["serve", "find", "plan", "show", "forget"];
 const EVERYWHERE: &[&str] = &["serve", "find", "plan", "diagnose", "show", "forget"];

@@ -9,7 +9,7 @@ use crate::records::Served;
 use crate::shell;
 use crate::text::{self, thousands};
 
-const MOST_EVIDENCE_CHARS: usize = 330;
+pub const MOST_EVIDENCE_CHARS: usize = 330;
 
 pub fn of(event: &Event) -> Vec<String> {
     match event {

@@ -8,12 +8,14 @@ mod table;
 use std::ffi::OsString;
 
 use clap::ArgMatches;
+use serde_json::{Value, json};
 
-use super::definition::FORMAT;
+use super::definition::wants_json;
 use super::inputs;
 use crate::config::Settings;
 use crate::exit::{self, Error, Result};
 use crate::host::cards;
+use crate::host::gpus::Gpu;
 use crate::host::install::{self, Install};
 use crate::report::{Reporter, Sinks};
 use crate::supervise::Boot;
@@ -21,13 +23,13 @@ use crate::supervise::Boot;
 pub use shared::run as run_shared;
 
 pub fn run(matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
-    let plan =
-        single::Plan::of(prepare(&inputs::settings("plan", matches)?, words, &Reporter::console(&Sinks::new(true)))?);
+    let settings = inputs::settings("plan", matches)?;
+    let plan = single::Plan::of(prepare(&settings, words, &Reporter::console(&Sinks::new(true)))?);
     super::print(&if wants_json(matches) { plan.json() } else { plan.text() })
 }
 
-fn wants_json(matches: &ArgMatches) -> bool {
-    matches.get_one::<String>(FORMAT).is_some_and(|format| format == "json")
+fn gpu_json(gpu: &Gpu) -> Value {
+    json!({ "name": gpu.name, "total_gib": gpu.total_gib, "free_gib": gpu.free_gib, "holders": gpu.holders })
 }
 
 fn prepare(settings: &Settings, words: Vec<OsString>, reporter: &Reporter) -> Result<Boot> {

@@ -7,8 +7,9 @@ use serde_json::json;
 
 use super::division::{self, Claim};
 use super::single::why_unknown;
+use crate::cli::definition::wants_json;
 use crate::cli::split::Part;
-use crate::cli::{inputs, print};
+use crate::cli::{inputs, print, printable_lines};
 use crate::config::Settings;
 use crate::exit::{Error, Result};
 use crate::host::gpus::Gpu;
@@ -16,7 +17,7 @@ use crate::ladder::{Change, Climb, Outlook};
 use crate::memory::{Budget, host_reserve_gib};
 use crate::records::FlagSet;
 use crate::report::export::shell_command;
-use crate::report::{Reporter, Sinks, bar, describe_change, printable};
+use crate::report::{Reporter, Sinks, bar, describe_change};
 use crate::shell;
 use crate::supervise::Boot;
 use crate::text::{round, thousands};
@@ -55,7 +56,7 @@ struct Plan {
 
 pub fn run(parts: Vec<Part>) -> Result<u8> {
     let reporter = Reporter::console(&Sinks::new(true));
-    let is_json = parts.iter().any(|part| super::wants_json(&part.matches));
+    let is_json = parts.iter().any(|part| wants_json(&part.matches));
     let prepare = |(number, part): (usize, Part)| {
         // Each is planned under a budget that no record was made with.
         let settings = Settings { fresh: true, ..inputs::settings("plan", &part.matches)? };
@@ -227,8 +228,7 @@ impl Plan {
     }
 
     fn json(&self, card: Option<&Gpu>) -> String {
-        let gpu = |gpu: &Gpu| json!({ "name": gpu.name, "total_gib": gpu.total_gib, "free_gib": gpu.free_gib, "holders": gpu.holders });
-        let mut plan = json!({ "schema": 1, "gpus": Vec::from_iter(card.map(gpu)) });
+        let mut plan = json!({ "schema": 1, "gpus": Vec::from_iter(card.map(super::gpu_json)) });
         crate::json::merge(&mut plan, json!(self));
         format!("{plan:#}\n")
     }
@@ -259,6 +259,6 @@ impl Plan {
             lines.extend(share.command.iter().map(|command| format!("  {command}")));
         }
         lines.extend(self.hints.iter().map(|hint| format!("hint: {hint}")));
-        lines.iter().map(|line| printable(line) + "\n").collect()
+        printable_lines(lines)
     }
 }

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::table::Table;
+use crate::cli::printable_lines;
 use crate::host::Host;
 use crate::host::gpus::Gpu;
 use crate::ladder::forecast::Forecast;
@@ -11,7 +12,7 @@ use crate::memory::Row;
 use crate::model::Model;
 use crate::records::FlagSet;
 use crate::report::export::shell_command;
-use crate::report::{bar, explain_change, ledger, printable};
+use crate::report::{bar, explain_change, ledger};
 use crate::supervise::Boot;
 use crate::text::thousands;
 
@@ -83,8 +84,9 @@ impl Plan {
 
     pub fn json(&self) -> String {
         let gpu = |gpu: &Gpu| {
-            let memory = self.forecast.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib);
-            json!({ "name": gpu.name, "total_gib": gpu.total_gib, "free_gib": gpu.free_gib, "holders": gpu.holders, "memory": memory })
+            let mut described = super::gpu_json(gpu);
+            described["memory"] = json!(self.forecast.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib));
+            described
         };
         let ([certain, estimated], refusal) = (self.certainty(), self.refusal.as_ref());
         let plan = json!({
@@ -136,7 +138,7 @@ impl Plan {
         lines.extend(self.passed_over.iter().map(|passed| format!("  not {}: {}", passed.step, passed.why)));
         lines.extend(self.hints.iter().map(|hint| format!("hint: {hint}")));
         lines.extend(self.refusal.is_none().then(|| format!("first launch:   {}", shell_command(&self.first_launch))));
-        lines.iter().map(|line| printable(line) + "\n").collect()
+        printable_lines(lines)
     }
 
     fn figures(&self) -> Vec<String> {

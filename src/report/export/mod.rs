@@ -9,6 +9,7 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
+use super::sentences::MOST_EVIDENCE_CHARS;
 use super::{describe_change, printable};
 use crate::records::{FlagSet, Hardware, Record, Time};
 use crate::vllm::secrets;
@@ -82,7 +83,10 @@ impl<'a> Export<'a> {
             Hardware::describe(&record.gpus)
         )];
         for change in &self.set.changes {
-            lines.extend([describe_change(change), format!("  because: {}", text::shorten(&change.evidence, 330))]);
+            lines.extend([
+                describe_change(change),
+                format!("  because: {}", text::shorten(&change.evidence, MOST_EVIDENCE_CHARS)),
+            ]);
         }
         lines.extend(self.set.changes.is_empty().then(|| "No step was needed.".into()));
         lines.extend(record.working_dir.iter().map(|folder| format!("Relative paths start from {folder}.")));
