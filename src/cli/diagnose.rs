@@ -186,7 +186,7 @@ impl Report {
                 ("evidence", format!("line {}: {}", evidence.line, text::shorten(&evidence.text, 500)))
             }),
         );
-        let regime = self.regime.map(|regime| format!("memory regime {}", json!(regime).as_str().unwrap_or_default()));
+        let regime = self.regime.map(|regime| format!("memory regime {regime}"));
         let release: Vec<_> = log.version.clone().into_iter().chain(regime).collect();
         rows.extend((!release.is_empty()).then(|| ("vLLM", release.join(", "))));
         rows.extend(log.figures.iter().map(|(name, value)| ("figures", format!("{name} = {value}"))));

@@ -42,14 +42,9 @@ pub fn given(command: &str, matches: &ArgMatches) -> Result<Given> {
         let set = |given: &mut Given, text: &str, source: String| {
             (option.set)(given, text).map_err(|problem| Error::usage(format!("{source}: {problem}")))
         };
-        let typed: Vec<&str> = matches
-            .try_get_many::<String>(option.name)
-            .ok()
-            .flatten()
-            .into_iter()
-            .flatten()
-            .map(String::as_str)
-            .collect();
+        // `config check` has only one of these options, and under the name `vllm` none was parsed.
+        let typed = matches.try_get_many::<String>(option.name).unwrap_or_default();
+        let typed: Vec<&str> = typed.unwrap_or_default().map(String::as_str).collect();
         if let Some(last) = typed.last() {
             let text = if option.is_list() { typed.join(",") } else { (*last).to_owned() };
             set(&mut options, &text, format!("--{}", option.long()))?;

@@ -79,12 +79,15 @@ impl Scalar for Expression {
             ),
             None => too_large.into(),
         })?;
-        SPENT.set((text_bytes + text.len(), compiled_bytes + regex.memory_usage()));
-        match () {
-            () if SPENT.get().1 > MOST_COMPILED_BYTES => Err(too_large.into()),
-            () if regex.is_match("") => Err("this pattern matches every line; give it some text to find".into()),
-            () => Ok(Self(regex)),
+        let compiled_bytes = compiled_bytes + regex.memory_usage();
+        SPENT.set((text_bytes + text.len(), compiled_bytes));
+        if compiled_bytes > MOST_COMPILED_BYTES {
+            return Err(too_large.into());
         }
+        if regex.is_match("") {
+            return Err("this pattern matches every line; give it some text to find".into());
+        }
+        Ok(Self(regex))
     }
 
     fn schema() -> Schema {

@@ -50,18 +50,16 @@ impl Item<'_> {
     fn checked<E: Error>(&self, rung: Rung) -> Result<Rung, E> {
         let name = rung.name();
         rung.step.check().map_err(E::custom)?;
-        match () {
-            () if rung.about.causes.is_empty() && rung.causes.is_none() => {
-                Err(E::custom("missing field `causes`: the failures that this step treats"))
-            }
-            () if self.earlier.iter().any(|earlier| earlier.name() == name) => {
-                Err(E::custom(format!("the step `{name}` is repeated; list it once")))
-            }
-            () if self.earlier.len() >= MOST_STEPS => {
-                Err(E::custom(format!("a ladder has at most {MOST_STEPS} steps")))
-            }
-            () => Ok(rung),
+        if rung.about.causes.is_empty() && rung.causes.is_none() {
+            return Err(E::custom("missing field `causes`: the failures that this step treats"));
         }
+        if self.earlier.iter().any(|earlier| earlier.name() == name) {
+            return Err(E::custom(format!("the step `{name}` is repeated; list it once")));
+        }
+        if self.earlier.len() >= MOST_STEPS {
+            return Err(E::custom(format!("a ladder has at most {MOST_STEPS} steps")));
+        }
+        Ok(rung)
     }
 }
 

@@ -10,7 +10,8 @@ const LONGEST_LINE: usize = 128 * 1024;
 /// After this much text in which nothing mattered, only lines with a telling word are read.
 const FLOOD_BYTES: usize = 32 * 1024;
 
-/// Every message in the table has one of these. The vectorised search takes up to 64, and is fastest from 4 bytes each.
+/// A message is seen in a flood only if it has one of these. The vectorised search takes up to 64, and is fastest from
+/// 4 bytes each.
 #[rustfmt::skip]
 const TELLING_WORDS: &[&str] = &[
     "rror", "ERROR", "CRITICAL", "xception", "Traceback", "File \"", "emory", " OOM", "OOMK", "oom-", "illed", "ailed",

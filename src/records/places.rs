@@ -19,11 +19,11 @@ impl Places {
     pub fn find(given: Option<&PathBuf>) -> Option<Self> {
         // systemd lists every `StateDirectory=` of the unit.
         let of_unit = || variable("STATE_DIRECTORY")?.split(':').next().map(PathBuf::from);
-        let named = given.cloned().or_else(of_unit);
-        let is_named = named.is_some();
-        let usual = named.or_else(|| Some(below_home("XDG_STATE_HOME", ".local/state")?.join(NAME)));
-        let lifetime = || usual.as_deref().map_or(Lifetime::Unwritable, storage::lifetime);
-        match if is_named { None } else { better_cache(lifetime()) } {
+        if let Some(folder) = given.cloned().or_else(of_unit) {
+            return Some(Self { folder, passed_over: None });
+        }
+        let usual = below_home("XDG_STATE_HOME", ".local/state").map(|state| state.join(NAME));
+        match better_cache(usual.as_deref().map_or(Lifetime::Unwritable, storage::lifetime)) {
             Some(folder) => Some(Self { folder, passed_over: usual }),
             None => usual.map(|folder| Self { folder, passed_over: None }),
         }

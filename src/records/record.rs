@@ -96,7 +96,7 @@ impl Hardware {
     }
 
     pub fn describe(gpus: &[Self]) -> String {
-        let Some(first) = gpus.first() else { return "hardware that NVML did not show".into() };
+        let Some(first) = gpus.first() else { return "hardware that the host did not show".into() };
         format!("{} x {} ({:.0} GiB)", gpus.len(), first.name, first.total_gib)
     }
 }

@@ -22,7 +22,7 @@ pub enum Event {
         holder: String,
         seconds: f64,
     },
-    /// The neighbour for which something was given up has left, or has come back. Only the first has a message.
+    /// The neighbour for which something was given up has left, or has come back. Only the first such event has a message.
     Recoverable {
         recoverable: bool,
         message: Option<String>,

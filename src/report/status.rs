@@ -20,7 +20,7 @@ pub fn writer(given_dir: Option<PathBuf>, model: String) -> Worker<Update> {
     let mut instance = Instance {
         model,
         url: None,
-        phase: name(Phase::Starting),
+        phase: Phase::Starting.to_string(),
         served: None,
         changes: vec![],
         launch: 0,
@@ -35,7 +35,10 @@ pub fn writer(given_dir: Option<PathBuf>, model: String) -> Worker<Update> {
                 file = records::state_dir(given_dir.as_ref()).map(|folder| InstanceFile::new(&folder));
                 None
             }
-            Update::End => return file = None,
+            Update::End => {
+                file = None;
+                return;
+            }
             Update::Event(event, reflected) if apply(&event, &mut instance) => Some(reflected),
             Update::Event(..) => return,
         };
@@ -53,24 +56,19 @@ fn apply(event: &Event, instance: &mut Instance) -> bool {
         Event::Waiting { .. } | Event::WaitingForCard { .. } => "waiting".into(),
         Event::Launch { launch, changes, .. } => {
             (instance.launch, instance.changes) = (*launch, changes.clone());
-            name(Phase::Starting)
+            Phase::Starting.to_string()
         }
-        Event::Phase { phase, .. } => name(*phase),
+        Event::Phase { phase, .. } => phase.to_string(),
         Event::Failed { .. } => {
             (instance.url, instance.served) = (None, None);
             "relaunching".into()
         }
         Event::Ready { url, served, changes, .. } => {
             (instance.url, instance.served, instance.changes) = (url.clone(), Some(*served), changes.clone());
-            name(Phase::Serving)
+            Phase::Serving.to_string()
         }
         Event::Stopping { .. } => "stopping".into(),
         _ => return false,
     };
     true
-}
-
-/// As the events spell it.
-fn name(phase: Phase) -> String {
-    serde_json::json!(phase).as_str().unwrap_or_default().to_owned()
 }

@@ -8,8 +8,9 @@ use super::{Flags, flag};
 pub struct Release(pub u32, pub u32, pub u32);
 
 /// How vLLM accounts for memory, which decides what cures what.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Regime {
     /// CUDA graphs come on top of the share.
     GraphsOutside,
@@ -116,12 +117,11 @@ impl Feature {
             Self::FreeMemoryCheck | Self::LargeCardDefaults | Self::GraphSizesFlag => (9, 0),
             Self::HybridCache => (9, 1),
             Self::CacheBytesFlag | Self::DecodeContextParallel => (10, 2),
-            Self::Float16States => (14, 0),
-            Self::Bfloat16States => (23, 0),
             Self::Fp8CacheOnV1 | Self::SkipsUnusedTowers => (11, 0),
             Self::MaxCaptureFlag => (11, 1),
             Self::CompileCopiesEmbeddings => (12, 0),
             Self::LastingExpertWorkspace => (13, 0),
+            Self::Float16States => (14, 0),
             Self::QuantizesByLayer => (15, 0),
             Self::OffloadSkipsQuantized | Self::TextOnlyFlag | Self::SortlessSampler | Self::SelectiveOffload => {
                 (17, 0)
@@ -132,6 +132,7 @@ impl Feature {
             | Self::CpuShare
             | Self::Fp8WeightsOnTuring
             | Self::PerTokenHeadCache => (20, 0),
+            Self::Bfloat16States => (23, 0),
             Self::AsyncBatchInFlight | Self::PinningUnderWsl => (27, 0),
             Self::V2Runner => (28, 0),
             Self::HugeCardDefaults | Self::UnscaledYarn | Self::HostTables | Self::HybridPrefixCaching => (30, 0),
@@ -173,10 +174,12 @@ impl Release {
             || flags.has("num-gpu-blocks-override")
             || flags.is_on("enable-elastic-ep")
             || flags.switch("enable-extensible-kv-cache") == Some(false);
-        match () {
-            () if self.has(Feature::ExtensibleCache) && !extensible_is_off => Regime::Extensible,
-            () if self.has(Feature::GraphEstimate) => Regime::GraphsEstimated,
-            () => Regime::GraphsOutside,
+        if self.has(Feature::ExtensibleCache) && !extensible_is_off {
+            Regime::Extensible
+        } else if self.has(Feature::GraphEstimate) {
+            Regime::GraphsEstimated
+        } else {
+            Regime::GraphsOutside
         }
     }
 

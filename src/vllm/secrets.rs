@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Command, Given, Use, flag};
 
-pub const MASK: &str = "***";
+const MASK: &str = "***";
 pub const API_KEY_VARIABLE: &str = "VLLM_API_KEY";
 /// Stands for a URL with a secret that is a word of its own in a wrapper's command.
 const URL_VARIABLE: &str = "WRAPPER_URL";

@@ -135,6 +135,12 @@ impl Server {
     }
 }
 
+fn share_an_address(servers: &[Server]) -> bool {
+    let endpoints = servers.iter().filter_map(|server| Endpoint::of(server.climb().typed().flags()));
+    let addresses: Vec<_> = endpoints.map(|endpoint| endpoint.address).collect();
+    addresses.iter().enumerate().any(|(index, address)| addresses[..index].contains(address))
+}
+
 impl Plan {
     fn of(servers: &[Server], card: Option<&Gpu>) -> Self {
         let bare = |server: &Server| Share { model: server.model(), ..Share::default() };
@@ -176,16 +182,18 @@ impl Plan {
     fn divided(servers: &[Server], claims: &[Claim], card: &Gpu) -> Self {
         let are_all_given = servers.iter().all(|server| server.given_gib(card).is_some());
         let reserve = |server: &Server| server.climb().forecast().reserve_gib;
-        let margin = match () {
-            () if card.is_unified => host_reserve_gib(card.total_gib),
-            () if are_all_given => 0.0,
-            () => servers.iter().map(reserve).fold(MARGIN_GIB, f64::max),
+        let margin = if card.is_unified {
+            host_reserve_gib(card.total_gib)
+        } else if are_all_given {
+            0.0
+        } else {
+            servers.iter().map(reserve).fold(MARGIN_GIB, f64::max)
         };
-        let division = division::divide(claims, card.free_gib - margin);
+        let room = card.free_gib - margin;
+        let division = division::divide(claims, room);
         let budgets: Vec<_> = division.budgets.iter().map(|gib| (gib * 100.0 + 1e-6).floor() / 100.0).collect();
         let (sum, mut plan) = (budgets.iter().sum::<f64>(), Self { verdict: "fits", ..Self::default() });
         if let Some(missing) = division.missing_gib {
-            let room = card.free_gib - margin;
             plan.refuse(
                 format!("together they need at least {sum:.1} GiB, and {room:.1} can be divided"),
                 Some(missing),
@@ -213,12 +221,9 @@ impl Plan {
         if plan.verdict == "does_not_fit" {
             plan.servers.iter_mut().for_each(|share| share.command = None);
         }
-        let addresses: Vec<_> =
-            servers.iter().filter_map(|server| Endpoint::of(server.climb().typed().flags())).collect();
-        let is_repeated =
-            |(index, one): (usize, &Endpoint)| addresses[..index].iter().any(|other| other.address == one.address);
-        plan.hints
-            .extend(addresses.iter().enumerate().any(is_repeated).then(|| "give each server its own `--port`".into()));
+        if share_an_address(servers) {
+            plan.hints.push("give each server its own `--port`".into());
+        }
         plan
     }
 
