@@ -10,6 +10,8 @@ use crate::testing::seeded;
 const OOM: &str = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity \
                    of 23.55 GiB of which 512.00 MiB is free.";
 
+const LABELLED_LOGS: usize = 71;
+
 fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
 }
@@ -57,7 +59,7 @@ impl Labelled {
 
 fn assert_labels_hold(change: impl Fn(&Labelled) -> String) {
     let all = Labelled::all();
-    assert_eq!(all.len(), 71);
+    assert_eq!(all.len(), LABELLED_LOGS);
     let wrong: Vec<_> = all.iter().filter_map(|case| case.mismatch(&change(case))).collect();
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
@@ -382,14 +384,14 @@ proptest! {
     #![proptest_config(seeded(150))]
 
     #[test]
-    fn chunk_boundaries_do_not_matter(index in 0..62_usize, chunk in 1..900_usize) {
+    fn chunk_boundaries_do_not_matter(index in 0..LABELLED_LOGS, chunk in 1..900_usize) {
         let log = &Labelled::all()[index].log;
         prop_assert_eq!(diagnose_with(&[], log.as_bytes(), chunk), diagnose(log));
     }
 
     #[test]
     fn prefixes_do_not_matter(
-        index in 0..62_usize,
+        index in 0..LABELLED_LOGS,
         prefix in prop_oneof![
             "Nov [12][0-9] 10:2[0-9]:34 node-[a-z] (vllm|vllm-ladder)\\[[0-9]{1,5}\\]: ",
             "2026-12-19T16:06:46\\.[0-9]{9}Z (stdout F )?",
@@ -403,7 +405,7 @@ proptest! {
     }
 
     #[test]
-    fn damaged_logs_never_panic(index in 0..62_usize, edits in prop::collection::vec((any::<usize>(), any::<u8>()), 0..200)) {
+    fn damaged_logs_never_panic(index in 0..LABELLED_LOGS, edits in prop::collection::vec((any::<usize>(), any::<u8>()), 0..200)) {
         let mut log = Labelled::all().swap_remove(index).log.into_bytes();
         for (at, byte) in edits {
             let at = at % log.len();
