@@ -1,4 +1,4 @@
-# Nothing that alters the model's output: no fp8 cache and no quantizing.
+# Nothing that alters the model's output: no fp8 cache, no cap on pixels and no quantizing.
 version: 1
 steps:
   - wait
