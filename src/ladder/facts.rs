@@ -10,6 +10,8 @@ use crate::vllm::{Context, Flags, Regime, Release, flag};
 
 /// Less than this on a card is a desktop or a driver, not a neighbour.
 pub const NEIGHBOUR_GIB: f64 = 1.0;
+/// An offload moves whole parameters, so it can pass its size by this part of the weights, as in Mixtral's experts.
+const LARGEST_PARAMETER: f64 = 0.021;
 
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
@@ -208,7 +210,8 @@ impl Seen {
         // More offload than there are layers makes the weights look larger than they are.
         let excess = (whole - self.weights_gib.unwrap_or(whole)) * knobs.weight_share();
         let moved = offloaded - excess.max(0.0);
-        if moved > 0.3 && moved < knobs.offload_gib - 0.5 && !knobs.offloads_experts_only {
+        let rounding = (LARGEST_PARAMETER * (loaded + offloaded)).max(0.5);
+        if moved > 0.3 && moved < knobs.offload_gib - rounding && !knobs.offloads_experts_only {
             self.most_offload_gib = Some(moved);
         }
         self.weights_gib = Some(self.weights_gib.map_or(whole, |earlier| earlier.min(whole)));

@@ -85,6 +85,10 @@ fn climb(deployment: &Deployment, ladder: &Ladder, sees_host: bool) -> (Outcome,
 }
 
 fn score(name: &str, cases: &[Case], sees_host: bool) -> Score {
+    Score::of(cases, &outcomes(name, cases, sees_host))
+}
+
+fn outcomes(name: &str, cases: &[Case], sees_host: bool) -> Vec<Outcome> {
     let ladder = ladder("");
     let (outcomes, times): (Vec<_>, Vec<_>) =
         cases.iter().map(|case| climb(&case.deployment, &ladder, sees_host)).unzip();
@@ -96,7 +100,15 @@ fn score(name: &str, cases: &[Case], sees_host: bool) -> Score {
     }
     let slowest = times.into_iter().fold(0.0, f64::max);
     println!("{name}, host seen: {sees_host}: {score:.3?}; the slowest decision took {:.1} ms", slowest * 1e3);
-    score
+    outcomes
+}
+
+fn meets_means(score: &Score) -> bool {
+    score.mean_launches <= 2.1 && score.in_one_launch >= 0.25 && score.needless <= 0.03
+}
+
+fn meets_worst_cases(score: &Score) -> bool {
+    score.most_launches <= 5 && score.least_context >= 0.5
 }
 
 /// With no card, no config and an error in unknown words, the launches can run out.
@@ -114,9 +126,27 @@ fn a_fleet_is_rescued_in_few_launches_and_gives_up_little() {
     let cases = cases(seed(1), (1.0, 1.0));
     let (informed, alone) = (score("usual", &cases, true), score("usual", &cases, false));
     assert_rescued(&informed, &alone);
-    assert!(informed.mean_launches <= 2.1 && informed.most_launches <= 5 && informed.in_one_launch >= 0.25);
-    assert!(informed.least_context >= 0.5 && informed.needless <= 0.03, "{informed:?}");
+    assert!(meets_means(&informed) && meets_worst_cases(&informed), "{informed:?}");
     assert!(alone.mean_launches <= 3.0 && alone.needless <= 0.05, "{alone:?}");
+}
+
+/// One fleet's worst case is mostly luck, so the figures in the manual come from many.
+#[test]
+#[ignore = "takes some minutes"]
+fn many_fleets_are_rescued() {
+    const FLEETS: u64 = 30;
+    let (mut all_cases, mut all_outcomes, mut within_targets) = (vec![], vec![], 0);
+    for seed in (seed(1001)..).take(FLEETS as usize) {
+        let cases = cases(seed, (1.0, 1.0));
+        let outcomes = outcomes(&format!("seed {seed}"), &cases, true);
+        let score = Score::of(&cases, &outcomes);
+        within_targets += u64::from(meets_means(&score) && meets_worst_cases(&score));
+        all_cases.extend(cases);
+        all_outcomes.extend(outcomes);
+    }
+    let all = Score::of(&all_cases, &all_outcomes);
+    println!("{within_targets} of {FLEETS} fleets meet every target. Together: {all:.3?}");
+    assert!(all.rescued == all.rescuable && all.changed == 0 && meets_means(&all));
 }
 
 #[test]
@@ -177,4 +207,15 @@ fn targets_are_met_in_few_launches() {
     let mean = launches as f64 / f64::from(served);
     println!("targets: {served} served with changes, in {mean:.2} launches on average");
     assert!(served > 50 && mean <= 2.3);
+}
+
+/// Each of these was once given up: after an offload's rounding was taken for its limit, after OOMs that nothing
+/// placed, and with a margin left that a model of unknown layers could have used.
+#[test]
+fn hard_cases_are_not_given_up() {
+    for (seed, index) in [(4, 200), (21, 214), (38, 241), (47, 108)] {
+        let deployment = fleet::generate(seed, 300).remove(index);
+        let (outcome, _) = climb(&deployment, &ladder(""), true);
+        assert!(outcome.served.is_some(), "{seed} {index}: {}", outcome.story);
+    }
 }

@@ -9,6 +9,8 @@ use crate::vllm::Context;
 
 /// A miss here costs two launches, its own and the way back, so a cut leaves room for this part of another request.
 const SPARE_REQUESTS: f64 = 0.05;
+/// The lengths are searched in this many ranges, the longest first.
+const RANGES: usize = 16;
 
 /// `plan` with the longest context at which it is as sure to start as `running` is; `None` if it is at no length.
 pub fn fit(situation: &Situation, plan: &Plan, running: &Plan) -> Option<Plan> {
@@ -31,8 +33,11 @@ pub fn fit(situation: &Situation, plan: &Plan, running: &Plan) -> Option<Plan> {
     };
     let spare_requests = SPARE_REQUESTS + (known.ladder.demands.min_concurrency - 1.0).max(0.0);
     let lengths = known.moves(cut, &known.scope(&Plan::default())).ok()?;
-    let too_long = lengths.partition_point(|length| !is_safe(&situation.predict(&with(length)), &now, spare_requests));
-    lengths.get(too_long).map(with)
+    let fits = |length: &Move| is_safe(&situation.predict(&with(length)), &now, spare_requests);
+    // A shorter context can take more memory, where more videos of its length fill a batch. So no bisection alone.
+    let mut ranges = lengths.chunks(lengths.len().div_ceil(RANGES).max(1));
+    let range = ranges.find(|range| range.last().is_some_and(fits))?;
+    range.get(range.partition_point(|length| !fits(length))).map(with)
 }
 
 fn is_safe(next: &Prediction, now: &Prediction, spare_requests: f64) -> bool {

@@ -10,6 +10,7 @@ use super::situation::Situation;
 use super::step::{Effect, Move, Room, Scope};
 use super::{LARGE_GAIN, WORTHWHILE_GAIN};
 use crate::memory::{JITTER_GIB, Prediction, Slack, Stage};
+use crate::model::Model;
 
 /// Less than this is rounding.
 pub const NOISE_GIB: f64 = 1e-5;
@@ -48,6 +49,18 @@ fn deciding(slack: Slack) -> f64 {
         1 | 2 => slack.likely,
         _ => slack.careful,
     }
+}
+
+/// Whether the whole context is worth what it risks in this stage. A cut that turns out needless costs a launch just
+/// as a miss does, so the likelier outcome decides.
+fn is_worth_the_risk(stage: Stage, slack: Slack, prediction: &Prediction) -> bool {
+    let least = match stage {
+        Stage::Capacity => JITTER_GIB,
+        Stage::Budget | Stage::Serve => return false,
+        _ if prediction.ledger.holds_cache(stage) => -NOISE_GIB,
+        _ => return false,
+    };
+    slack.failures < 2 && slack.likely >= least
 }
 
 impl Candidate {
@@ -198,9 +211,8 @@ impl<'a> Search<'a> {
             _ => slack.careful,
         };
         milder.prediction.slacks().all(|(stage, now)| {
-            // A cut that turns out needless costs a launch just as a miss does, so the likelier outcome decides.
-            let is_whole = self.effect(rung) == Effect::Shortens && stage == Stage::Capacity && !milder.plan.has(rung);
-            if is_whole && now.failures < 2 && now.likely >= JITTER_GIB {
+            let is_whole = self.effect(rung) == Effect::Shortens && !milder.plan.has(rung);
+            if is_whole && is_worth_the_risk(stage, now, &milder.prediction) {
                 return true;
             }
             let then = before.prediction.slack(stage);
@@ -246,9 +258,10 @@ impl<'a> Search<'a> {
     /// Leaves the length to vLLM, where the cache is in doubt and profiling does not grow with the length.
     pub fn delegate(&self, best: Candidate) -> Candidate {
         let ladder = self.situation.known.ladder;
+        let is_cut = self.shortening().is_some_and(|rung| best.plan.has(rung));
         let is_in_doubt = |slack: Slack| {
             let is_close = slack.is_measured && slack.hopeful - slack.likely < 0.02 && slack.close <= slack.careful;
-            !is_close && (slack.careful < 0.0 || self.shortening().is_some_and(|rung| best.plan.has(rung)))
+            slack.failures >= 2 || !is_close && (slack.careful < 0.0 || is_cut)
         };
         let rung = self.shortening().filter(|rung| self.situation.treats(*rung, Stage::Capacity));
         let rung = rung.filter(|_| best.prediction.slack(Stage::Capacity).is_some_and(is_in_doubt));
@@ -262,7 +275,10 @@ impl<'a> Search<'a> {
         let (ours, theirs) = (&prediction.ledger, &best.prediction.ledger);
         let grows =
             ours.working().likely > theirs.working().likely + 0.02 || ours.peak().likely > theirs.peak().likely + 0.02;
-        if grows || ours.fixed_cache_gib.is_some() { best } else { Candidate { plan, prediction, ..best } }
+        // A fixed cache holds just the length that it was fixed for, if the config says what a request takes.
+        let is_exact =
+            ours.fixed_cache_gib.is_some() && self.scope.facts.model.as_ref().is_some_and(Model::sizes_cache);
+        if grows || is_exact { best } else { Candidate { plan, prediction, ..best } }
     }
 
     fn with(&self, base: &Candidate, rung: usize, depth: usize) -> Candidate {
@@ -331,8 +347,9 @@ impl<'a> Search<'a> {
         let halfway =
             |slack: Slack| if slack.failures > 0 { slack.careful } else { f64::midpoint(slack.careful, slack.likely) };
         let mut most_gib = beside_cache(halfway);
-        // Where the context can go no lower, some risk to a later stage is better than a dearer step.
-        if prediction.knobs.context <= self.scope.demands.context_floor() {
+        // For the whole context, or where it can go no lower, some risk to a later stage is better than another step.
+        let context = prediction.knobs.context;
+        if context >= self.scope.knobs.context || context <= self.scope.demands.context_floor() {
             let bold: fn(Slack) -> f64 = if self.scope.is_last_resort { |slack| slack.hopeful } else { deciding };
             most_gib = most_gib.max(wanted_gib.min(beside_cache(bold)));
         }

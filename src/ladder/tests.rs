@@ -271,3 +271,17 @@ fn a_share_that_a_wrapper_adds_is_a_ceiling_too() {
     };
     assert_eq!((steps(true), steps(false)), (1, 2));
 }
+
+#[test]
+fn an_offload_that_whole_parameters_overshot_sets_no_limit_to_later_ones() {
+    let most_after = |launches: &[(f64, f64)]| {
+        let mut facts = Facts::default();
+        for (offload, loaded) in launches {
+            let flags = Flags::parse(&words(&format!("--cpu-offload-gb {offload}")));
+            facts.learn(&failure(Cause::KvCapacity, &[(Figure::WeightsGib, *loaded)]), &flags);
+        }
+        facts.seen.most_offload_gib
+    };
+    assert_eq!(most_after(&[(5.5, 37.65), (3.5, 40.35)]), None);
+    assert_eq!(most_after(&[(4.0, 11.0), (16.0, 2.0)]), Some(13.0));
+}

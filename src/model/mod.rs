@@ -213,6 +213,10 @@ impl Model {
         self.cache.as_ref().ok()?.state_gib(paging)
     }
 
+    pub fn sizes_cache(&self) -> bool {
+        self.cache.is_ok()
+    }
+
     pub fn has_window(&self) -> bool {
         self.cache.as_ref().is_ok_and(Cache::has_window)
     }

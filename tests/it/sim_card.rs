@@ -3,7 +3,7 @@
 //! The models have their real widths and few layers. Each ladder has one step, which shows that this step is the cure.
 
 mod card;
-mod new_steps;
+mod further_steps;
 mod sharing;
 
 use serde_json::Value;

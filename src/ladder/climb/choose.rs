@@ -1,9 +1,11 @@
 //! Chooses between the search's best plan and giving up.
 
 use super::Climb;
+use super::refit::LONG_CLIMB;
 use crate::detect::{Cause, Diagnosis};
 use crate::ladder::plan::{Launched, Plan, Reasons};
 use crate::ladder::search::{Candidate, Search};
+use crate::ladder::step::Effect;
 use crate::ladder::{Decision, Verdict, reasons};
 
 /// A gain was worth one launch, and is given up when it has cost this many.
@@ -13,8 +15,7 @@ impl Climb {
     pub(super) fn replan(&mut self, log: &Diagnosis) -> Decision {
         self.is_replay = false;
         let misses = self.history.iter().rev().take_while(|launch| launch.log.cause != Cause::None).count();
-        let is_after_refit = self.refits > 0 && !self.is_settled;
-        if is_after_refit
+        if self.refits > 0
             && (misses >= MOST_MISSES_FOR_A_GAIN || !self.can_afford_a_miss())
             && let Some(decision) = self.return_to_what_started()
         {
@@ -47,14 +48,29 @@ impl Climb {
                 && !self.has_failed(&launch.plan)
                 && !launch.plan.rungs().any(|rung| self.banned.contains(&rung))
         };
-        let plan = self.history.iter().rfind(is_sound)?.plan.clone();
-        let longer = if self.is_settled { None } else { self.much_longer(&plan) };
+        let started = self.history.iter().rposition(|launch| is_sound(&launch))?;
+        let plan = self.history[started].plan.clone();
+        let longer = self.longer_way_back(started);
         let how = if longer.is_some() { ", with the context that their cache holds" } else { "" };
         self.notes.push(format!("nothing better fits, so the flags that started before are used{how}"));
         self.is_settled = true;
         let (plan, reasons) = longer.unwrap_or((plan, Reasons::new()));
         self.take_and_tell(plan, reasons);
         Some(self.launch())
+    }
+
+    /// The launch at this index with a much longer context, while the climb can afford that this misses too.
+    fn longer_way_back(&self, started: usize) -> Option<(Plan, Reasons)> {
+        if self.is_settled || self.launches >= LONG_CLIMB {
+            return None;
+        }
+        let steps = |plan: &Plan| plan.only(|rung| self.ladder.rungs[rung].about.effect == Effect::Frees);
+        let plan = &self.history[started].plan;
+        // Later launches with other steps would only blur what its own cache has shown.
+        let last_alike = self.history.iter().rposition(|launch| steps(&launch.plan) == steps(plan))?;
+        let mut then = self.clone();
+        then.history.truncate(last_alike + 1);
+        then.much_longer(plan).filter(|(longer, _)| !self.has_failed(longer))
     }
 
     pub(super) fn has_failed(&self, plan: &Plan) -> bool {
@@ -92,7 +108,9 @@ impl Climb {
             let best = ((ooms > 2).then(|| sparing(false)).flatten().or_else(|| sparing(true)))
                 .or_else(|| Some(search(false, &|_| true)).filter(is_worth_trying))
                 .unwrap_or_else(|| search(true, &|_| true));
-            if !is_worth_trying(&best) {
+            // After an OOM that nothing places the ledger rests on guesses, which are no reason to stop.
+            let is_guessed = log.cause == Cause::UnknownOom && may_gamble && !self.has_failed(&best.plan);
+            if !is_guessed && !is_worth_trying(&best) {
                 return Err(Verdict::out_of_steps(situation, &best, log));
             }
             let reasons = reasons::of_plan(situation, &best.plan);

@@ -395,7 +395,7 @@ impl Climb {
     /// The launch is serving. What follows is a new boot with its own count of launches.
     pub fn served(&mut self, log: &Diagnosis) {
         self.record(log);
-        (self.launches, self.retries, self.is_settled) = (0, 0, true);
+        (self.launches, self.retries, self.refits, self.is_settled) = (0, 0, 0, true);
         self.hold_plan();
     }
 

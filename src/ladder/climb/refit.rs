@@ -11,7 +11,7 @@ use crate::vllm::{Context, Release};
 
 const MOST_REFITS: u32 = 2;
 /// A gain that may miss is sought only while its launch, and the way back, keep the climb within this many.
-const LONG_CLIMB: u32 = 5;
+pub(super) const LONG_CLIMB: u32 = 5;
 /// A warm start finds more cache than a cold one, but not this much more.
 const FREED_GIB: f64 = 1.5;
 const FREER: &str = "more memory is free than when these flags were found";

@@ -36,17 +36,20 @@ impl Step for TakeMargin {
         Ok(vec![fixed_cache(1024.0)])
     }
 
-    fn sized(&self, _: &Scope, room: &Room) -> Option<Move> {
+    fn sized(&self, scope: &Scope, room: &Room) -> Option<Move> {
         let (prediction, ledger) = (room.prediction, &room.prediction.ledger);
-        let slack = prediction
-            .slack(Stage::Capacity)
-            .filter(|_| ledger.regime == Regime::Extensible && ledger.request.is_known())?;
+        let slack = prediction.slack(Stage::Capacity).filter(|_| ledger.regime == Regime::Extensible)?;
+        // A cache that is fixed for a guessed request is often too small, so that is tried only before giving up.
+        let is_guessed = !ledger.request.is_known();
+        if is_guessed && !scope.is_last_resort {
+            return None;
+        }
         let cache = slack.likely + ledger.request.gib.likely;
         let taken = ledger.weights.gib.likely + ledger.working().likely;
         let within_share = ledger.budget().likely - taken;
         let within_card = ledger.free().likely - taken - KEPT_GIB - (slack.likely - slack.careful) / 2.0;
         let most = within_share.min(within_card).min(room.budget_gib);
-        let size = most.min(ledger.needed_cache().high * 1.02 + ROUNDING_GIB);
+        let size = if is_guessed { most } else { most.min(ledger.needed_cache().high * 1.02 + ROUNDING_GIB) };
         let is_needed = room.wanted_gib > ledger.cache().likely && most > cache.max(0.0) + 0.1;
         // A fixed cache brings back the check of free memory.
         let share = round_down(prediction.checked_share()).min(prediction.knobs.share);

@@ -30,11 +30,13 @@ pub struct Score {
     /// The context served, as a part of the longest that the same other settings allow.
     pub least_context: f64,
     pub median_context: f64,
+    pub under_half_context: usize,
     /// Parts of the rescues.
     pub needless: f64,
     pub in_one_launch: f64,
     pub mean_launches: f64,
     pub most_launches: usize,
+    pub over_five_launches: usize,
     pub mean_hopeless_launches: f64,
 }
 
@@ -124,10 +126,12 @@ impl Score {
             changed: all().filter(|(case, outcome)| case.works_as_typed() && case.is_changed(outcome)).count(),
             least_context: ratios.first().copied().unwrap_or(0.0),
             median_context: ratios.get(ratios.len() / 2).copied().unwrap_or(0.0),
+            under_half_context: ratios.iter().filter(|ratio| **ratio < 0.5).count(),
             needless: part(rescues.iter().filter(|(case, outcome)| case.is_needless(outcome)).count()),
             in_one_launch: part(launches().filter(|count| *count == 1).count()),
             mean_launches: part(launches().sum()),
             most_launches: launches().max().unwrap_or(0),
+            over_five_launches: launches().filter(|count| *count > 5).count(),
             mean_hopeless_launches: hopeless.iter().sum::<usize>() as f64 / hopeless.len().max(1) as f64,
         }
     }

@@ -85,6 +85,18 @@ fn take_margin_cures_a_small_cache_and_bears_load() {
     assert!(free_gib < 1.0, "vLLM's own margin is still free");
 }
 
+/// `take_margin` relies on this for a model whose cache we cannot size.
+#[test]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
+fn auto_fits_the_context_to_a_fixed_cache() {
+    let card = Card::new(NEW, "--gib 8", LLAMA, 8);
+    let running = card.serve("--max-model-len auto --kv-cache-memory-bytes 256M --enforce-eager");
+    let context = number(&card.rig.events("ready")[0]["context"]);
+    assert_eq!(running.stop(), 0);
+    // A token takes 32 KiB in eight layers.
+    assert!((7000.0..=8192.0).contains(&context), "{context}");
+}
+
 #[test]
 #[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn offload_experts_cures_weights_that_exceed_the_card() {
