@@ -129,7 +129,7 @@ impl Climb {
             }
             let is_cut = self.plan.has(index) && self.flags().context() != Context::Auto && next.context > now.context;
             if rung.about.effect == Effect::Shortens && is_cut && !plan.has(index) {
-                return Some(format!("the cache holds the whole context of {} tokens", thousands(next.context)));
+                return Some(format!("there is room for the whole context of {} tokens", thousands(next.context)));
             }
             // One try at a dearer step's gain is enough, since the next measurement is no better than this one.
             // Nor is part of one worth a launch if new steps must make up for it.
@@ -139,8 +139,10 @@ impl Climb {
             if let Some(gain) = rung.step.regained(&now, &next).filter(|_| may_gain) {
                 return Some(gain);
             }
-            if may_gain && is_listed(index) && !plan.has(index) {
-                return Some(format!("the card has room enough without {}", rung.name()));
+            // Beside a dearer step that stays, a cheaper one would only be traded for a cut.
+            let is_dearest = !self.plan.rungs().any(|other| other > index && is_listed(other));
+            if may_gain && is_listed(index) && is_dearest && !plan.has(index) {
+                return Some(format!("cheaper steps are enough without {}", rung.name()));
             }
         }
         None
