@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Demands;
 use crate::detect::{Cause, Diagnosis, Figure, Sign, Site};
-use crate::memory::{Card, Deployment, Knobs};
+use crate::memory::{Card, Deployment, Knobs, MostOffload};
 use crate::model::{Modality, Model, Vision};
 use crate::vllm::{Context, Flags, Regime, Release, flag};
 
@@ -56,8 +56,7 @@ pub struct Seen {
     pub media_item_tokens: Option<u64>,
     /// An offload that the host could not hold.
     pub offload_too_large_gib: Option<f64>,
-    /// All that left the card when more was asked for.
-    pub most_offload_gib: Option<f64>,
+    pub most_offload: MostOffload,
     pub refuses_auto: bool,
     /// Whether the weights themselves did not fit.
     pub failed_loading: bool,
@@ -93,7 +92,7 @@ impl Facts {
             total_gib: seen.total_gib,
             others_gib: seen.others_gib.map(|_| self.others_gib()),
             weights_gib: seen.weights_gib.or(self.named_weights_gib),
-            most_offload_gib: seen.most_offload_gib,
+            most_offload: seen.most_offload,
         }
     }
 
@@ -167,7 +166,8 @@ impl Facts {
     pub fn forget_model(&mut self) {
         let seen = &mut self.seen;
         (self.model, self.named_weights_gib) = (None, None);
-        (seen.model_context, seen.weights_gib, seen.vision, seen.most_offload_gib) = (None, None, None, None);
+        (seen.model_context, seen.weights_gib, seen.vision) = (None, None, None);
+        seen.most_offload = MostOffload::default();
     }
 }
 
@@ -211,8 +211,8 @@ impl Seen {
         let excess = (whole - self.weights_gib.unwrap_or(whole)) * knobs.weight_share();
         let moved = offloaded - excess.max(0.0);
         let rounding = (LARGEST_PARAMETER * (loaded + offloaded)).max(0.5);
-        if moved > 0.3 && moved < knobs.offload_gib - rounding && !knobs.offloads_experts_only {
-            self.most_offload_gib = Some(moved);
+        if moved > 0.3 && moved < knobs.offload_gib - rounding {
+            self.most_offload.set(knobs, moved);
         }
         self.weights_gib = Some(self.weights_gib.map_or(whole, |earlier| earlier.min(whole)));
     }

@@ -136,7 +136,7 @@ fn a_fleet_is_rescued_in_few_launches_and_gives_up_little() {
 fn many_fleets_are_rescued() {
     const FLEETS: u64 = 30;
     let (mut all_cases, mut all_outcomes, mut within_targets) = (vec![], vec![], 0);
-    for seed in (seed(1001)..).take(FLEETS as usize) {
+    for seed in (seed(2001)..).take(FLEETS as usize) {
         let cases = cases(seed, (1.0, 1.0));
         let outcomes = outcomes(&format!("seed {seed}"), &cases, true);
         let score = Score::of(&cases, &outcomes);
@@ -209,11 +209,11 @@ fn targets_are_met_in_few_launches() {
     assert!(served > 50 && mean <= 2.3);
 }
 
-/// Each of these was once given up: after an offload's rounding was taken for its limit, after OOMs that nothing
-/// placed, and with a margin left that a model of unknown layers could have used.
+/// These have an offload whose rounding looks like its limit, OOMs that nothing places, a margin that only a model of
+/// unknown layers could use (twice), an offload that is refused after loading, and one of experts that is ignored.
 #[test]
 fn hard_cases_are_not_given_up() {
-    for (seed, index) in [(4, 200), (21, 214), (38, 241), (47, 108)] {
+    for (seed, index) in [(4, 200), (21, 214), (38, 241), (47, 108), (1003, 223), (1027, 256)] {
         let deployment = fleet::generate(seed, 300).remove(index);
         let (outcome, _) = climb(&deployment, &ladder(""), true);
         assert!(outcome.served.is_some(), "{seed} {index}: {}", outcome.story);

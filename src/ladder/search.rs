@@ -275,9 +275,9 @@ impl<'a> Search<'a> {
         let (ours, theirs) = (&prediction.ledger, &best.prediction.ledger);
         let grows =
             ours.working().likely > theirs.working().likely + 0.02 || ours.peak().likely > theirs.peak().likely + 0.02;
-        // A fixed cache holds just the length that it was fixed for, if the config says what a request takes.
-        let is_exact =
-            ours.fixed_cache_gib.is_some() && self.scope.facts.model.as_ref().is_some_and(Model::sizes_cache);
+        // What a fixed cache holds is exact, unless we fixed it for a request that the config does not size.
+        let is_sized = self.scope.facts.model.as_ref().is_some_and(Model::sizes_cache);
+        let is_exact = self.scope.knobs.fixed_cache_gib.is_some() || ours.fixed_cache_gib.is_some() && is_sized;
         if grows || is_exact { best } else { Candidate { plan, prediction, ..best } }
     }
 

@@ -1,6 +1,6 @@
 //! Everything that one decision rests on, and the predictions that follow from it.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use super::plan::{Launched, Plan};
 use super::step::{Moves, Scope, unless};
@@ -17,7 +17,15 @@ pub struct Known<'a> {
     pub facts: &'a Facts,
     /// The moves that stay in every plan.
     pub held: &'a Plan,
-    pub banned: &'a BTreeSet<usize>,
+    pub banned: &'a BTreeMap<usize, Ban>,
+}
+
+/// Why a rung has been undone for good.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ban {
+    /// The launches that had it ran as if they had not.
+    NoEffect,
+    Harmful,
 }
 
 impl<'a> Known<'a> {
@@ -46,7 +54,7 @@ impl<'a> Known<'a> {
     /// Why a rung may not be used at all.
     pub fn check(&self, index: usize) -> Result<(), &'static str> {
         let rung = &self.ladder.rungs[index];
-        unless(self.banned.contains(&index), "it was tried and undone")?;
+        unless(self.banned.contains_key(&index), "it was tried and undone")?;
         unless(self.facts.spoiling_steps.contains(rung.name()), "it has spoiled this model's answers before")?;
         let is_kept = rung.about.flags.iter().all(|name| self.ladder.demands.keep.contains(*name));
         unless(is_kept && !rung.about.flags.is_empty(), KEPT)?;
@@ -91,13 +99,8 @@ impl<'a> Situation<'a> {
         // A smaller difference is the error of one reading or the other.
         let has_changed = |then: &f64| (then - known.facts.others_gib()).abs() >= NEIGHBOUR_GIB;
         let observe = |(number, launch): &(u32, &'a Launched)| {
-            // A step that has since been undone had no effect.
-            let (knobs, deployment) = known.read(
-                &launch
-                    .plan
-                    .only(|rung| !known.banned.contains(&rung) || known.ladder.rungs[rung].about.is_lossy)
-                    .over(known.typed),
-            );
+            let in_effect = launch.plan.only(|rung| known.banned.get(&rung) != Some(&Ban::NoEffect));
+            let (knobs, deployment) = known.read(&in_effect.over(known.typed));
             let deployment = Deployment {
                 others_gib: launch.others_gib.filter(has_changed).or(deployment.others_gib),
                 ..deployment

@@ -280,7 +280,7 @@ fn an_offload_that_whole_parameters_overshot_sets_no_limit_to_later_ones() {
             let flags = Flags::parse(&words(&format!("--cpu-offload-gb {offload}")));
             facts.learn(&failure(Cause::KvCapacity, &[(Figure::WeightsGib, *loaded)]), &flags);
         }
-        facts.seen.most_offload_gib
+        facts.seen.most_offload.of_all_gib
     };
     assert_eq!(most_after(&[(5.5, 37.65), (3.5, 40.35)]), None);
     assert_eq!(most_after(&[(4.0, 11.0), (16.0, 2.0)]), Some(13.0));

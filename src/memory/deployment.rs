@@ -1,5 +1,6 @@
 //! What is known before the flags are read: from the host, and from logs, which outrank it.
 
+use super::Knobs;
 use super::goal::{self, Budget, Target};
 use crate::model::{Model, Vision};
 use crate::vllm::{Feature, Regime, Release};
@@ -41,10 +42,9 @@ pub struct Deployment<'a> {
     pub model_context: Option<u64>,
     pub total_gib: Option<f64>,
     pub others_gib: Option<f64>,
-    /// One GPU's weights, with what was offloaded, over [`super::Knobs::weight_share`]. Used where no model tells them.
+    /// One GPU's weights, with what was offloaded, over [`Knobs::weight_share`]. Used where no model tells them.
     pub weights_gib: Option<f64>,
-    /// All that left one GPU when more was asked for.
-    pub most_offload_gib: Option<f64>,
+    pub most_offload: MostOffload,
 }
 
 impl Deployment<'_> {
@@ -105,5 +105,26 @@ impl Deployment<'_> {
     /// No card with memory of its own has the 128 GB of a GB10, so that size tells of one too.
     pub(super) fn is_likely_unified(&self) -> bool {
         self.card.is_some_and(|card| card.is_unified) || self.is_at_least(115.0) && !self.is_at_least(125.0)
+    }
+}
+
+/// All that left one GPU when more was asked for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MostOffload {
+    pub of_all_gib: Option<f64>,
+    pub of_experts_gib: Option<f64>,
+}
+
+impl MostOffload {
+    pub fn gib(&self, knobs: &Knobs) -> Option<f64> {
+        if knobs.offloads_experts_only { self.of_experts_gib } else { self.of_all_gib }
+    }
+
+    pub fn set(&mut self, knobs: &Knobs, gib: f64) {
+        if knobs.offloads_experts_only {
+            self.of_experts_gib = Some(gib);
+        } else {
+            self.of_all_gib = Some(gib);
+        }
     }
 }

@@ -101,7 +101,7 @@ fn offloaded(knobs: &Knobs, deployment: &Deployment) -> Amount {
         // We may have underrated what can be moved, so the high figure has no limit.
         Amount { high: moved.high, ..moved.min(Amount::exact(offload.most_gib)) }
     });
-    deployment.most_offload_gib.map_or(moved, |most| moved.min(Amount::exact(most)))
+    deployment.most_offload.gib(knobs).map_or(moved, |most| moved.min(Amount::exact(most)))
 }
 
 /// The daemon that holds preloaded weights is no neighbour: they are counted once, as weights.

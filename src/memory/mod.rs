@@ -21,7 +21,7 @@ mod statement;
 
 pub use crate::amount::Amount;
 pub use calibration::Calibration;
-pub use deployment::{Card, Deployment};
+pub use deployment::{Card, Deployment, MostOffload};
 pub use estimate::offload;
 pub use goal::{Budget, Target, host_reserve_gib};
 pub use knobs::{CHUNKED_PREFILL, Knobs, V0_CHUNKS_ABOVE};

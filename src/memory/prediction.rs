@@ -174,6 +174,10 @@ impl Prediction {
                 counts: is_sized(stage, ledger, knobs),
                 ..Slack::default()
             };
+            // It comes before the bounds, so that a share which has passed the check is not lowered for it.
+            if stage == Stage::FreeCheck {
+                slack.careful -= FREE_JITTER_GIB;
+            }
             // Nothing but its own OOMs tells what requests take.
             if stage == Stage::Serve && bounds.clone().next().is_some() {
                 (slack.likely, slack.hopeful) = (f64::INFINITY, f64::INFINITY);
@@ -187,9 +191,9 @@ impl Prediction {
                 }
             }
             slack.careful -= match stage {
-                Stage::FreeCheck => FREE_JITTER_GIB,
+                Stage::FreeCheck if slack.failures > 0 => FREE_JITTER_GIB,
                 _ if stage.needs_cache() => jitter,
-                Stage::Budget | Stage::Serve => 0.0,
+                Stage::FreeCheck | Stage::Budget | Stage::Serve => 0.0,
                 _ => CAUTION_OF_CARD * ledger.card.gib.likely * failures.saturating_sub(2) as f64,
             };
             let is_fittable = stage == Stage::Capacity && slack.failures < 2;
@@ -219,17 +223,12 @@ impl Prediction {
         self.slacks[stage as usize].iter_mut().for_each(|slack| slack.counts = false);
     }
 
-    /// The highest share that vLLM's check of free memory is sure to accept.
-    pub fn checked_share(&self) -> f64 {
+    /// The highest share that vLLM's check of free memory is sure to accept, or as a last resort is likely to.
+    pub fn checked_share(&self, is_last_resort: bool) -> f64 {
         let (ledger, card) = (&self.ledger, self.ledger.card.gib.likely);
         let by_estimate = card - ledger.others.gib.likely - ledger.context.gib.high - FREE_JITTER_GIB;
-        self.estimate(Stage::FreeCheck).map_or(by_estimate, |slack| ledger.budget().likely + slack.careful) / card
-    }
-
-    /// The same without a margin, once a launch has shown what is free.
-    pub fn utmost_share(&self) -> Option<f64> {
-        let slack = self.estimate(Stage::FreeCheck).filter(|slack| slack.failures > 0)?;
-        Some((self.ledger.budget().likely + slack.likely) / self.ledger.card.gib.likely)
+        let spare = |slack: Slack| if is_last_resort { slack.likely } else { slack.careful };
+        self.estimate(Stage::FreeCheck).map_or(by_estimate, |slack| ledger.budget().likely + spare(slack)) / card
     }
 }
 

@@ -46,7 +46,7 @@ impl Climb {
         let is_sound = |launch: &&Launched| {
             launch.log.cause == Cause::None
                 && !self.has_failed(&launch.plan)
-                && !launch.plan.rungs().any(|rung| self.banned.contains(&rung))
+                && !launch.plan.rungs().any(|rung| self.banned.contains_key(&rung))
         };
         let started = self.history.iter().rposition(|launch| is_sound(&launch))?;
         let plan = self.history[started].plan.clone();

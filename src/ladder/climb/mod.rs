@@ -10,14 +10,14 @@ mod undo;
 
 pub use outlook::{Outlook, Sacrifice};
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::detect::{Cause, Diagnosis, Sign};
 use crate::ladder::plan::{Launched, Plan, Reason, Reasons};
 use crate::ladder::reasons;
 use crate::ladder::search::{Candidate, Search};
-use crate::ladder::situation::{Known, Situation};
+use crate::ladder::situation::{Ban, Known, Situation};
 use crate::ladder::step::{Effect, Move, Patience};
 use crate::ladder::{
     Attempt, Change, Decision, Ending, Facts, Ladder, NEIGHBOUR_GIB, PastLaunch, Verdict, adopt, blame,
@@ -42,7 +42,7 @@ pub struct Climb {
     /// Moves that have served. A later step comes on top of them, unless they block it.
     proven: Plan,
     history: Vec<Launched>,
-    banned: BTreeSet<usize>,
+    banned: BTreeMap<usize, Ban>,
     /// Rungs undone on suspicion, each with the error that raised it.
     suspected: Vec<(usize, String)>,
     launches: u32,
@@ -67,7 +67,7 @@ impl Climb {
             cures: Plan::default(),
             proven: Plan::default(),
             history: vec![],
-            banned: BTreeSet::new(),
+            banned: BTreeMap::new(),
             suspected: vec![],
             launches: 0,
             retries: 0,
@@ -280,7 +280,7 @@ impl Climb {
         if let Some((before, after)) = before.as_ref().zip(self.history.last()).filter(|_| log.cause.is_device_memory())
         {
             for (rung, why) in blame::useless(&self.ladder, before, after) {
-                self.ban(rung, why);
+                self.ban(rung, Ban::NoEffect, why);
             }
         }
         let is_placed =
@@ -336,7 +336,8 @@ impl Climb {
     }
 
     fn take_and_tell(&mut self, plan: Plan, reasons: Reasons) {
-        let is_given_back = |rung: &usize| self.is_our_doing(*rung) && !plan.has(*rung) && !self.banned.contains(rung);
+        let is_given_back =
+            |rung: &usize| self.is_our_doing(*rung) && !plan.has(*rung) && !self.banned.contains_key(rung);
         let names = self.plan.rungs().filter(is_given_back).map(|rung| self.ladder.rungs[rung].name());
         let notes: Vec<_> = names.map(|name| format!("giving back {name}: it is no longer needed")).collect();
         self.notes.extend(notes);

@@ -4,6 +4,7 @@ use super::Climb;
 use crate::detect::{Diagnosis, Figure};
 use crate::ladder::plan::Launched;
 use crate::ladder::reasons::evidence_of;
+use crate::ladder::situation::Ban;
 use crate::ladder::step::{Move, Scope};
 use crate::ladder::{Decision, blame};
 use crate::vllm::{Context, flag};
@@ -46,7 +47,7 @@ impl Climb {
             let has_bound = self.facts.seen.refuses_auto && self.flags().context() == Context::Auto
                 || log.figure(Figure::MediaItemTokens).is_some();
             if !(has_bound && self.withdraws_a_move("vLLM refused that value, so another is tried")) {
-                self.ban(rung, "vLLM refused it");
+                self.ban(rung, Ban::Harmful, "vLLM refused it");
             }
             return true;
         }
@@ -61,12 +62,12 @@ impl Climb {
         let earlier = before.map(|launch| &launch.plan);
         let Some(rung) = blame::suspect(&self.ladder, &self.plan, earlier, is_cleared) else { return false };
         self.suspected.push((rung, error));
-        self.ban(rung, "it is the likeliest reason for this failure");
+        self.ban(rung, Ban::Harmful, "it is the likeliest reason for this failure");
         true
     }
 
-    pub(super) fn ban(&mut self, rung: usize, why: &str) {
-        self.banned.insert(rung);
+    pub(super) fn ban(&mut self, rung: usize, ban: Ban, why: &str) {
+        self.banned.insert(rung, ban);
         (self.cures, self.proven) = (self.cures.without(rung), self.proven.without(rung));
         self.notes.push(format!("undoing {}: {why}", self.ladder.rungs[rung].name()));
     }
@@ -83,7 +84,7 @@ impl Climb {
     /// The launch started, and answered nonsense. Its lossy step is undone, and the climb goes on without it.
     pub fn after_nonsense(&mut self, log: &Diagnosis) -> Decision {
         self.record(log);
-        self.lossy_rung().into_iter().for_each(|rung| self.ban(rung, "it spoiled the answers"));
+        self.lossy_rung().into_iter().for_each(|rung| self.ban(rung, Ban::Harmful, "it spoiled the answers"));
         self.within_launch_limit(log, |climb| climb.replan(log))
     }
 }

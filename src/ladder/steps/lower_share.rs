@@ -56,7 +56,7 @@ impl Step for LowerShare {
         let (prediction, ledger) = (room.prediction, &room.prediction.ledger);
         let is_too_large = room.is_short && room.most_gib < ledger.cache().likely;
         let is_checked = room.is_short && prediction.slack(Stage::FreeCheck).is_some();
-        let checked = prediction.utmost_share().filter(|_| scope.is_last_resort).unwrap_or(prediction.checked_share());
+        let checked = prediction.checked_share(scope.is_last_resort);
         // With a fixed cache the share matters only to the check of free memory.
         let limits = [
             self.max.map(|cap| cap.0),

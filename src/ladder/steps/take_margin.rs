@@ -52,7 +52,7 @@ impl Step for TakeMargin {
         let size = if is_guessed { most } else { most.min(ledger.needed_cache().high * 1.02 + ROUNDING_GIB) };
         let is_needed = room.wanted_gib > ledger.cache().likely && most > cache.max(0.0) + 0.1;
         // A fixed cache brings back the check of free memory.
-        let share = round_down(prediction.checked_share()).min(prediction.knobs.share);
+        let share = round_down(prediction.checked_share(false)).min(prediction.knobs.share);
         let needs_share = share < if room.flags.has(flag::SHARE) { prediction.knobs.share } else { FIXED_SHARE };
         is_needed
             .then(|| fixed_cache(size).and(if needs_share { Move::flag(flag::SHARE, share) } else { Move::default() }))
