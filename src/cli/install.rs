@@ -33,6 +33,9 @@ fn copy_and_link(folder: &Path, link: &Path) -> io::Result<()> {
     io::copy(&mut File::open("/proc/self/exe")?, copy.as_file_mut())?;
     copy.as_file().set_permissions(Permissions::from_mode(0o755))?;
     copy.into_temp_path().persist(folder.join(NAME))?;
+    if link.is_symlink() && link.read_link()? != Path::new(NAME) {
+        fs::remove_file(link)?;
+    }
     // Relative, since the volume may be mounted elsewhere in the next container.
     symlink(NAME, link).or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
 }

@@ -133,8 +133,6 @@ pub enum Sign {
     LogsProgress,
     Cpu,
     CudaOom,
-    /// An OOM in words that no row of the table has.
-    Reworded,
     V0Engine,
     FellBackToV0,
     Extensible,
@@ -146,7 +144,6 @@ pub enum Sign {
     Multimodal,
     /// The largest media item, with which the encoder was profiled, is a video.
     ProfiledVideo,
-    Generative,
     /// The Qwen2 or 2.5 family, with or without vision.
     Qwen2,
     Unquantized,

@@ -112,7 +112,6 @@ const MESSAGES: &[Message] = &[
     row(Role::Banner, r"vLLM (API)? server version \d|█ version \d|non-default args:|^args: Namespace\(|^usage: vllm").at(Phase::Arguments),
     note(r"Using max model len {max_seq_len}"),
     note(r"Chunked prefill is enabled with max_num_batched_tokens={batch_tokens}"),
-    sign(Sign::Generative, r"Resolved architecture: \w+(ForCausalLM|ForConditionalGeneration|LMHeadModel)"),
     sign(Sign::Qwen2, r"Resolved architecture: Qwen2"),
     sign(Sign::Unquantized, r"LLM engine .* quantization=None"),
     sign(Sign::CannotPin, r"Using 'pin_memory=False' as WSL is detected"),
@@ -240,7 +239,7 @@ const MESSAGES: &[Message] = &[
     detail(r"this process has (?<process_gib>[\d.]+[MGT]iB) memory in use"),
     detail(r"allocated memory (?<allocated_gib>[\d.]+([KMGT]iB|bytes)) is allocated"),
     detail(r"and (?<reserved_unallocated_gib>[\d.]+([KMGT]iB|bytes)) is reserved by PyTorch but"),
-    failure(Failure::RewordedOom, r"(?i)out[-_]?of[-_]?(device|gpu)?[-_]?memory|(not enough|insufficient|exhausted) (free)? (gpu|device|cuda|video)? (memory|vram)|(memory|vram|hbm) (pool)? (is|was)? exhausted|(failed|unable) to allocate .*(gpu|device|cuda)|RESOURCE_EXHAUSTED|(?-i:(^|[^A-Z])OOM([^A-Z]|E|$))").sign(Sign::Reworded),
+    failure(Failure::RewordedOom, r"(?i)out[-_]?of[-_]?(device|gpu)?[-_]?memory|(not enough|insufficient|exhausted) (free)? (gpu|device|cuda|video)? (memory|vram)|(memory|vram|hbm) (pool)? (is|was)? exhausted|(failed|unable) to allocate .*(gpu|device|cuda)|RESOURCE_EXHAUSTED|(?-i:(^|[^A-Z])OOM([^A-Z]|E|$))"),
     // pydantic gives the reason on the line below its error.
     failure(Failure::Unrelated, r"^(Value error|Assertion failed),"),
 

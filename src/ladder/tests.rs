@@ -85,14 +85,7 @@ fn any_diagnosis() -> impl Strategy<Value = Diagnosis> {
     let amount = (select(amounts), select(vec![0.0, 0.03, 1.0, 2.5, 14.0, 24.0, 900.0]));
     let count =
         (select(vec![MaxSeqLen, EstimatedMaxLen, KvTokens, MambaBlocks]), select(vec![0.0, 90.0, 6000.0, 131_072.0]));
-    let signs = vec![
-        Sign::EmptyCache,
-        Sign::Multimodal,
-        Sign::Generative,
-        Sign::Extensible,
-        Sign::Reworded,
-        Sign::ProfilingRace,
-    ];
+    let signs = vec![Sign::EmptyCache, Sign::Multimodal, Sign::Extensible, Sign::ProfilingRace];
     (
         select(causes.concat()),
         select(vec![Phase::Starting, Phase::Weights, Phase::Profiling, Phase::KvSizing, Phase::Warmup]),

@@ -54,7 +54,7 @@ pub fn key_on(release: &str, command: &Command, host: &Host, ladder: &Ladder) ->
 }
 
 /// The key that our first release gave this deployment, where it differs because that release knew only NVML's cards.
-pub fn released_key(command: &Command, host: &Host, ladder: &Ladder) -> Option<String> {
+pub fn legacy_key(command: &Command, host: &Host, ladder: &Ladder) -> Option<String> {
     let is_from_sysfs = host.presumed(command.flags()).iter().any(|gpu| gpu.is_from_sysfs);
     is_from_sysfs.then(|| hashed(&installed(host), &[], command, host, ladder))
 }

@@ -21,7 +21,7 @@ pub use climbs::{Climbs, SavedClimb};
 pub use folder::StateFolder;
 pub use import::Import;
 pub use instances::{Instance, InstanceFile, running};
-pub use key::{key, key_on, released_key};
+pub use key::{key, key_on, legacy_key};
 pub use places::{Places, state_dir};
 pub use record::{FlagSet, Hardware, Record, SCHEMA, Served, Time};
 pub use remembered::{Recall, Remembered};

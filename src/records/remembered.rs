@@ -31,11 +31,11 @@ pub enum Recall<T> {
 }
 
 impl Remembered {
-    /// A record under `released_key` counts until there is one under `key`.
-    pub async fn open(mut folder: StateFolder, key: &str, released_key: Option<String>, model: &str) -> Self {
+    /// A record under `legacy_key` counts until there is one under `key`.
+    pub async fn open(mut folder: StateFolder, key: &str, legacy_key: Option<String>, model: &str) -> Self {
         let Stored { mut record, climb, of_model, spoiling_steps } = folder.read(key, model).await;
-        if let Some(released_key) = released_key.filter(|_| record.is_none()) {
-            record = folder.read(&released_key, model).await.record;
+        if let Some(legacy_key) = legacy_key.filter(|_| record.is_none()) {
+            record = folder.read(&legacy_key, model).await.record;
         }
         let ooms = record.as_ref().map(|record| record.ooms_while_serving.clone()).unwrap_or_default();
         let climb = climb.map(|climb| (key.to_owned(), climb));

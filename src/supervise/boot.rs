@@ -53,8 +53,8 @@ impl Boot {
         let folder = StateFolder::find(settings.state_dir.clone()).await;
         folder.unusual_place().into_iter().for_each(|place| reporter.note(place));
         let key = records::key(&command, &host, &settings.ladder);
-        let released_key = records::released_key(&command, &host, &settings.ladder);
-        let remembered = Remembered::open(folder, &key, released_key, &command.model_name()).await;
+        let legacy_key = records::legacy_key(&command, &host, &settings.ladder);
+        let remembered = Remembered::open(folder, &key, legacy_key, &command.model_name()).await;
         facts.spoiling_steps.clone_from(&remembered.spoiling_steps);
         for step in &facts.spoiling_steps {
             reporter.note(format!("leaving out {step}: it has spoiled this model's answers; `forget` clears that"));

@@ -80,6 +80,16 @@ fn linked(world: &World) -> Rig {
 }
 
 #[test]
+fn a_link_to_an_older_copy_is_pointed_at_the_new_one() {
+    let rig = linked(&World::default());
+    let link = rig.path("ladder/vllm");
+    std::fs::remove_file(&link).unwrap();
+    std::os::unix::fs::symlink("/old/vllm-ladder", &link).unwrap();
+    rig.output("install ladder");
+    assert_eq!(link.read_link().unwrap().as_os_str(), "vllm-ladder");
+}
+
+#[test]
 fn under_the_name_vllm_only_serve_is_ours() {
     let rig = linked(&World::default());
     let mut running = rig.spawn(rig.program("vllm").args(rig.words("serve MODEL --ladder-min-context 8K")));

@@ -141,9 +141,12 @@ impl Driver<'_> {
             Ok(launch) => launch,
             Err(error) => {
                 let is_passing = [ErrorKind::WouldBlock, ErrorKind::OutOfMemory].contains(&error.kind());
-                let code = if is_passing { exit::TRY_LATER } else { exit::NO_VLLM };
+                let (code, hint) = if is_passing {
+                    (exit::TRY_LATER, "the host is short of memory or of processes; free some, or raise the limit")
+                } else {
+                    (exit::NO_VLLM, "check that it is executable, and that the interpreter on its first line exists")
+                };
                 let reason = format!("cannot start {}: {error}", self.boot.host.install.words[0].display());
-                let hint = "check that it is executable, and that the interpreter on its first line exists";
                 return Break(self.give_up(code, reason, vec![hint.into()]));
             }
         };
