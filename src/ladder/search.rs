@@ -132,6 +132,12 @@ impl<'a> Search<'a> {
         Candidate { is_given_back, ..self.delegate(self.add_gains(sized)) }
     }
 
+    /// Every step that treats a stage in trouble at its limit, whether the ledger sees a gain in it or not.
+    pub fn utmost(&mut self) -> Candidate {
+        let utmost = self.descend();
+        self.delegate(utmost)
+    }
+
     fn descend(&mut self) -> Candidate {
         let mut best = self.least();
         self.note_trouble(&best);
@@ -275,10 +281,13 @@ impl<'a> Search<'a> {
         let (ours, theirs) = (&prediction.ledger, &best.prediction.ledger);
         let grows =
             ours.working().likely > theirs.working().likely + 0.02 || ours.peak().likely > theirs.peak().likely + 0.02;
+        let lack =
+            |prediction: &Prediction| prediction.slack(Stage::Capacity).map_or(0.0, |slack| -slack.likely.min(0.0));
+        let misses_floor = lack(&prediction) > lack(&best.prediction) + JITTER_GIB;
         // What a fixed cache holds is exact, unless we fixed it for a request that the config does not size.
         let is_sized = self.scope.facts.model.as_ref().is_some_and(Model::sizes_cache);
         let is_exact = self.scope.knobs.fixed_cache_gib.is_some() || ours.fixed_cache_gib.is_some() && is_sized;
-        if grows || is_exact { best } else { Candidate { plan, prediction, ..best } }
+        if grows || misses_floor || is_exact { best } else { Candidate { plan, prediction, ..best } }
     }
 
     fn with(&self, base: &Candidate, rung: usize, depth: usize) -> Candidate {

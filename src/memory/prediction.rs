@@ -292,13 +292,15 @@ fn is_sized(stage: Stage, ledger: &Ledger, knobs: &Knobs) -> bool {
     }
 }
 
-/// The ledger with its assumed lows halved, for a deployment unlike any that they were taken from.
+/// The ledger with its assumed lows halved, for a deployment unlike any that they were taken from. A peak's high
+/// figure is doubled too, since a higher peak leaves a smaller cache and so more room beside it.
 fn favourable(ledger: &Ledger) -> Ledger {
     let mut ledger = *ledger;
     for part in Part::ALL {
         let item = ledger.item_mut(part);
         if matches!(item.source, Source::Assumed(_)) {
-            item.gib = Amount { low: item.gib.low / 2.0, ..item.gib };
+            let high = if Part::PEAKS.contains(&part) { 2.0 * item.gib.high } else { item.gib.high };
+            item.gib = Amount { low: item.gib.low / 2.0, high, ..item.gib };
         }
     }
     ledger

@@ -79,6 +79,12 @@ impl Climb {
         failures.any(|launch| launch.plan.over(&self.ceilings) == flags && launch.plan.env() == env)
     }
 
+    /// Whether OOMs of unknown size have moved the ledger, and no cache has been measured since.
+    fn rests_on_guesses(&self) -> bool {
+        let mut since_measured = self.history.iter().rev().take_while(|launch| !launch.log.has_cache_figure());
+        since_measured.any(|launch| matches!(launch.log.cause, Cause::UnknownOom | Cause::Activations))
+    }
+
     pub(super) fn next_plan(&self, log: &Diagnosis) -> Result<(Candidate, Reasons), Verdict> {
         self.with_situation(|situation| {
             let search = |is_last_resort, may_use: &dyn Fn(usize) -> bool| {
@@ -108,11 +114,17 @@ impl Climb {
             let best = ((ooms > 2).then(|| sparing(false)).flatten().or_else(|| sparing(true)))
                 .or_else(|| Some(search(false, &|_| true)).filter(is_worth_trying))
                 .unwrap_or_else(|| search(true, &|_| true));
-            // After an OOM that nothing places the ledger rests on guesses, which are no reason to stop.
-            let is_guessed = log.cause == Cause::UnknownOom && may_gamble && !self.has_failed(&best.plan);
-            if !is_guessed && !is_worth_trying(&best) {
-                return Err(Verdict::out_of_steps(situation, &best, log));
-            }
+            // The ledger may be wrong about which item is large, so a near miss gets one launch with nothing held back.
+            let last_try = || {
+                let utmost = Search::new(situation, true, |_| true).utmost();
+                let is_open = !self.history.is_empty() && (self.rests_on_guesses() || !utmost.is_hopeless());
+                (may_gamble && is_open && !self.has_failed(&utmost.plan)).then_some(utmost)
+            };
+            let best = if is_worth_trying(&best) {
+                best
+            } else {
+                last_try().ok_or_else(|| Verdict::out_of_steps(situation, &best, log))?
+            };
             let reasons = reasons::of_plan(situation, &best.plan);
             Ok((best, reasons))
         })
