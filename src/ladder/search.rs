@@ -363,7 +363,7 @@ impl<'a> Search<'a> {
             most_gib = most_gib.max(wanted_gib.min(beside_cache(bold)));
         }
         // A cache that fills the card hides the context's error, which a smaller one does not.
-        let least_margin = ledger.context.gib.high - ledger.context.gib.likely;
+        let least_margin = (ledger.context.gib.high - ledger.context.gib.likely).max(JITTER_GIB);
         let within_budget = |slack: Slack| cache + slack.careful.min(slack.likely - least_margin);
         let budget_gib = prediction.slack(Stage::Budget).map_or(f64::INFINITY, within_budget);
         Room { flags, prediction, most_gib: most_gib.min(budget_gib), budget_gib, wanted_gib, is_short }

@@ -278,3 +278,46 @@ fn an_offload_that_whole_parameters_overshot_sets_no_limit_to_later_ones() {
     assert_eq!(most_after(&[(5.5, 37.65), (3.5, 40.35)]), None);
     assert_eq!(most_after(&[(4.0, 11.0), (16.0, 2.0)]), Some(13.0));
 }
+
+/// The figures are those of vLLM 0.35.0 on a simulated card, which takes its share beside its CUDA context.
+#[test]
+fn a_large_cuda_context_costs_a_budget_one_more_launch_at_most() {
+    let mut config = llama_8b();
+    config["num_hidden_layers"] = 1.into();
+    for (context, most_launches) in [(0.1, 1), (0.3, 1), (0.4, 1), (0.6, 2), (0.8, 2), (1.2, 2)] {
+        for budget in [4.8, 6.0, 7.3, 10.0] {
+            let command = Command::new(words("m --max-model-len 4096 --enforce-eager"));
+            let release = Some(Release(0, 35, 0));
+            let model = Model::new(&Files { config: config.clone(), ..Files::default() }, command.flags(), release);
+            let card = Card { total_gib: 16.0, ..Card::default() };
+            let facts = Facts { release, card: Some(card), model: Some(model), ..Facts::default() };
+            let mut climb = Climb::new(ladder(&format!("budget: {budget}GiB")), command, facts);
+            climb.first();
+            let taken = |climb: &Climb| 16.0 * climb.attempt().command.flags().float(flag::SHARE).unwrap();
+            let started = |climb: &Climb| {
+                let cache = taken(climb) - 3.28;
+                let figures = [
+                    (Figure::TotalGib, 16.0),
+                    (Figure::StartFreeGib, 16.0 - context),
+                    (Figure::WeightsGib, 2.36),
+                    (Figure::KvAvailableGib, cache),
+                    (Figure::KvTokens, (cache * 262_144.0).floor()),
+                ];
+                Diagnosis {
+                    phase: Phase::FinalSizing,
+                    signs: [Sign::AfterWarmup].into(),
+                    ..failure(Cause::None, &figures)
+                }
+            };
+            let mut launches = 1;
+            while let Some(next) = climb.refit(&started(&climb)) {
+                (climb, launches) = (next, launches + 1);
+            }
+            let spare = budget - taken(&climb) - context;
+            assert!(
+                launches <= most_launches && (-0.02..0.5).contains(&spare),
+                "{context}, {budget}: {launches}, {spare}"
+            );
+        }
+    }
+}

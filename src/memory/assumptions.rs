@@ -30,8 +30,9 @@ const fn row(low: f64, likely: f64, high: f64, origin: &'static str) -> Assumpti
 }
 
 // GiB outside the budget.
-/// The CUDA context grows with the card's multiprocessors, and so roughly with its size.
-pub const SMALL_CARD_CONTEXT: Assumption = row(0.08, 0.15, 0.3, GUESS);
+/// The CUDA context grows with the card's multiprocessors, and so roughly with its size. But a small card may have
+/// the chip of a larger one, as the V100 of 16 GB has.
+pub const SMALL_CARD_CONTEXT: Assumption = row(0.08, 0.15, 0.45, GUESS);
 pub const CONTEXT: Assumption = row(0.1, 0.3, 0.5, BOTH);
 pub const LARGE_CARD_CONTEXT: Assumption = row(0.25, 0.51, 0.62, REAL);
 pub const COMMUNICATORS: Assumption = row(0.0, 0.5, 0.9, BOTH);

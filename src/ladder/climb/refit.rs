@@ -14,6 +14,8 @@ const MOST_REFITS: u32 = 2;
 pub(super) const LONG_CLIMB: u32 = 5;
 /// A warm start finds more cache than a cold one, but not this much more.
 const FREED_GIB: f64 = 1.5;
+/// What a server takes is a sum of figures that vLLM rounds, so a smaller overrun may be none.
+const ROUNDING_GIB: f64 = 0.02;
 const FREER: &str = "more memory is free than when these flags were found";
 
 impl Climb {
@@ -109,7 +111,7 @@ impl Climb {
         if let Some(needed) = needed.filter(|needed| cache > MOST_OF_NEEDED * needed) {
             return Some(format!("the cache is {cache:.2} GiB, and the budget is the {needed:.2} that are needed"));
         }
-        let over = -prediction.slack(Stage::Budget).filter(|slack| slack.hopeful < 0.0)?.likely;
+        let over = -prediction.slack(Stage::Budget).filter(|slack| slack.hopeful < -ROUNDING_GIB)?.likely;
         Some(format!("the server takes about {over:.2} GiB more than its budget"))
     }
 
