@@ -136,7 +136,7 @@ fn a_fleet_is_rescued_in_few_launches_and_gives_up_little() {
 fn many_fleets_are_rescued() {
     const FLEETS: u64 = 30;
     let (mut all_cases, mut all_outcomes, mut within_targets) = (vec![], vec![], 0);
-    for seed in (seed(3001)..).take(FLEETS as usize) {
+    for seed in (seed(5001)..).take(FLEETS as usize) {
         let cases = cases(seed, (1.0, 1.0));
         let outcomes = outcomes(&format!("seed {seed}"), &cases, true);
         let score = Score::of(&cases, &outcomes);
@@ -223,6 +223,25 @@ fn hard_cases_are_not_given_up() {
     for (seed, index, difficulty) in cases {
         let (outcome, _) = climb(&fleet::generate(seed, 300)[index], &ladder(""), true);
         assert!(outcome.served.is_some(), "{difficulty}: {}", outcome.story);
+    }
+}
+
+#[test]
+fn long_climbs_end_within_five_launches_and_keep_half_the_context() {
+    let cases = [
+        (3015, 85, "nothing places the OOMs, and the ledger blames the wrong item"),
+        (3093, 183, "nothing places the OOMs, and only a step that changes no flag helps"),
+        (3090, 268, "a longer context fails in the encoder, after a shorter one has passed"),
+        (3077, 238, "a peak's second OOM is far smaller than its first"),
+        (3098, 194, "the fourth launch shows room for much more context"),
+        (3003, 215, "only two launches together show a hybrid's states"),
+    ];
+    for (seed, index, difficulty) in cases {
+        let case = Case::new(fleet::generate(seed, 300).swap_remove(index));
+        let (outcome, _) = climb(&case.deployment, &ladder(""), true);
+        let trace = case.describe(&outcome);
+        let score = Score::of(&[case], &[outcome]);
+        assert!(meets_worst_cases(&score), "{difficulty}: {trace}");
     }
 }
 

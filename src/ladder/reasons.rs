@@ -72,6 +72,12 @@ fn demanded(situation: &Situation, with: &Prediction, rung: usize) -> String {
     }
     match ladder.rungs[rung].about.effect {
         Effect::ShrinksCache => format!("the ladder file caps the share at {}", with.knobs.share),
+        Effect::Frees if situation.has_failed_often() => {
+            format!(
+                "{} launches ran out of memory, so it is kept as a margin for the dearer steps",
+                situation.failures()
+            )
+        }
         _ => {
             format!("with it the cache is about {:.2} GiB, which the other steps count on", with.ledger.cache().likely)
         }

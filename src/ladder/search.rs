@@ -128,7 +128,11 @@ impl<'a> Search<'a> {
     pub fn cheapest(&mut self) -> Candidate {
         let utmost = self.descend();
         let is_given_back = utmost.fits();
-        let sized = self.give_back(self.pass_over(utmost), 0..self.moves.len());
+        let sized = if self.situation.has_failed_often() {
+            self.give_back_dearest(utmost)
+        } else {
+            self.give_back(self.pass_over(utmost), 0..self.moves.len())
+        };
         Candidate { is_given_back, ..self.delegate(self.add_gains(sized)) }
     }
 
@@ -207,6 +211,27 @@ impl<'a> Search<'a> {
             }
         }
         best
+    }
+
+    /// For a ledger that may be wrong about which item is large: a step below the dearest stays at its limit if it could
+    /// help at all, unless it changes the answers.
+    fn give_back_dearest(&self, mut best: Candidate) -> Candidate {
+        for (index, rung) in self.situation.known.ladder.rungs.iter().enumerate().rev() {
+            let frees = |index: usize| best.depths[index] > 0 && self.effect(index) == Effect::Frees;
+            let is_below_dearest = frees(index) && (index + 1..self.moves.len()).any(frees);
+            if !is_below_dearest || rung.about.is_lossy || !self.could_help(&best, index) {
+                best = self.give_back(best, index..index + 1);
+            }
+        }
+        best
+    }
+
+    /// Whether the step shrinks any item, or treats a stage that has failed without changing a flag.
+    fn could_help(&self, candidate: &Candidate, rung: usize) -> bool {
+        let mut failed = self.situation.calibration.failures().iter().flatten();
+        let keeps_flags = candidate.plan.get(rung).is_some_and(|taken| taken.args.is_empty());
+        keeps_flags && failed.any(|stage| self.situation.treats(rung, *stage))
+            || self.with(candidate, rung, 0).prediction.ledger != candidate.prediction.ledger
     }
 
     /// Whether every stage still has enough, or is at least no shorter than before, when this rung is made milder.

@@ -9,6 +9,9 @@ use crate::detect::Cause;
 use crate::memory::{Calibration, Deployment, Knobs, Observed, Prediction, Stage};
 use crate::vllm::{Flags, flag};
 
+/// After this many failed launches, the ledger is taken to be wrong about which item is large.
+const MANY_FAILURES: usize = 3;
+
 /// What a climb knows.
 #[derive(Clone, Copy)]
 pub struct Known<'a> {
@@ -125,6 +128,15 @@ impl<'a> Situation<'a> {
         let (knobs, deployment) = self.known.read(&plan.over(self.known.typed));
         let request = self.calibration.request(tokens, &knobs, &deployment);
         request.is_known().then_some(request.gib.likely)
+    }
+
+    /// How many launches ran out of memory.
+    pub fn failures(&self) -> usize {
+        self.calibration.failures().iter().flatten().count()
+    }
+
+    pub fn has_failed_often(&self) -> bool {
+        self.failures() >= MANY_FAILURES
     }
 
     /// The last launch that failed in this stage, with its number.

@@ -36,6 +36,8 @@ pub struct Calibration {
     /// For each launch, the ledger that its bounds refer to.
     launches: Vec<Variants>,
     failures: Vec<Option<Stage>>,
+    /// For each stage, the allocation that failed last.
+    tried_gib: [Option<f64>; Stage::ALL.len()],
 }
 
 impl Calibration {
@@ -140,6 +142,13 @@ impl Calibration {
         self.bounds.iter().rev().find_map(guess).unwrap_or(0.0)
     }
 
+    /// A profiling peak that fails in a smaller allocation than last time is smaller, and so is what it may lack.
+    fn shrinkage(&self, launch: &Observed, stage: Stage, ledger: &Ledger) -> f64 {
+        let tried = launch.log.figure(Figure::TriedGib).zip(self.tried_gib[stage as usize]);
+        let is_peak = stage != Stage::Load && !ledger.holds_cache(stage);
+        tried.filter(|_| is_peak).map_or(1.0, |(now, before)| (now / before).min(1.0))
+    }
+
     /// Once a later launch has measured the cache, the ledger knows a profiling run's shortfall better than our guess.
     fn revise_guesses(&mut self, launches: &[Observed]) {
         let measured = self.last_measured();
@@ -161,7 +170,8 @@ impl Calibration {
         let spare = ledger.spare(stage).likely;
         let repeats = self.failures.iter().filter(|earlier| **earlier == Some(stage)).count();
         let (least, guess) = shortfall(launch, stage, &ledger);
-        let guess = guess.max(GROWTH * self.last_guess(stage));
+        let guess = guess.max(GROWTH * self.last_guess(stage) * self.shrinkage(launch, stage, &ledger));
+        self.tried_gib[stage as usize] = launch.log.figure(Figure::TriedGib);
         let guess = if stage == Stage::Serve { guess.min(MOST_WHILE_SERVING * ledger.card.gib.likely) } else { guess };
         if launch.freed_gib >= f64::midpoint(least.min(guess), guess) {
             return false;

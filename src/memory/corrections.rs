@@ -10,6 +10,8 @@ use crate::model::CacheType;
 const CARRIED_OVER: Amount = Amount::new(0.7, 1.0, 1.15);
 /// No item is lowered below this part of its estimate, so that it can still be raised again.
 const LEAST_FACTOR: f64 = 0.1;
+/// Two launches' requests must differ by this factor for a line through them to outweigh the jitter.
+const APART: f64 = 1.5;
 /// vLLM prints GiB with two decimals.
 const ROUNDING_GIB: f64 = 0.01;
 
@@ -27,6 +29,8 @@ struct Correction {
 struct RequestLine {
     fixed_gib: f64,
     scale: f64,
+    /// The estimate and the measured GiB that it was drawn through.
+    point: (f64, f64),
     /// The fixed cache that it was measured with, for which it is exact.
     cache_gib: Option<f64>,
     cache_type: CacheType,
@@ -211,7 +215,11 @@ impl Corrections {
         let held = launch.requests_held().zip(cache_gib).and_then(|((tokens, count), gib)| point(tokens, gib / count));
         let Some((estimate, gib)) = held.or(needed) else { return };
         let second = held.and(needed).filter(|(other, _)| *other > 1.2 * estimate);
-        let fixed_gib = match second {
+        // Where the config does not size a request, an earlier launch at another length shows its fixed part.
+        let is_sized = estimate::request(1, &launch.knobs, &launch.deployment).is_known();
+        let is_apart = |(other, _): &(f64, f64)| other.max(estimate) > APART * other.min(estimate);
+        let earlier = self.requests.iter().map(|line| line.point).rfind(is_apart).filter(|_| !is_sized);
+        let fixed_gib = match second.or(earlier) {
             Some((other, other_gib)) => gib - estimate * (other_gib - gib) / (other - estimate),
             None => self.line(&launch.knobs).map_or(0.0, |line| line.fixed_gib),
         };
@@ -219,6 +227,7 @@ impl Corrections {
         self.requests.push(RequestLine {
             fixed_gib,
             scale: (gib - fixed_gib) / estimate,
+            point: (estimate, gib),
             cache_gib: launch.knobs.fixed_cache_gib,
             cache_type: launch.knobs.cache_type,
             source,

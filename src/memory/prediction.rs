@@ -182,7 +182,9 @@ impl Prediction {
             if stage == Stage::Serve && bounds.clone().next().is_some() {
                 (slack.likely, slack.hopeful) = (f64::INFINITY, f64::INFINITY);
             }
-            for bound in bounds {
+            let passes =
+                bounds.clone().filter(|pass| !stage.needs_cache() && stands(*pass, bounds.clone(), launches, index));
+            for bound in bounds.clone().chain(passes) {
                 // A measurement says nothing of a cache that is now fixed.
                 if !(matches!(bound, Bound::Measured { .. }) && ledger.fixed_cache_gib.is_some()) {
                     slack.take(bound, |launch, theirs| {
@@ -278,6 +280,17 @@ impl Slack {
             }
         }
     }
+}
+
+/// Whether this is a pass, and every later failure of the quantity at `index` had less to spare. It then outranks the
+/// guesses that those failures led to.
+fn stands(pass: Bound, mut bounds: impl Iterator<Item = Bound>, launches: &[Variants], index: usize) -> bool {
+    let Bound::Passed { launch: passed } = pass else { return false };
+    let spare = |launch: usize| launches[launch].likely[index];
+    bounds.all(|bound| match bound {
+        Bound::Failed { launch, .. } if launch > passed => spare(launch) <= spare(passed) - JITTER_GIB,
+        _ => true,
+    })
 }
 
 /// Whether the estimate alone says anything of the stage. What requests take is known only from an OOM.

@@ -12,6 +12,8 @@ use crate::vllm::{Context, Release};
 const MOST_REFITS: u32 = 2;
 /// A gain that may miss is sought only while its launch, and the way back, keep the climb within this many.
 pub(super) const LONG_CLIMB: u32 = 5;
+/// The gain in context that is worth the last of those launches.
+const LATE_GAIN: f64 = 1.4;
 /// A warm start finds more cache than a cold one, but not this much more.
 const FREED_GIB: f64 = 1.5;
 /// What a server takes is a sum of figures that vLLM rounds, so a smaller overrun may be none.
@@ -73,7 +75,8 @@ impl Climb {
     /// A plan that has started, with only its context made longer, where that is a large gain.
     pub(super) fn much_longer(&self, started: &Plan) -> Option<(Plan, Reasons)> {
         let context = |plan: &Plan| self.with_known(|known| known.knobs(plan).context) as f64;
-        self.made_safe(started, started).filter(|(longer, _)| context(longer) >= LARGE_GAIN * context(started))
+        let gain = if self.launches < LONG_CLIMB { LATE_GAIN } else { LARGE_GAIN };
+        self.made_safe(started, started).filter(|(longer, _)| context(longer) >= gain * context(started))
     }
 
     fn made_safe(&self, plan: &Plan, running: &Plan) -> Option<(Plan, Reasons)> {
