@@ -136,7 +136,7 @@ fn a_fleet_is_rescued_in_few_launches_and_gives_up_little() {
 fn many_fleets_are_rescued() {
     const FLEETS: u64 = 30;
     let (mut all_cases, mut all_outcomes, mut within_targets) = (vec![], vec![], 0);
-    for seed in (seed(5001)..).take(FLEETS as usize) {
+    for seed in (seed(7001)..).take(FLEETS as usize) {
         let cases = cases(seed, (1.0, 1.0));
         let outcomes = outcomes(&format!("seed {seed}"), &cases, true);
         let score = Score::of(&cases, &outcomes);
@@ -219,6 +219,7 @@ fn hard_cases_are_not_given_up() {
         (1027, 256, "an offload of experts is ignored"),
         (2016, 157, "`auto` would be profiled at a length that leaves no cache"),
         (2029, 272, "two OOMs overstate the encoder"),
+        (3005, 269, "only the cache's margin helps, and a quiet log leaves its size in doubt"),
     ];
     for (seed, index, difficulty) in cases {
         let (outcome, _) = climb(&fleet::generate(seed, 300)[index], &ladder(""), true);
@@ -235,6 +236,8 @@ fn long_climbs_end_within_five_launches_and_keep_half_the_context() {
         (3077, 238, "a peak's second OOM is far smaller than its first"),
         (3098, 194, "the fourth launch shows room for much more context"),
         (3003, 215, "only two launches together show a hybrid's states"),
+        (3015, 184, "a quiet log says only that the cache is empty"),
+        (3001, 60, "an encoder's peak hides what the steps take from the sampler's"),
     ];
     for (seed, index, difficulty) in cases {
         let case = Case::new(fleet::generate(seed, 300).swap_remove(index));
@@ -243,6 +246,15 @@ fn long_climbs_end_within_five_launches_and_keep_half_the_context() {
         let score = Score::of(&[case], &[outcome]);
         assert!(meets_worst_cases(&score), "{difficulty}: {trace}");
     }
+}
+
+#[test]
+fn a_cut_stays_above_the_length_at_which_a_second_video_fits_the_batch() {
+    let deployment = &fleet::generate(3027, 300)[216];
+    assert_eq!(deployment.flags, "--max-num-batched-tokens 65536");
+    let (outcome, _) = climb(deployment, &ladder(""), true);
+    let is_long = outcome.served.is_some_and(|(_, context)| context > 65_536 / 2);
+    assert!(is_long && outcome.launches <= 2, "{}", outcome.story);
 }
 
 #[test]

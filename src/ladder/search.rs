@@ -20,6 +20,9 @@ const BARELY: f64 = 0.1;
 /// A model that we cannot size may have this part of the card in items that the steps shrink, unknown to us.
 const DOUBT_OF_CARD: f64 = 0.04;
 
+/// Where lengths cannot be bisected, one in this many is tried.
+const LENGTHS_APART: usize = 16;
+
 /// How many moves of each rung are taken. For a rung that sizes the cache, 1 turns it on.
 type Depths = Vec<usize>;
 
@@ -198,8 +201,10 @@ impl<'a> Search<'a> {
 
     fn give_back(&self, mut best: Candidate, rungs: std::ops::Range<usize>) -> Candidate {
         for rung in rungs.rev().filter(|rung| self.effect(*rung) != Effect::ShrinksCache) {
+            let before = best.clone();
+            best = self.past_video_peaks(best, rung);
             // Dropping the step is tried first, since one such as fp8 has a cost of its own.
-            let (before, mut too_little, mut depth) = (best.clone(), 0, 0);
+            let (mut too_little, mut depth) = (0, 0);
             while too_little < best.depths[rung] {
                 let milder = self.with(&before, rung, depth);
                 if self.is_enough(&milder, &before, rung) {
@@ -211,6 +216,20 @@ impl<'a> Search<'a> {
             }
         }
         best
+    }
+
+    /// Where a middling context takes more memory than a long one, bisection alone would stop below it.
+    fn past_video_peaks(&self, cut: Candidate, rung: usize) -> Candidate {
+        let knobs = &cut.prediction.knobs;
+        let vision = self.scope.deployment.vision();
+        if self.effect(rung) != Effect::Shortens
+            || !vision.is_some_and(|vision| vision.may_grow_with_a_cut(knobs.batch, knobs.media))
+        {
+            return cut;
+        }
+        let depths = (0..cut.depths[rung]).step_by(LENGTHS_APART);
+        let mut longest_first = depths.map(|depth| self.with(&cut, rung, depth));
+        longest_first.find(|longer| self.is_enough(longer, &cut, rung)).unwrap_or(cut)
     }
 
     /// For a ledger that may be wrong about which item is large: a step below the dearest stays at its limit if it could

@@ -170,7 +170,9 @@ impl Calibration {
         let spare = ledger.spare(stage).likely;
         let repeats = self.failures.iter().filter(|earlier| **earlier == Some(stage)).count();
         let (least, guess) = shortfall(launch, stage, &ledger);
-        let guess = guess.max(GROWTH * self.last_guess(stage) * self.shrinkage(launch, stage, &ledger));
+        // An empty cache lacks a whole request for sure, which would hide the growth of what is guessed beyond that.
+        let sure = if stage.needs_cache() { least } else { 0.0 };
+        let guess = guess.max(sure + GROWTH * self.last_guess(stage) * self.shrinkage(launch, stage, &ledger));
         self.tried_gib[stage as usize] = launch.log.figure(Figure::TriedGib);
         let guess = if stage == Stage::Serve { guess.min(MOST_WHILE_SERVING * ledger.card.gib.likely) } else { guess };
         if launch.freed_gib >= f64::midpoint(least.min(guess), guess) {

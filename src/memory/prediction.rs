@@ -21,6 +21,8 @@ const MOST_BESIDE_CACHE: f64 = 0.03;
 
 /// Each failure after the second shows that the ledger is off here, and adds this part of the card to the margins.
 const CAUTION_OF_CARD: f64 = 0.02;
+/// After three caches that were too small, the steps free less than we reckon, and the margin grows by this part.
+const CAUTION_OF_MARGIN: f64 = 0.5;
 
 /// What a launch has shown of one stage. `launch` counts from 0.
 #[derive(Clone, Copy, Debug)]
@@ -194,6 +196,9 @@ impl Prediction {
             }
             slack.careful -= match stage {
                 Stage::FreeCheck if slack.failures > 0 => FREE_JITTER_GIB,
+                _ if stage.needs_cache() && slack.failures > 2 => {
+                    jitter + CAUTION_OF_MARGIN * (slack.likely - slack.careful)
+                }
                 _ if stage.needs_cache() => jitter,
                 Stage::FreeCheck | Stage::Budget | Stage::Serve => 0.0,
                 _ => CAUTION_OF_CARD * ledger.card.gib.likely * failures.saturating_sub(2) as f64,

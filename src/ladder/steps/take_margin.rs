@@ -47,7 +47,9 @@ impl Step for TakeMargin {
         let cache = slack.likely + ledger.request.gib.likely;
         let taken = ledger.weights.gib.likely + ledger.working().likely;
         let within_share = ledger.budget().likely - taken;
-        let within_card = ledger.free().likely - taken - KEPT_GIB - (slack.likely - slack.careful) / 2.0;
+        // As a last resort, doubt must not rule out the one step that may still fit.
+        let doubt = if scope.is_last_resort { 0.0 } else { (slack.likely - slack.careful) / 2.0 };
+        let within_card = ledger.free().likely - taken - KEPT_GIB - doubt;
         let most = within_share.min(within_card).min(room.budget_gib);
         let size = if is_guessed { most } else { most.min(ledger.needed_cache().high * 1.02 + ROUNDING_GIB) };
         let is_needed = room.wanted_gib > ledger.cache().likely && most > cache.max(0.0) + 0.1;
