@@ -136,7 +136,7 @@ fn a_fleet_is_rescued_in_few_launches_and_gives_up_little() {
 fn many_fleets_are_rescued() {
     const FLEETS: u64 = 30;
     let (mut all_cases, mut all_outcomes, mut within_targets) = (vec![], vec![], 0);
-    for seed in (seed(7001)..).take(FLEETS as usize) {
+    for seed in (seed(9001)..).take(FLEETS as usize) {
         let cases = cases(seed, (1.0, 1.0));
         let outcomes = outcomes(&format!("seed {seed}"), &cases, true);
         let score = Score::of(&cases, &outcomes);
@@ -220,6 +220,8 @@ fn hard_cases_are_not_given_up() {
         (2016, 157, "`auto` would be profiled at a length that leaves no cache"),
         (2029, 272, "two OOMs overstate the encoder"),
         (3005, 269, "only the cache's margin helps, and a quiet log leaves its size in doubt"),
+        (7005, 248, "the cache's margin seems a little too small for one request"),
+        (7016, 181, "the ledger overstates the peak that a fixed cache must leave room for"),
     ];
     for (seed, index, difficulty) in cases {
         let (outcome, _) = climb(&fleet::generate(seed, 300)[index], &ladder(""), true);

@@ -47,11 +47,17 @@ impl Step for TakeMargin {
         let cache = slack.likely + ledger.request.gib.likely;
         let taken = ledger.weights.gib.likely + ledger.working().likely;
         let within_share = ledger.budget().likely - taken;
-        // As a last resort, doubt must not rule out the one step that may still fit.
-        let doubt = if scope.is_last_resort { 0.0 } else { (slack.likely - slack.careful) / 2.0 };
-        let within_card = ledger.free().likely - taken - KEPT_GIB - doubt;
+        let enough = ledger.needed_cache().high * 1.02 + ROUNDING_GIB;
+        let spare = ledger.free().likely - taken - KEPT_GIB;
+        let within_card = match (scope.is_last_resort, is_guessed) {
+            (false, _) => spare - (slack.likely - slack.careful) / 2.0,
+            // As a last resort, doubt must not rule out the one step that may still fit.
+            (true, true) => spare,
+            // A cache that is too small is sure to fail, and the peak may be lower than we think.
+            (true, false) => spare.max(enough),
+        };
         let most = within_share.min(within_card).min(room.budget_gib);
-        let size = if is_guessed { most } else { most.min(ledger.needed_cache().high * 1.02 + ROUNDING_GIB) };
+        let size = if is_guessed { most } else { most.min(enough) };
         let is_needed = room.wanted_gib > ledger.cache().likely && most > cache.max(0.0) + 0.1;
         // A fixed cache brings back the check of free memory.
         let share = round_down(prediction.checked_share(false)).min(prediction.knobs.share);
