@@ -140,7 +140,8 @@ fn many_fleets_are_rescued() {
         let cases = cases(seed, (1.0, 1.0));
         let outcomes = outcomes(&format!("seed {seed}"), &cases, true);
         let score = Score::of(&cases, &outcomes);
-        within_targets += u64::from(meets_means(&score) && meets_worst_cases(&score));
+        let is_rescued = score.rescued == score.rescuable && score.changed == 0;
+        within_targets += u64::from(is_rescued && meets_means(&score) && meets_worst_cases(&score));
         all_cases.extend(cases);
         all_outcomes.extend(outcomes);
     }

@@ -48,13 +48,13 @@ impl Step for TakeMargin {
         let taken = ledger.weights.gib.likely + ledger.working().likely;
         let within_share = ledger.budget().likely - taken;
         let enough = ledger.needed_cache().high * 1.02 + ROUNDING_GIB;
-        let spare = ledger.free().likely - taken - KEPT_GIB;
+        let beside_peak = ledger.free().likely - taken - KEPT_GIB;
         let within_card = match (scope.is_last_resort, is_guessed) {
-            (false, _) => spare - (slack.likely - slack.careful) / 2.0,
+            (false, _) => beside_peak - (slack.likely - slack.careful) / 2.0,
             // As a last resort, doubt must not rule out the one step that may still fit.
-            (true, true) => spare,
+            (true, true) => beside_peak,
             // A cache that is too small is sure to fail, and the peak may be lower than we think.
-            (true, false) => spare.max(enough),
+            (true, false) => beside_peak.max(enough),
         };
         let most = within_share.min(within_card).min(room.budget_gib);
         let size = if is_guessed { most } else { most.min(enough) };
