@@ -2,6 +2,7 @@
 
 use super::Ladder;
 use super::plan::{Launched, Plan};
+use super::situation::Ban;
 use super::step::{Comparison, Effect};
 use crate::detect::{Diagnosis, Phase, Sign};
 use crate::vllm::Flags;
@@ -44,7 +45,7 @@ pub fn suspect(
 }
 
 /// The rungs taken between two failures whose logs show that they did no good, and how they show it.
-pub fn useless(ladder: &Ladder, before: &Launched, after: &Launched) -> Vec<(usize, &'static str)> {
+pub fn useless(ladder: &Ladder, before: &Launched, after: &Launched) -> Vec<(usize, Ban, &'static str)> {
     let is_other = |rung: usize, other: usize| other != rung && ladder.rungs[other].about.effect != Effect::Shortens;
     let judge = |rung: usize| {
         let others = |launch: &Launched| launch.plan.only(|other| is_other(rung, other));
@@ -54,8 +55,9 @@ pub fn useless(ladder: &Ladder, before: &Launched, after: &Launched) -> Vec<(usi
         let is_telling = launches.after.cause == crate::detect::Cause::KvCapacity
             || step.about.effect == Effect::Unknown
             || step.about.flags.is_empty();
-        let why = step.step.is_useless(&launches).filter(|_| step.treats(after.log.cause));
-        Some((rung, why.filter(|_| is_telling || !launches.is_unchanged())?))
+        let without_effect = step.step.is_useless(&launches).map(|why| (rung, Ban::NoEffect, why));
+        let verdict = without_effect.or_else(|| Some((rung, Ban::Harmful, step.step.is_harmful(&launches)?)));
+        verdict.filter(|_| step.treats(after.log.cause) && (is_telling || !launches.is_unchanged()))
     };
     after.plan.rungs().filter(|rung| !before.plan.has(*rung)).filter_map(judge).collect()
 }

@@ -4,14 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Demands;
 use crate::detect::{Cause, Diagnosis, Figure, Sign, Site};
-use crate::memory::{Card, Deployment, Knobs, MostOffload};
+use crate::memory::{Card, Deployment, Knobs, LARGEST_PARAMETER, MostOffload};
 use crate::model::{Modality, Model, Vision};
 use crate::vllm::{Context, Flags, Regime, Release, flag};
 
 /// Less than this on a card is a desktop or a driver, not a neighbour.
 pub const NEIGHBOUR_GIB: f64 = 1.0;
-/// An offload moves whole parameters, so it can pass its size by this part of the weights, as in Mixtral's experts.
-const LARGEST_PARAMETER: f64 = 0.021;
 
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
@@ -212,7 +210,7 @@ impl Seen {
         let moved = offloaded - excess.max(0.0);
         let rounding = (LARGEST_PARAMETER * (loaded + offloaded)).max(0.5);
         if moved > 0.3 && moved < knobs.offload_gib - rounding {
-            self.most_offload.set(knobs, moved);
+            self.most_offload.raise_to(knobs, moved);
         }
         self.weights_gib = Some(self.weights_gib.map_or(whole, |earlier| earlier.min(whole)));
     }

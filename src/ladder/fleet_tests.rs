@@ -136,7 +136,7 @@ fn a_fleet_is_rescued_in_few_launches_and_gives_up_little() {
 fn many_fleets_are_rescued() {
     const FLEETS: u64 = 30;
     let (mut all_cases, mut all_outcomes, mut within_targets) = (vec![], vec![], 0);
-    for seed in (seed(9001)..).take(FLEETS as usize) {
+    for seed in (seed(11_001)..).take(FLEETS as usize) {
         let cases = cases(seed, (1.0, 1.0));
         let outcomes = outcomes(&format!("seed {seed}"), &cases, true);
         let score = Score::of(&cases, &outcomes);
@@ -223,6 +223,13 @@ fn hard_cases_are_not_given_up() {
         (3005, 269, "only the cache's margin helps, and a quiet log leaves its size in doubt"),
         (7005, 248, "the cache's margin seems a little too small for one request"),
         (7016, 181, "the ledger overstates the peak that a fixed cache must leave room for"),
+        (9002, 163, "the limit of an offload is reckoned from one that was rounded up"),
+        (9016, 144, "room beside the cache is the wrong cure for OOMs that nothing places"),
+        (9023, 73, "a cache that is stated as 0.13 GiB is too coarse to size a request"),
+        (9056, 68, "a share that was lowered on suspicion leaves no cache"),
+        (9113, 62, "an encoder is many times its estimate, and the experts' workspace overlaps it"),
+        (9163, 131, "only a share that the warm-up seems to rule out holds one request"),
+        (9223, 26, "the share that is needed lies between two whole percents"),
     ];
     for (seed, index, difficulty) in cases {
         let (outcome, _) = climb(&fleet::generate(seed, 300)[index], &ladder(""), true);
@@ -241,6 +248,14 @@ fn long_climbs_end_within_five_launches_and_keep_half_the_context() {
         (3003, 215, "only two launches together show a hybrid's states"),
         (3015, 184, "a quiet log says only that the cache is empty"),
         (3001, 60, "an encoder's peak hides what the steps take from the sampler's"),
+        (9011, 28, "a tower that we do not know takes forty times its estimate"),
+        (9052, 155, "an earlier launch with other steps is a poor guide to the cache"),
+        (9115, 261, "the launch that was ended for a longer context would have run out too"),
+        (9116, 159, "an fp8 cache is undone, and its launch still counts as one with fp8"),
+        (9131, 61, "an encoder's peak grows with the context"),
+        (9140, 153, "an OOM that nothing places comes after profiling has been passed"),
+        (9191, 32, "only a last resort is enough, and the usual plan is not sure to fail"),
+        (9232, 185, "a fixed cache is far too large beside weights that nothing states"),
     ];
     for (seed, index, difficulty) in cases {
         let case = Case::new(fleet::generate(seed, 300).swap_remove(index));
@@ -249,6 +264,12 @@ fn long_climbs_end_within_five_launches_and_keep_half_the_context() {
         let score = Score::of(&[case], &[outcome]);
         assert!(meets_worst_cases(&score), "{difficulty}: {trace}");
     }
+}
+
+#[test]
+fn too_few_mamba_states_in_a_quiet_log_cost_sequences_and_not_the_graphs() {
+    let (outcome, _) = climb(&fleet::generate(9012, 300)[90], &ladder(""), true);
+    assert_eq!(outcome.dearest, score::dearest(["fewer_seqs"]), "{}", outcome.story);
 }
 
 #[test]

@@ -9,6 +9,8 @@ use crate::vllm::Context;
 
 /// A miss here costs two launches, its own and the way back, so a cut leaves room for this part of another request.
 const SPARE_REQUESTS: f64 = 0.05;
+/// Where a peak grows with the context, it may grow by this part more than we reckon.
+const DOUBT_OF_GROWTH: f64 = 0.25;
 /// The lengths are searched in this many ranges, the longest first.
 const RANGES: usize = 16;
 
@@ -21,7 +23,8 @@ pub fn fit(situation: &Situation, plan: &Plan, running: &Plan) -> Option<Plan> {
     };
     let whole = plan.without(cut);
     let next = situation.predict(&whole);
-    let is_only_longer = whole == running.without(cut) && next.ledger.working() == now.ledger.working();
+    let has_same_steps = whole == running.without(cut);
+    let is_only_longer = has_same_steps && next.ledger.working() == now.ledger.working();
     let is_held = next.slack(Stage::Capacity).is_some_and(|slack| slack.likely >= JITTER_GIB);
     if is_only_longer && is_held || is_safe(&next, &now, 0.0) {
         return Some(whole);
@@ -33,18 +36,24 @@ pub fn fit(situation: &Situation, plan: &Plan, running: &Plan) -> Option<Plan> {
     };
     let spare_requests = SPARE_REQUESTS + (known.ladder.demands.min_concurrency - 1.0).max(0.0);
     let lengths = known.moves(cut, &known.scope(&Plan::default())).ok()?;
-    let fits = |length: &Move| is_safe(&situation.predict(&with(length)), &now, spare_requests);
+    let fits = |length: &Move| {
+        let next = situation.predict(&with(length));
+        let growth = if has_same_steps { (next.ledger.peak().likely - now.ledger.peak().likely).max(0.0) } else { 0.0 };
+        is_safe(&next, &now, spare_requests * next.ledger.request.gib.likely + DOUBT_OF_GROWTH * growth)
+    };
     // A shorter context can take more memory, where more videos of its length fill a batch. So no bisection alone.
     let mut ranges = lengths.chunks(lengths.len().div_ceil(RANGES).max(1));
     let range = ranges.find(|range| range.last().is_some_and(fits))?;
     range.get(range.partition_point(|length| !fits(length))).map(with)
 }
 
-fn is_safe(next: &Prediction, now: &Prediction, spare_requests: f64) -> bool {
+fn is_safe(next: &Prediction, now: &Prediction, spare_cache_gib: f64) -> bool {
+    let running = |stage| now.slack(stage).map_or(0.0, |slack| slack.likely);
     next.slacks().all(|(stage, slack)| match stage {
-        Stage::Capacity => slack.careful >= spare_requests * next.ledger.request.gib.likely - NOISE_GIB,
+        Stage::Capacity => slack.careful >= spare_cache_gib - NOISE_GIB,
         _ if stage.needs_cache() => slack.careful.max(slack.likely - JITTER_GIB) >= -NOISE_GIB,
+        Stage::Encoder | Stage::Forward if running(stage) > 0.0 => slack.likely >= DOUBT_OF_GROWTH * running(stage),
         // A risk that the running launch has as well is no reason to keep it.
-        _ => slack.likely >= now.slack(stage).map_or(0.0, |theirs| theirs.likely.min(0.0)) - NOISE_GIB,
+        _ => slack.likely >= running(stage).min(0.0) - NOISE_GIB,
     })
 }

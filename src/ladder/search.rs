@@ -9,7 +9,7 @@ use super::plan::Plan;
 use super::situation::Situation;
 use super::step::{Effect, Move, Room, Scope};
 use super::{LARGE_GAIN, WORTHWHILE_GAIN};
-use crate::memory::{JITTER_GIB, Prediction, Slack, Stage};
+use crate::memory::{JITTER_GIB, Ledger, Prediction, Slack, Stage};
 use crate::model::Model;
 
 /// Less than this is rounding.
@@ -54,6 +54,11 @@ fn deciding(slack: Slack) -> f64 {
     }
 }
 
+/// The figure for a last resort, in which only what has failed may keep the cache too small to start.
+fn boldest(slack: Slack) -> f64 {
+    if slack.failures == 0 { slack.best } else { slack.hopeful }
+}
+
 /// Whether the whole context is worth what it risks in this stage. A cut that turns out needless costs a launch just
 /// as a miss does, so the likelier outcome decides.
 fn is_worth_the_risk(stage: Stage, slack: Slack, prediction: &Prediction) -> bool {
@@ -86,14 +91,21 @@ impl Candidate {
 
     /// Whether it falls so far short that another launch could teach us nothing.
     pub fn is_hopeless(&self) -> bool {
-        let doubt = DOUBT_OF_CARD * self.prediction.ledger.card.gib.likely;
-        let is_exact = |stage: Stage| stage.needs_cache() && self.prediction.ledger.fixed_cache_gib.is_some();
+        let ledger = &self.prediction.ledger;
+        // What we put down to the encoder may be another peak, which the steps do shrink.
+        let doubt = (DOUBT_OF_CARD * ledger.card.gib.likely).max(ledger.encoder.gib.likely);
+        let is_exact = |stage: Stage| stage.needs_cache() && ledger.fixed_cache_gib.is_some();
         self.prediction.slacks().any(|(stage, slack)| slack.best < if is_exact(stage) { -NOISE_GIB } else { -doubt })
     }
 
     fn holds_two_requests(&self) -> bool {
         let request = self.prediction.ledger.request.gib.likely;
         self.prediction.slack(Stage::Capacity).is_some_and(|slack| slack.careful > request)
+    }
+
+    /// What it lacks even if we are somewhat lucky.
+    pub fn hopeful_lack_gib(&self) -> f64 {
+        self.prediction.slacks().map(|(_, slack)| -slack.hopeful).fold(0.0, f64::max)
     }
 
     pub fn missing_gib(&self) -> f64 {
@@ -323,8 +335,9 @@ impl<'a> Search<'a> {
         plan.take(ladder, rung, auto);
         let prediction = self.situation.predict(&plan);
         let (ours, theirs) = (&prediction.ledger, &best.prediction.ledger);
-        let grows =
-            ours.working().likely > theirs.working().likely + 0.02 || ours.peak().likely > theirs.peak().likely + 0.02;
+        // The encoder counts under a higher peak too, since it may be the higher one after all.
+        let profiled = |ledger: &Ledger| [ledger.working().likely, ledger.peak().likely, ledger.encoder.gib.likely];
+        let grows = std::iter::zip(profiled(ours), profiled(theirs)).any(|(ours, theirs)| ours > theirs + 0.02);
         let lack =
             |prediction: &Prediction| prediction.slack(Stage::Capacity).map_or(0.0, |slack| -slack.likely.min(0.0));
         let misses_floor = lack(&prediction) > lack(&best.prediction) + JITTER_GIB;
@@ -403,8 +416,10 @@ impl<'a> Search<'a> {
         // For the whole context, or where it can go no lower, some risk to a later stage is better than another step.
         let context = prediction.knobs.context;
         if context >= self.scope.knobs.context || context <= self.scope.demands.context_floor() {
-            let bold: fn(Slack) -> f64 = if self.scope.is_last_resort { |slack| slack.hopeful } else { deciding };
-            most_gib = most_gib.max(wanted_gib.min(beside_cache(bold)));
+            let bold: fn(Slack) -> f64 = if self.scope.is_last_resort { boldest } else { deciding };
+            // A share is rounded down to a whole percent, which must not take the cache below what is wanted.
+            let rounding = if ledger.fixed_cache_gib.is_none() { 0.01 * ledger.card.gib.likely } else { 0.0 };
+            most_gib = most_gib.max((wanted_gib + rounding).min(beside_cache(bold)));
         }
         // A cache that fills the card hides the context's error, which a smaller one does not.
         let least_margin = (ledger.context.gib.high - ledger.context.gib.likely).max(JITTER_GIB);

@@ -6,11 +6,8 @@ use super::plan::{Launched, Plan};
 use super::step::{Moves, Scope, unless};
 use super::{Facts, Ladder, NEIGHBOUR_GIB};
 use crate::detect::Cause;
-use crate::memory::{Calibration, Deployment, Knobs, Observed, Prediction, Stage};
+use crate::memory::{Calibration, Deployment, Knobs, MANY_FAILURES, Observed, Prediction, Stage};
 use crate::vllm::{Flags, flag};
-
-/// After this many failed launches, the ledger is taken to be wrong about which item is large.
-const MANY_FAILURES: usize = 3;
 
 /// What a climb knows.
 #[derive(Clone, Copy)]
@@ -135,8 +132,10 @@ impl<'a> Situation<'a> {
         self.calibration.failures().iter().flatten().count()
     }
 
+    /// Two OOMs that nothing places leave as much in doubt as three that the log explains.
     pub fn has_failed_often(&self) -> bool {
-        self.failures() >= MANY_FAILURES
+        let unplaced = self.launches.iter().filter(|(_, launch)| launch.log.cause == Cause::UnknownOom);
+        self.failures() >= MANY_FAILURES || unplaced.count() >= 2
     }
 
     /// The last launch that failed in this stage, with its number.

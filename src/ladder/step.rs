@@ -237,9 +237,14 @@ pub trait Step: fmt::Debug + Send + Sync {
         true
     }
 
-    /// Why the step is to be undone, if it did no good.
+    /// Why the step is to be undone, if it had no effect.
     fn is_useless(&self, launches: &Comparison) -> Option<&'static str> {
         launches.is_unchanged().then_some("it changed nothing")
+    }
+
+    /// Why the step is to be undone, if it took more than it gave.
+    fn is_harmful(&self, _launches: &Comparison) -> Option<&'static str> {
+        None
     }
 
     /// What going from one set of knobs to the other gives back of this step, if that is worth a launch.

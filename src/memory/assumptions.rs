@@ -84,6 +84,8 @@ pub const ENCODER_MLP_COPIES: Assumption = row(1.6, 2.25, 2.75, BOTH);
 pub const UNFUSED_ENCODER: Assumption = row(1.0, 1.17, 1.2, BOTH);
 /// A factor for a tower whose largest item we take from its family.
 pub const UNSURE_ENCODER: Assumption = row(0.0, 1.0, 1.3, GUESS);
+/// GiB more for a tower of which we know little. One large image takes 2.4 in Qwen2.5-VL.
+pub const GUESSED_ENCODER: Assumption = row(0.0, 0.0, 4.0, GUESS);
 /// GiB.
 pub const AUDIO_ENCODER: Assumption = row(0.0, 0.3, 1.0, GUESS);
 

@@ -2,7 +2,7 @@
 //! among the items, each by as much as it was unsure.
 
 use super::part::Part;
-use super::{Amount, Deployment, Item, Knobs, Ledger, Observed, Source, Stage, estimate};
+use super::{Amount, Deployment, Item, Knobs, LARGEST_PARAMETER, Ledger, Observed, Source, Stage, estimate};
 use crate::detect::{Figure, Sign};
 use crate::model::CacheType;
 
@@ -10,6 +10,10 @@ use crate::model::CacheType;
 const CARRIED_OVER: Amount = Amount::new(0.7, 1.0, 1.15);
 /// No item is lowered below this part of its estimate, so that it can still be raised again.
 const LEAST_FACTOR: f64 = 0.1;
+/// What an item of the profiling run takes beyond this many times its estimate is taken not to follow the knobs.
+const MOST_FACTOR: f64 = 4.0;
+/// A guess at a cache that has held some Mamba states, where the ledger expected none and the log does not state it.
+const UNSTATED_CACHE_GIB: f64 = 1.0;
 /// Two launches' requests must differ by this factor for a line through them to outweigh the jitter.
 const APART: f64 = 1.5;
 /// vLLM prints GiB with two decimals.
@@ -46,7 +50,7 @@ pub struct Corrections {
     pub guessed_weights_gib: Option<f64>,
     /// A cache that the user fixed in other terms than bytes.
     fixed_cache_gib: Option<f64>,
-    /// The offload with which the weights were measured.
+    /// The offload with which the weights or the cache were last measured.
     offload_gib: f64,
     /// One for each launch that told it, oldest first.
     requests: Vec<RequestLine>,
@@ -80,7 +84,8 @@ impl Corrections {
         let mut ledger = self.estimate(knobs, deployment);
         for (part, correction) in Part::ALL.into_iter().zip(self.parts) {
             let item = ledger.item_mut(part);
-            item.gib = (item.gib * correction.factor + Amount::exact(correction.offset)).max(Amount::ZERO);
+            let offset = if part.scales() && item.gib == Amount::ZERO { 0.0 } else { correction.offset };
+            item.gib = (item.gib * correction.factor + Amount::exact(offset)).max(Amount::ZERO);
             if let Some(launch) = correction.measured_in {
                 let range = if part.scales() { CARRIED_OVER } else { Amount::exact(1.0) };
                 *item = Item::new(range * item.gib.likely, Source::Measured(launch));
@@ -90,9 +95,7 @@ impl Corrections {
         }
         // Whole parameters move, so the measured launch may have moved more than it asked for, and another may not.
         if self.offload_gib > 0.0 && (knobs.offload_gib - self.offload_gib).abs() > ROUNDING_GIB {
-            let moved = ledger.offloaded.gib;
-            let knows_order = estimate::offload(knobs, deployment).is_some_and(|offload| offload.moved_gib.is_some());
-            ledger.weights.gib.high += (if knows_order { moved.likely } else { moved.high } - moved.low).max(0.2);
+            ledger.weights.gib.high += offload_rounding_gib(&ledger, knobs, deployment);
         }
         if let Some(gib) = self.implied_card_gib.filter(|_| !ledger.card.is_known()) {
             ledger.card = Item::new(Amount::exact(gib), Source::Logs);
@@ -147,6 +150,8 @@ impl Corrections {
         let log = launch.log;
         if let Some(weights) = launch.weights() {
             self.replace(launch, Part::Weights, weights.gib.likely);
+        }
+        if launch.weights().is_some() || log.has_cache_figure() {
             self.offload_gib = launch.knobs.offload_gib;
         }
         if let Some(free) = launch.free_at_start() {
@@ -170,20 +175,28 @@ impl Corrections {
             self.take_request(launch, by_tokens, Source::Logs);
         }
         match (cache, launch.knobs.fixed_cache_gib) {
-            (Some(gib), None) => {
-                let figure = launch.cache_figure();
-                self.explain(launch, |ledger| figure.of(ledger).likely, gib, Part::BESIDE_THE_CACHE);
-            }
+            (Some(gib), None) => self.take_cache(launch, gib),
             (Some(gib), Some(_)) => self.fixed_cache_gib = Some(gib),
             (None, _) => {}
         }
         // The bare assertion says only that there are fewer blocks than sequences, so the bracket is halved.
         let halved = log.shows(Sign::TooFewStates).then_some(launch.knobs.seqs as f64 / 2.0);
         if let Some(blocks) = log.figure(Figure::MambaBlocks).or(halved) {
+            if cache.is_none() && self.ledger_of(launch).cache().likely <= 0.0 {
+                self.explain(launch, |ledger| ledger.cache().likely, UNSTATED_CACHE_GIB, Part::BESIDE_THE_CACHE);
+            }
             let gib = cache.unwrap_or(self.ledger_of(launch).cache().likely).max(ROUNDING_GIB);
             self.state = Some((gib / blocks.max(1.0), launch.number));
         }
         cache
+    }
+
+    /// Shares out what is unexplained of a cache that vLLM has sized.
+    pub fn take_cache(&mut self, launch: &Observed, gib: f64) {
+        let figure = launch.cache_figure();
+        // A later launch may have corrected the weights for another offload.
+        let weights = launch.weights().map_or(0.0, |own| own.gib.likely - self.ledger_of(launch).weights.gib.likely);
+        self.explain(launch, |ledger| figure.of(ledger).likely - weights, gib, Part::BESIDE_THE_CACHE);
     }
 
     fn replace(&mut self, launch: &Observed, part: Part, gib: f64) {
@@ -198,6 +211,11 @@ impl Corrections {
         let correction = &mut self.parts[part as usize];
         match part {
             Part::Card => self.implied_card_gib = Some(to),
+            _ if Part::PROFILED.contains(&part) => {
+                let estimate = (from - correction.offset) / correction.factor;
+                correction.factor = (to / estimate).min(MOST_FACTOR);
+                correction.offset = to - correction.factor * estimate;
+            }
             _ if part.scales() => correction.factor *= to / from,
             _ => correction.offset += to - from,
         }
@@ -212,11 +230,16 @@ impl Corrections {
         let log = launch.log;
         let needed = log.figures.count(Figure::MaxSeqLen).zip(log.figure(Figure::KvNeededGib));
         let needed = needed.and_then(|(tokens, gib)| point(tokens, gib));
-        let held = launch.requests_held().zip(cache_gib).and_then(|((tokens, count), gib)| point(tokens, gib / count));
+        let is_sized = estimate::request(1, &launch.knobs, &launch.deployment).is_known();
+        let held = launch.requests_held().zip(cache_gib).and_then(|((tokens, count), cache)| {
+            let (estimate, gib) = point(tokens, cache / count)?;
+            // The rounding of a small cache would be multiplied for a longer request, so the config stands if it agrees.
+            let agrees = is_sized && (estimate * count - cache).abs() <= ROUNDING_GIB;
+            Some((estimate, if agrees && launch.knobs.fixed_cache_gib.is_none() { estimate } else { gib }))
+        });
         let Some((estimate, gib)) = held.or(needed) else { return };
         let second = held.and(needed).filter(|(other, _)| *other > 1.2 * estimate);
         // Where the config does not size a request, an earlier launch at another length shows its fixed part.
-        let is_sized = estimate::request(1, &launch.knobs, &launch.deployment).is_known();
         let is_apart = |(other, _): &(f64, f64)| other.max(estimate) > APART * other.min(estimate);
         let earlier = self.requests.iter().map(|line| line.point).rfind(is_apart).filter(|_| !is_sized);
         let fixed_gib = match second.or(earlier) {
@@ -248,6 +271,7 @@ impl Corrections {
         let (estimate, start) = (self.estimate(&launch.knobs, &launch.deployment), self.ledger_of(launch));
         let may_move = |part: &Part| match part {
             Part::Card => !estimate.card.is_known() && (parts.contains(part) || self.implied_card_gib.is_none()),
+            Part::Weights if launch.weights().is_some() => false,
             _ => parts.contains(part) && (start.item(*part).gib.likely > 0.0 || !part.scales()),
         };
         let width = |part: Part| {
@@ -286,9 +310,34 @@ impl Corrections {
             let middle = f64::midpoint(near, far);
             *(if is_above(middle) == was_above { &mut near } else { &mut far }) = middle;
         }
-        let end = moved(far);
+        let end = with_hidden_peaks_kept(&start, moved(far), quantity);
         for (part, _) in &parts {
             self.shift(*part, start.item(*part).gib.likely, end.item(*part).gib.likely);
         }
     }
+}
+
+/// A peak under a higher one is no part of a figure, which says only that it is not the higher of the two.
+fn with_hidden_peaks_kept(start: &Ledger, mut end: Ledger, quantity: impl Fn(&Ledger) -> f64) -> Ledger {
+    let highest = end.peak().likely;
+    for part in Part::PROFILED {
+        let mut kept = end;
+        let likely = &mut kept.item_mut(*part).gib.likely;
+        *likely = likely.max(start.item(*part).gib.likely.min(highest));
+        if (quantity(&kept) - quantity(&end)).abs() < 1e-6 {
+            end = kept;
+        }
+    }
+    end
+}
+
+/// How much less than we reckon may leave the card, beside a launch with another offload.
+fn offload_rounding_gib(ledger: &Ledger, knobs: &Knobs, deployment: &Deployment) -> f64 {
+    let moved = ledger.offloaded.gib;
+    let gib = match estimate::offload(knobs, deployment) {
+        Some(offload) if offload.moved_gib.is_some() => moved.likely - moved.low,
+        Some(_) => moved.high - moved.low,
+        None => LARGEST_PARAMETER * (ledger.weights.gib.likely + moved.likely),
+    };
+    gib.max(0.2)
 }

@@ -108,6 +108,9 @@ impl Deployment<'_> {
     }
 }
 
+/// An offload moves whole parameters, so it can pass its size by this part of the weights, as in Mixtral's experts.
+pub const LARGEST_PARAMETER: f64 = 0.021;
+
 /// All that left one GPU when more was asked for.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct MostOffload {
@@ -120,7 +123,8 @@ impl MostOffload {
         if knobs.offloads_experts_only { self.of_experts_gib } else { self.of_all_gib }
     }
 
-    pub fn set(&mut self, knobs: &Knobs, gib: f64) {
+    pub fn raise_to(&mut self, knobs: &Knobs, gib: f64) {
+        let gib = gib.max(self.gib(knobs).unwrap_or(0.0));
         if knobs.offloads_experts_only {
             self.of_experts_gib = Some(gib);
         } else {

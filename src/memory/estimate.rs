@@ -96,12 +96,16 @@ fn offloaded(knobs: &Knobs, deployment: &Deployment) -> Amount {
         return Amount::ZERO;
     }
     let asked = Amount::exact(knobs.offload_gib);
-    let moved = offload(knobs, deployment).map_or(asked, |offload| {
+    let movable = offload(knobs, deployment);
+    let moved = movable.map_or(asked, |offload| {
         let moved = Amount::new(asked.low, offload.moved_gib.unwrap_or(asked.low), asked.low + offload.step_gib);
         // We may have underrated what can be moved, so the high figure has no limit.
         Amount { high: moved.high, ..moved.min(Amount::exact(offload.most_gib)) }
     });
-    deployment.most_offload.gib(knobs).map_or(moved, |most| moved.min(Amount::exact(most)))
+    let Some(most) = deployment.most_offload.gib(knobs) else { return moved };
+    // Only an offload that is one parameter beyond that limit is sure to reach it.
+    let low = (moved.low - movable.map_or(0.0, |offload| offload.step_gib)).clamp(0.0, most);
+    Amount { low, ..moved.min(Amount::exact(most)) }
 }
 
 /// The daemon that holds preloaded weights is no neighbour: they are counted once, as weights.

@@ -159,6 +159,11 @@ impl Observed<'_> {
         }
     }
 
+    /// Whether the log says that nothing was left for the cache, and not by how much.
+    pub(super) fn has_empty_cache(&self) -> bool {
+        self.log.shows(Sign::EmptyCache) && self.cache_gib().is_none()
+    }
+
     /// A length, and how many requests of it the cache holds.
     pub(super) fn requests_held(&self) -> Option<(u64, f64)> {
         let log = self.log;

@@ -46,6 +46,8 @@ impl Part {
 
     /// The parts that decide how large the cache is.
     pub const BESIDE_THE_CACHE: &[Self] = Self::ALL.split_at(Self::Serving as usize).0;
+    /// The parts of every profiling run, of which only the highest shows in the cache.
+    pub const PROFILED: &[Self] = &[Self::Encoder, Self::Forward, Self::Sampler];
     pub const PEAKS: &[Self] =
         &[Self::Encoder, Self::Forward, Self::Compile, Self::Sampler, Self::Warmup, Self::Growth];
 

@@ -23,6 +23,10 @@ const MOST_BESIDE_CACHE: f64 = 0.03;
 const CAUTION_OF_CARD: f64 = 0.02;
 /// After three caches that were too small, the steps free less than we reckon, and the margin grows by this part.
 const CAUTION_OF_MARGIN: f64 = 0.5;
+/// This part of what a change of knobs does to the working memory may be the formula's own error.
+const DOUBT_OF_CHANGE: f64 = 0.5;
+/// After this many failed launches, the ledger is taken to be wrong about which item is large.
+pub const MANY_FAILURES: usize = 3;
 
 /// What a launch has shown of one stage. `launch` counts from 0.
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +46,8 @@ pub enum Bound {
         likely: f64,
         margin: f64,
         is_measured: bool,
+        /// Whether the figures are what the cache lacked to exist, and not what the stage lacked.
+        is_empty: bool,
     },
 }
 
@@ -62,6 +68,8 @@ pub struct Slack {
     pub is_measured: bool,
     /// Whether enough is known of the stage to act on it.
     pub counts: bool,
+    /// How far off the measurement that it follows from may have been carried.
+    doubt_gib: f64,
 }
 
 #[derive(Clone, Debug)]
@@ -81,6 +89,8 @@ pub struct Variants {
     likely: Quantities,
     by_part: Vec<[Quantities; 2]>,
     has_stage: [bool; Stage::ALL.len()],
+    /// What the ledger keeps from the cache besides the weights.
+    working_gib: f64,
 }
 
 impl Variants {
@@ -114,7 +124,12 @@ impl Variants {
                 quantities(&varied)
             })
         };
-        Self { likely, by_part: Part::ALL.map(vary).into(), has_stage: Stage::ALL.map(|stage| ledger.has(stage)) }
+        Self {
+            likely,
+            by_part: Part::ALL.map(vary).into(),
+            has_stage: Stage::ALL.map(|stage| ledger.has(stage)),
+            working_gib: (ledger.working() + ledger.reserve()).likely,
+        }
     }
 
     /// One quantity, less a quantity of another ledger whose items err in the same way.
@@ -128,8 +143,9 @@ impl Variants {
             let (worse, better) = (error(0).min(error(1)).min(0.0), error(0).max(error(1)).max(0.0));
             (down, up, most) = (down + worse * worse, up + better * better, most + better);
         }
+        let freed = since.map_or(0.0, |(other, _)| other.working_gib - self.working_gib);
         // Twice the way to each variant reaches every item's bound, and leaves room for a formula that is far off.
-        Change { likely, down: f64::sqrt(down), up: f64::sqrt(up), most_up: 4.0 * most }
+        Change { likely, down: f64::sqrt(down), up: f64::sqrt(up), most_up: 4.0 * most, freed }
     }
 }
 
@@ -142,6 +158,19 @@ struct Change {
     down: f64,
     up: f64,
     most_up: f64,
+    /// How much less working memory there is.
+    freed: f64,
+}
+
+impl Change {
+    fn doubt_gib(&self) -> f64 {
+        self.down + self.up + DOUBT_OF_CHANGE * self.freed.abs()
+    }
+
+    /// For steps that have freed less than we reckoned before.
+    fn doubted(self) -> Self {
+        Self { down: self.down.max(DOUBT_OF_CHANGE * self.freed), ..self }
+    }
 }
 
 impl Prediction {
@@ -190,7 +219,8 @@ impl Prediction {
                 // A measurement says nothing of a cache that is now fixed.
                 if !(matches!(bound, Bound::Measured { .. }) && ledger.fixed_cache_gib.is_some()) {
                     slack.take(bound, |launch, theirs| {
-                        variants.change(index, Some((&launches[launch], theirs.unwrap_or(index))))
+                        let change = variants.change(index, Some((&launches[launch], theirs.unwrap_or(index))));
+                        if stage.needs_cache() && failures >= MANY_FAILURES { change.doubted() } else { change }
                     });
                 }
             }
@@ -203,7 +233,7 @@ impl Prediction {
                 Stage::FreeCheck | Stage::Budget | Stage::Serve => 0.0,
                 _ => CAUTION_OF_CARD * ledger.card.gib.likely * failures.saturating_sub(2) as f64,
             };
-            let is_fittable = stage == Stage::Capacity && slack.failures < 2;
+            let is_fittable = stage == Stage::Capacity && slack.failures < 2 && failures < MANY_FAILURES;
             let close = slack.likely - jitter - CLOSE_OF_CACHE * ledger.cache().likely.max(0.0);
             slack.close = if is_fittable { slack.careful.max(close) } else { slack.careful };
             Some(slack)
@@ -242,7 +272,7 @@ impl Prediction {
 impl Slack {
     /// Of several launches, the one that is most like the next tells the most.
     fn is_surer_than(&self, change: &Change) -> bool {
-        self.is_measured && change.down + change.up > self.hopeful - self.careful + JITTER_GIB
+        self.is_measured && change.doubt_gib() > self.doubt_gib + JITTER_GIB
     }
 
     /// `change` compares with a launch: with the same stage of it, or with the quantity at this index.
@@ -261,12 +291,13 @@ impl Slack {
                     return;
                 }
                 let likely = gib + change.likely;
+                self.doubt_gib = change.doubt_gib();
                 (self.careful, self.likely, self.hopeful) = (likely - change.down, likely, likely + change.up);
                 (self.best, self.is_measured, self.counts) = (likely + change.most_up + JITTER_GIB, true, true);
             }
             Bound::Failed { is_measured: true, .. } => (self.failures, self.counts) = (self.failures + 1, true),
-            Bound::Failed { launch, least, likely, margin, .. } => {
-                let change = change(launch, None);
+            Bound::Failed { launch, least, likely, margin, is_empty, .. } => {
+                let change = change(launch, is_empty.then_some(index_of(CacheFigure::Final)));
                 if self.is_surer_than(&change) {
                     self.failures += 1;
                     return;

@@ -62,7 +62,8 @@ impl<'a> Profile<'a> {
             // Rounding a video down to whole frames at most halves it.
             bytes.low /= 2.0;
         }
-        Item::new(self.above_workspaces(bytes) / GIB, assume::ENCODER_MLP_COPIES.source())
+        let guessed = only_if(vision.is_guessed, assume::GUESSED_ENCODER.range);
+        Item::new(self.above_workspaces(bytes) / GIB + guessed, assume::ENCODER_MLP_COPIES.source())
     }
 
     pub fn forward(&self) -> Item {

@@ -49,6 +49,8 @@ pub struct Vision {
     pub patches_per_token: f64,
     /// Whether the largest item is known, and not taken from the family's usual one.
     pub is_sure: bool,
+    /// Whether we do not know the family, and the config does not state an image's size either.
+    pub is_guessed: bool,
     pub(super) parameters: f64,
     items: Items,
 }
@@ -78,6 +80,7 @@ impl Vision {
         is_gated: true,
         patches_per_token: 4.0,
         is_sure: false,
+        is_guessed: false,
         parameters: 6.8e8,
         items: Items::Pixels { image: 12_845_056.0, video: None, per_token: 784.0 },
     };
@@ -88,7 +91,7 @@ impl Vision {
             Modality::Image => Items::Fixed { image: tokens, video: None },
             Modality::Video => Items::Fixed { image: (tokens / 4.0).ceil(), video: Some(tokens) },
         };
-        Self { items, ..Self::TYPICAL }
+        Self { items, is_guessed: true, ..Self::TYPICAL }
     }
 
     /// `processor` is the model's `preprocessor_config.json`, or null.
@@ -127,6 +130,7 @@ impl Vision {
                 )
             }
         };
+        let is_guessed = !is_sure && patches.is_none() && matches!(items, Items::Fixed { video: None, .. });
         let is_gated = part["hidden_act"] == "silu"
             || config.family == "qwen2_5_vl"
             || ["pixtral", "gemma4_vision"].iter().any(|kind| part["model_type"] == *kind);
@@ -134,7 +138,7 @@ impl Vision {
         let mergers = 1 + part["deepstack_visual_indexes"].as_array().map_or(0, Vec::len);
         let parameters = depth * hidden * (4.0 * hidden + mlp * if is_gated { 3.0 } else { 2.0 })
             + mergers as f64 * merged * (merged + config.hidden().unwrap_or(hidden));
-        Some(Self { hidden, mlp, is_gated, patches_per_token, is_sure, parameters, items })
+        Some(Self { hidden, mlp, is_gated, patches_per_token, is_sure, is_guessed, parameters, items })
     }
 
     pub fn has_video(&self) -> bool {

@@ -7,6 +7,7 @@ use crate::ladder::plan::{Launched, Plan, Reasons};
 use crate::ladder::search::{Candidate, Search};
 use crate::ladder::step::Effect;
 use crate::ladder::{Decision, Verdict, reasons};
+use crate::memory::JITTER_GIB;
 
 /// A gain was worth one launch, and is given up when it has cost this many.
 const MOST_MISSES_FOR_A_GAIN: usize = 2;
@@ -17,9 +18,14 @@ impl Climb {
         let misses = self.history.iter().rev().take_while(|launch| launch.log.cause != Cause::None).count();
         if self.refits > 0
             && (misses >= MOST_MISSES_FOR_A_GAIN || !self.can_afford_a_miss())
+            && !self.has_no_way_back()
             && let Some(decision) = self.return_to_what_started()
         {
             return decision;
+        }
+        if let Some((plan, reasons)) = self.only_shorter(log) {
+            self.take_and_tell(plan, reasons);
+            return self.launch();
         }
         let mut outcome = self.next_plan(log);
         // What a record took gives way where it blocks a cure.
@@ -41,12 +47,39 @@ impl Climb {
         }
     }
 
+    /// For the last launch that a climb should take, a measured cache is surer than a better plan's. So only the context
+    /// is cut to suit it.
+    fn only_shorter(&self, log: &Diagnosis) -> Option<(Plan, Reasons)> {
+        let is_measured = log.cause == Cause::KvCapacity && log.has_cache_figure();
+        let mut cuts = self.ladder.rungs.iter().filter(|rung| rung.about.effect == Effect::Shortens);
+        let may_cut = cuts.any(|rung| rung.treats(Cause::KvCapacity));
+        if !is_measured || !may_cut || self.has_banned_step(&self.plan) || self.launches + 1 != LONG_CLIMB {
+            return None;
+        }
+        self.made_safe(&self.plan, &self.plan)
+    }
+
+    fn has_banned_step(&self, plan: &Plan) -> bool {
+        plan.rungs().any(|rung| self.banned.contains_key(&rung))
+    }
+
+    /// Whether the launch that was ended for a longer context had the same risk as the one that has now failed. It
+    /// was ended once its cache was sized, so it has shown nothing of the stages after that.
+    fn has_no_way_back(&self) -> bool {
+        let steps = |plan: &Plan| plan.only(|rung| self.ladder.rungs[rung].about.effect != Effect::Shortens);
+        let started = self.history.iter().rfind(|launch| launch.log.cause == Cause::None);
+        let Some(started) = started.filter(|launch| steps(&launch.plan) == steps(&self.plan)) else { return false };
+        self.with_situation(|situation| {
+            let Some(Some(stage)) = situation.calibration.failures().last().copied() else { return false };
+            let (then, now) = (situation.predict(&started.plan).ledger, situation.predict(&self.plan).ledger);
+            now.holds_cache(stage) && then.spare(stage).likely < now.spare(stage).likely + JITTER_GIB
+        })
+    }
+
     /// A launch that was ended for a gain is still there to be had, if the gain came to nothing.
     fn return_to_what_started(&mut self) -> Option<Decision> {
         let is_sound = |launch: &&Launched| {
-            launch.log.cause == Cause::None
-                && !self.has_failed(&launch.plan)
-                && !launch.plan.rungs().any(|rung| self.banned.contains_key(&rung))
+            launch.log.cause == Cause::None && !self.has_failed(&launch.plan) && !self.has_banned_step(&launch.plan)
         };
         let started = self.history.iter().rposition(|launch| is_sound(&launch))?;
         let plan = self.history[started].plan.clone();
@@ -111,9 +144,18 @@ impl Climb {
                 };
                 (log.cause == Cause::RuntimeOom).then(|| search(false, &may_use)).filter(is_good)
             };
-            let best = ((ooms > 2).then(|| sparing(false)).flatten().or_else(|| sparing(true)))
-                .or_else(|| Some(search(false, &|_| true)).filter(is_worth_trying))
-                .unwrap_or_else(|| search(true, &|_| true));
+            // The last resorts have risks of their own, which are worth taking once luck alone would not do.
+            let with_any_step = || {
+                let usual = search(false, &|_| true);
+                if !is_worth_trying(&usual) {
+                    return search(true, &|_| true);
+                }
+                let lack = if usual.fits() || self.history.is_empty() { 0.0 } else { usual.hopeful_lack_gib() };
+                let is_closer = |last: &Candidate| is_worth_trying(last) && last.hopeful_lack_gib() < lack - JITTER_GIB;
+                (lack > JITTER_GIB).then(|| search(true, &|_| true)).filter(is_closer).unwrap_or(usual)
+            };
+            let spared = (ooms > 2).then(|| sparing(false)).flatten().or_else(|| sparing(true));
+            let best = spared.unwrap_or_else(with_any_step);
             // The ledger may be wrong about which item is large, so a near miss gets one launch with nothing held back.
             let last_try = || {
                 let utmost = Search::new(situation, true, |_| true).utmost();

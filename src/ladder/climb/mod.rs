@@ -279,8 +279,8 @@ impl Climb {
         }
         if let Some((before, after)) = before.as_ref().zip(self.history.last()).filter(|_| log.cause.is_device_memory())
         {
-            for (rung, why) in blame::useless(&self.ladder, before, after) {
-                self.ban(rung, Ban::NoEffect, why);
+            for (rung, ban, why) in blame::useless(&self.ladder, before, after) {
+                self.ban(rung, ban, why);
             }
         }
         let is_placed =

@@ -5,7 +5,7 @@ use crate::ladder::plan::{Plan, Reasons};
 use crate::ladder::step::Effect;
 use crate::ladder::steps::budget::{self, MOST_OF_NEEDED};
 use crate::ladder::{Climb, LARGE_GAIN, WORTHWHILE_GAIN, reasons, safe_context};
-use crate::memory::{Knobs, Stage};
+use crate::memory::{Knobs, Source, Stage};
 use crate::text::thousands;
 use crate::vllm::{Context, Release};
 
@@ -65,6 +65,10 @@ impl Climb {
         if !self.can_afford_a_miss() {
             return with_gain(self.much_longer(&self.plan)?);
         }
+        // A cache that is known only in tokens does not tell what a GiB more or less would do to it.
+        if self.with_situation(|situation| situation.predict(&self.plan).ledger.request.source == Source::Logs) {
+            return with_gain(self.made_safe(&self.plan, &self.plan)?);
+        }
         // The best plan may spend the room on a small saving elsewhere, and the context alone may still gain enough.
         let mut with_same_steps = self.clone();
         with_same_steps.proven = self.plan.only(|rung| self.ladder.rungs[rung].about.effect == Effect::Frees);
@@ -79,7 +83,7 @@ impl Climb {
         self.made_safe(started, started).filter(|(longer, _)| context(longer) >= gain * context(started))
     }
 
-    fn made_safe(&self, plan: &Plan, running: &Plan) -> Option<(Plan, Reasons)> {
+    pub(super) fn made_safe(&self, plan: &Plan, running: &Plan) -> Option<(Plan, Reasons)> {
         self.with_situation(|situation| {
             let plan = safe_context::fit(situation, plan, running).filter(|plan| !self.has_failed(plan))?;
             let reasons = reasons::of_plan(situation, &plan);

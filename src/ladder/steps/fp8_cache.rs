@@ -60,13 +60,13 @@ impl Step for Fp8Cache {
     fn is_useless(&self, launches: &Comparison) -> Option<&'static str> {
         let needs_as_much = launches.is_same(Figure::MaxSeqLen)
             && launches.both(Figure::KvNeededGib).is_some_and(|(before, after)| after > 0.95 * before);
+        needs_as_much.then_some("it changed nothing")
+    }
+
+    fn is_harmful(&self, launches: &Comparison) -> Option<&'static str> {
         let is_same_figure = launches.before.shows(Sign::AfterWarmup) == launches.after.shows(Sign::AfterWarmup);
         let holds_fewer = launches.both(Figure::EstimatedMaxLen).is_some_and(|(before, after)| after < before);
-        match () {
-            () if needs_as_much => Some("it changed nothing"),
-            () if holds_fewer && is_same_figure && launches.is_alone => Some("its backend took more than it saved"),
-            () => None,
-        }
+        (holds_fewer && is_same_figure && launches.is_alone).then_some("its backend took more than it saved")
     }
 
     fn regained(&self, now: &Knobs, next: &Knobs) -> Option<String> {
