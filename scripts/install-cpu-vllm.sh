@@ -15,12 +15,14 @@ if ! diff -rq -x __pycache__ -x build -x '*.egg-info' "$source_dir/plugin" "$pre
     { rm -rf "$prefix/plugin"; exit 1; }
 fi
 
-# The tests then run offline.
+# The tests then run offline. `snapshot_download` lists the files by commit, and a mirror may list only the branch.
 for model in HuggingFaceTB/SmolLM2-135M-Instruct "${@:2}"; do
   if [[ ! -e $cache/huggingface/${model//\//--}.complete ]]; then
     echo "Downloading $model (under 1 GB) into $cache/huggingface." >&2
     HF_HOME=$cache/huggingface "$prefix/bin/python" -c 'import sys, huggingface_hub as hub
-hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")' "$model" >&2
+for name in hub.list_repo_files(sys.argv[1]):
+    if "/" not in name and name.endswith((".json", ".txt", ".safetensors")):
+        hub.hf_hub_download(sys.argv[1], name)' "$model" >&2
     touch "$cache/huggingface/${model//\//--}.complete"
   fi
 done
