@@ -81,7 +81,7 @@ def real_samples(start: Start, encoders: dict[str, float]) -> Samples:
         elif row["gpus"] == 1:
             yield "DATA_CENTER_OUTSIDE_TORCH", row["non_torch_gib"]
     if row.get("graphs_gib", 0) > 0 and start.size("num_hidden_layers"):
-        limit = min(2 * start.seqs, 512, start.batch)
+        limit = min(1024 if start.config["model_type"] == "gpt_oss" else min(2 * start.seqs, 512), start.batch)
         sizes = 3 + min(limit, 256) // 8 + max(limit - 256, 0) // 16
         layers = start.size("num_hidden_layers") / start.option("--pipeline-parallel-size", 1)
         pool = 0.05 + start.pass_gib(limit) / start.option("--tensor-parallel-size", 1)

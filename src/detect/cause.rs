@@ -146,6 +146,7 @@ pub enum Sign {
     ProfiledVideo,
     /// The Qwen2 or 2.5 family, with or without vision.
     Qwen2,
+    GptOss,
     Unquantized,
     /// vLLM pins no host memory, as under WSL2.
     CannotPin,

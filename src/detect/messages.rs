@@ -113,6 +113,7 @@ const MESSAGES: &[Message] = &[
     note(r"Using max model len {max_seq_len}"),
     note(r"Chunked prefill is enabled with max_num_batched_tokens={batch_tokens}"),
     sign(Sign::Qwen2, r"Resolved architecture: Qwen2"),
+    sign(Sign::GptOss, r"Resolved architecture: GptOss"),
     sign(Sign::Unquantized, r"LLM engine .* quantization=None"),
     sign(Sign::CannotPin, r"Using 'pin_memory=False' as WSL is detected"),
     marker(Phase::Device, r"Initializing an? (V[01])? LLM engine"),

@@ -82,6 +82,7 @@ impl Facts {
             is_cpu: seen.regime == Some(Regime::Cpu),
             is_unchunked: self.shows(Sign::Unchunked),
             is_multimodal: self.shows(Sign::Multimodal),
+            logs_gpt_oss: self.shows(Sign::GptOss),
             logged_vision: seen.vision,
             default_seqs: seen.default_seqs,
             default_batch: seen.default_batch,

@@ -35,6 +35,7 @@ pub struct Deployment<'a> {
     pub is_cpu: bool,
     pub is_unchunked: bool,
     pub is_multimodal: bool,
+    pub logs_gpt_oss: bool,
     pub logged_vision: Option<Vision>,
     pub default_seqs: Option<u64>,
     pub default_batch: Option<u64>,
@@ -71,6 +72,15 @@ impl Deployment<'_> {
         let own = self.model.and_then(|model| model.vision);
         let is_sure = |vision: &Vision| vision.is_sure || vision.max_pixels().is_some();
         own.filter(is_sure).or(self.logged_vision).or(own).or(self.is_multimodal.then_some(Vision::TYPICAL))
+    }
+
+    pub(super) fn is_gpt_oss(&self) -> bool {
+        self.model.map_or(self.logs_gpt_oss, |model| model.family == "gpt_oss")
+    }
+
+    /// Whether vLLM raises a lone `--cuda-graph-sizes` to its own limit. A list in the compilation config holds.
+    pub fn raises_lone_graph_size(&self) -> bool {
+        self.is_gpt_oss() && !self.has(Feature::MaxCaptureFlag)
     }
 
     /// The most that the server may take of a card of this size.

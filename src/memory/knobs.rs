@@ -8,6 +8,8 @@ use crate::text::{GIB, thousands};
 use crate::vllm::{Context, Feature, Flags, Regime, flag, number};
 
 const DEFAULT_CAPTURE_LIMIT: u64 = 512;
+/// It holds however few the sequences are (`model_executor/models/config.py`, `GptOssForCausalLMConfig`).
+const GPT_OSS_CAPTURE_LIMIT: u64 = 1024;
 /// V0 turns chunked prefill on by itself above this length.
 pub const V0_CHUNKS_ABOVE: u64 = 32_768;
 pub const CHUNKED_PREFILL: &str = "enable-chunked-prefill";
@@ -87,7 +89,7 @@ impl Knobs {
         let is_eager = flags.is_on(flag::EAGER);
         let graph_mode = graph_mode(flags);
         let has_graphs = !is_eager && regime != Regime::Cpu && graph_mode != "none";
-        let default_limit = seqs.saturating_mul(2 * (1 + draft_tokens)).min(DEFAULT_CAPTURE_LIMIT).min(batch);
+        let default_limit = default_capture_limit(deployment, seqs, draft_tokens).min(batch);
         let share = flags.float(flag::SHARE).or(default_share(deployment, regime));
         let is_async = flags.switch("async-scheduling").unwrap_or(true) && deployment.has(Feature::AsyncBatchInFlight);
         Self {
@@ -108,7 +110,7 @@ impl Knobs {
             seqs: if flags.has(flag::SEQS) { seqs } else { seqs.min(batch) },
             batch,
             is_chunked,
-            capture_limit: if has_graphs { capture_limit(flags).unwrap_or(default_limit) } else { 0 },
+            capture_limit: if has_graphs { capture_limit(flags, deployment).unwrap_or(default_limit) } else { 0 },
             has_full_graphs: has_graphs && graph_mode != "piecewise",
             is_eager,
             media: media_limits(flags, is_v0),
@@ -214,14 +216,26 @@ fn batch_defaults(flags: &Flags, deployment: &Deployment, is_v0: bool, split: Sp
     (deployment.default_seqs.unwrap_or(seqs * factor), deployment.default_batch.unwrap_or(batch * factor))
 }
 
+fn default_capture_limit(deployment: &Deployment, seqs: u64, draft_tokens: u64) -> u64 {
+    if deployment.is_gpt_oss() {
+        return GPT_OSS_CAPTURE_LIMIT;
+    }
+    seqs.saturating_mul(2 * (1 + draft_tokens)).min(DEFAULT_CAPTURE_LIMIT)
+}
+
 /// The largest captured batch that the flags set, in any of their spellings.
-fn capture_limit(flags: &Flags) -> Option<u64> {
+fn capture_limit(flags: &Flags, deployment: &Deployment) -> Option<u64> {
     let names = [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES];
     let listed = names.into_iter().flat_map(|name| flags.values(name)).filter_map(|word| number::integer(word));
     let largest = |value: &Value| value.as_u64().or_else(|| value.as_array()?.iter().filter_map(Value::as_u64).max());
     let config = flags.json(flag::COMPILATION);
     let configured = config.iter().filter(|(key, _)| key.contains("cudagraph_capture_"));
-    listed.chain(configured.filter_map(|(_, value)| largest(value))).max()
+    let (listed, configured) = (listed.max(), configured.filter_map(|(_, value)| largest(value)).max());
+    if !deployment.raises_lone_graph_size() {
+        return listed.max(configured);
+    }
+    let is_list = flags.values(flag::OLD_CAPTURE_SIZES).len() > 1;
+    configured.or(listed.filter(|size| is_list || *size >= GPT_OSS_CAPTURE_LIMIT))
 }
 
 fn graph_mode(flags: &Flags) -> String {

@@ -45,6 +45,19 @@ fn defaults_follow_the_card_and_the_release() {
 }
 
 #[test]
+fn gpt_oss_captures_up_to_1024_unless_it_is_told_otherwise_in_a_form_that_the_release_obeys() {
+    let limit = |minor, line| {
+        let config = json!({ "model_type": "gpt_oss" });
+        with(Some(config), line, minor, &rtx_4090(), |knobs, _| knobs.capture_limit)
+    };
+    assert_eq!([limit(19, ""), limit(19, "--max-num-seqs 8"), limit(10, "--cuda-graph-sizes 64")], [1024; 3]);
+    assert_eq!(limit(35, "--max-num-batched-tokens 600"), 600);
+    assert_eq!(limit(19, "--max-cudagraph-capture-size 64"), 64);
+    assert_eq!(limit(10, "--cuda-graph-sizes 1 64"), 64);
+    assert_eq!(limit(10, r#"--cuda-graph-sizes 1 256 -cc '{"cudagraph_capture_sizes":[1,64]}'"#), 64);
+}
+
+#[test]
 fn what_logs_showed_outranks_the_defaults() {
     let deployment = Deployment {
         release: Some(Release(0, 35, 0)),

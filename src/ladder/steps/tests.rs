@@ -126,6 +126,25 @@ fn qwen2_gets_no_plain_fp8_cache_but_may_get_one_with_scales() {
 }
 
 #[test]
+fn gpt_oss_gets_fewer_graphs_in_a_form_that_vllm_does_not_override() {
+    let log = "INFO 01-01 00:00:00 [a.py:1] Resolved architecture: GptOssForCausalLM\n\
+        Capturing CUDA graphs (decode, FULL):   0%\n\
+        torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB.\n";
+    let cure = |minor, flags: &str| {
+        let facts = Facts { release: Some(Release(0, minor, 2)), ..Facts::default() };
+        let command = Command::new(words(&format!("m --max-model-len 4096 --max-num-seqs 4 {flags}")));
+        let mut climb = Climb::new(crate::testing::ladder("steps: [fewer_graphs]"), command, facts);
+        climb.first();
+        after(&mut climb, log).unwrap()
+    };
+    assert!(cure(19, "").starts_with("--max-cudagraph-capture-size"), "{}", cure(19, ""));
+    for flags in ["", "--cuda-graph-sizes 256"] {
+        let cure = cure(10, flags);
+        assert!(cure.contains("cudagraph_capture_sizes") && !cure.contains("--cuda-graph-sizes"), "{cure}");
+    }
+}
+
+#[test]
 fn a_small_card_gives_up_the_margin_before_any_weights() {
     let taken = first("", card_model("llama-3.2-3b"), 7.62, 35, "").unwrap();
     assert!(taken.contains("--kv-cache-memory-bytes") && !taken.contains("offload"), "{taken}");
