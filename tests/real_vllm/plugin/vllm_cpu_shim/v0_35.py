@@ -4,6 +4,11 @@ from vllm.platforms.interface import CpuArchEnum
 
 from .attention import attend, store
 
+# With these extensions vLLM calls more C++ kernels than we supply, so every processor is shown without them.
+torch.cpu._is_amx_tile_supported = lambda: False
+torch.cpu._is_avx512_supported = lambda: False
+torch.cpu._is_avx512_bf16_supported = lambda: False
+
 
 class ShimPlatform(CpuPlatform):
     @classmethod
