@@ -46,9 +46,8 @@ pub fn suspect(
 
 /// The rungs taken between two failures whose logs show that they did no good, and how they show it.
 pub fn useless(ladder: &Ladder, before: &Launched, after: &Launched) -> Vec<(usize, Ban, &'static str)> {
-    let is_other = |rung: usize, other: usize| other != rung && ladder.rungs[other].about.effect != Effect::Shortens;
     let judge = |rung: usize| {
-        let others = |launch: &Launched| launch.plan.only(|other| is_other(rung, other));
+        let others = |launch: &Launched| launch.plan.without_cut(ladder).without(rung);
         let launches = Comparison { before: &before.log, after: &after.log, is_alone: others(before) == others(after) };
         let step = &ladder.rungs[rung];
         // A step with several moves may only have been too mild, and one may have been taken for a later stage.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Ladder;
-use super::step::Move;
+use super::step::{Effect, Move};
 use crate::detect::{Cause, Diagnosis};
 use crate::vllm::Flags;
 
@@ -59,6 +59,11 @@ impl Plan {
 
     pub fn without(&self, rung: usize) -> Self {
         self.only(|other| other != rung)
+    }
+
+    /// Every move but the one that shortens the context.
+    pub fn without_cut(&self, ladder: &Ladder) -> Self {
+        self.only(|rung| ladder.rungs[rung].about.effect != Effect::Shortens)
     }
 
     pub fn insert(&mut self, rung: usize, taken: Move) {

@@ -66,7 +66,7 @@ impl Climb {
     /// Whether the launch that was ended for a longer context had the same risk as the one that has now failed. It
     /// was ended once its cache was sized, so it has shown nothing of the stages after that.
     fn has_no_way_back(&self) -> bool {
-        let steps = |plan: &Plan| plan.only(|rung| self.ladder.rungs[rung].about.effect != Effect::Shortens);
+        let steps = |plan: &Plan| plan.without_cut(&self.ladder);
         let started = self.history.iter().rfind(|launch| launch.log.cause == Cause::None);
         let Some(started) = started.filter(|launch| steps(&launch.plan) == steps(&self.plan)) else { return false };
         self.with_situation(|situation| {
