@@ -21,8 +21,8 @@ pub fn likeliest(launches: &[Observed], index: usize, corrections: &Corrections)
         possible(stages).into_iter().filter(|stage| !has_passed_with_less(*stage)).collect()
     };
     // What a launch has shown outranks the order in which repeats move the blame.
-    let choices = [open(suspects), open(launch.suspects(0)), possible(suspects)];
-    let Some(stages) = choices.into_iter().find(|stages| !stages.is_empty()) else { return suspects.first().copied() };
+    let mut choices = [suspects, launch.suspects(0)].into_iter().map(open).chain([possible(suspects)]);
+    let Some(stages) = choices.find(|stages| !stages.is_empty()) else { return suspects.first().copied() };
     // The first stage that is short is the one that a start would not get past.
     let first_short = Stage::ALL.into_iter().find(|stage| stages.contains(stage) && spare(*stage) < 0.0);
     first_short.or(stages.into_iter().min_by(|a, b| spare(*a).total_cmp(&spare(*b))))
