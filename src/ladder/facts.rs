@@ -15,8 +15,13 @@ pub const NEIGHBOUR_GIB: f64 = 1.0;
 pub struct Facts {
     pub release: Option<Release>,
     pub card: Option<Card>,
-    /// How many whole GPUs, from the first visible one on, are as free as the first.
+    /// How many GPUs, from the first visible one on, the command could be spread over.
     pub idle_gpus: Option<u64>,
+    /// Whether they were plainly given to this server, and are not merely visible.
+    pub are_gpus_allotted: bool,
+    pub is_wsl: bool,
+    /// The inputs that we do not understand. With any, the figures are estimates, and nothing is cut before a launch.
+    pub doubts: Vec<String>,
     pub host_free_gib: Option<f64>,
     pub model: Option<Model>,
     /// The weights that the model's name implies. Only advice may rest on them.

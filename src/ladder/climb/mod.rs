@@ -5,6 +5,7 @@ pub mod forecast;
 mod miss;
 mod neighbour;
 mod outlook;
+mod proof;
 mod refit;
 mod undo;
 

@@ -1,12 +1,12 @@
-//! Takes back the steps that vLLM refused, that the host could not bear, or that spoiled the answers.
+//! Takes back the steps that vLLM refused, or that the host could not bear.
 
 use super::Climb;
 use crate::detect::{Diagnosis, Figure};
+use crate::ladder::blame;
 use crate::ladder::plan::Launched;
 use crate::ladder::reasons::evidence_of;
 use crate::ladder::situation::Ban;
 use crate::ladder::step::{Move, Scope};
-use crate::ladder::{Decision, blame};
 use crate::vllm::{Context, flag};
 
 const MOST_GUESSED_REJECTIONS: usize = 2;
@@ -70,21 +70,5 @@ impl Climb {
         self.banned.insert(rung, ban);
         (self.cures, self.proven) = (self.cures.without(rung), self.proven.without(rung));
         self.notes.push(format!("undoing {}: {why}", self.ladder.rungs[rung].name()));
-    }
-
-    /// The cheapest of our steps in force that changes the answers. It is the easiest to do without.
-    pub fn lossy_step(&self) -> Option<&str> {
-        self.lossy_rung().map(|rung| self.ladder.rungs[rung].name())
-    }
-
-    fn lossy_rung(&self) -> Option<usize> {
-        self.plan.rungs().find(|rung| self.ladder.rungs[*rung].about.is_lossy && self.is_our_doing(*rung))
-    }
-
-    /// The launch started, and answered nonsense. Its lossy step is undone, and the climb goes on without it.
-    pub fn after_nonsense(&mut self, log: &Diagnosis) -> Decision {
-        self.record(log);
-        self.lossy_rung().into_iter().for_each(|rung| self.ban(rung, Ban::Harmful, "it spoiled the answers"));
-        self.within_launch_limit(log, |climb| climb.replan(log))
     }
 }

@@ -1,0 +1,1 @@
+//! An input that we do not understand leaves the command as it was typed.
