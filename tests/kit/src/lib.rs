@@ -5,6 +5,7 @@
 pub mod fleet;
 pub mod judge;
 pub mod memory;
+pub mod model;
 pub mod options;
 pub mod rig;
 pub mod score;
