@@ -28,6 +28,7 @@ pub struct Plan {
     ledger: Vec<Row>,
     passed_over: Vec<PassedOver>,
     hints: Vec<String>,
+    doubts: Vec<String>,
     why_unknown: Option<String>,
     table: Table,
 }
@@ -52,6 +53,7 @@ impl Plan {
             passed_over: climb.passed_over(refusal.is_some()),
             hints: refusal.as_ref().map_or_else(|| climb.way_out(served_context), |refusal| refusal.hints.clone()),
             refusal,
+            doubts: climb.facts.doubts.clone(),
             first_launch: FlagSet::of(&attempt.command, &attempt.changes),
             why_unknown: (verdict == "unknown").then(|| why_unknown(&host, &climb, &forecast)),
             table: Table::of(&climb, &forecast),
@@ -76,7 +78,7 @@ impl Plan {
         [true, false].map(|wanted| {
             figures
                 .iter()
-                .filter(|(_, is_known, is_certain)| *is_known && *is_certain == wanted)
+                .filter(|(_, is_known, is_certain)| *is_known && (*is_certain && self.doubts.is_empty()) == wanted)
                 .map(|(name, ..)| *name)
                 .collect()
         })
@@ -103,6 +105,7 @@ impl Plan {
             "estimated": estimated,
             "reason": refusal.map(|refusal| &refusal.reason).or(self.forecast.refusal.as_ref()).or(self.why_unknown.as_ref()),
             "missing_gib": refusal.and_then(|refusal| refusal.missing_gib),
+            "doubts": self.doubts,
             "hints": self.hints,
             "ledger": self.ledger,
             "passed_over": self.passed_over,
@@ -136,6 +139,7 @@ impl Plan {
             lines.extend(self.first_launch.changes.iter().flat_map(explain_change).map(|line| format!("  {line}")));
         }
         lines.extend(self.passed_over.iter().map(|passed| format!("  not {}: {}", passed.step, passed.why)));
+        lines.extend(self.doubts.iter().map(|doubt| format!("only an estimate: {doubt}")));
         lines.extend(self.hints.iter().map(|hint| format!("hint: {hint}")));
         lines.extend(self.refusal.is_none().then(|| format!("first launch:   {}", shell_command(&self.first_launch))));
         printable_lines(lines)

@@ -155,7 +155,7 @@ impl Climb {
             return Decision::Stop(verdict);
         }
         let is_unified = self.facts.is_unified();
-        let knows_card = self.facts.card.is_some();
+        let knows_card = self.facts.card.is_some() && self.facts.doubts.is_empty();
         // Unified memory hangs the host when it runs out, so there a likely failure is enough.
         let is_doomed = |least: &Candidate| knows_card && least.is_sure_to_fail() || is_unified && !least.fits();
         let may_replay = |situation: &Situation| {
@@ -176,7 +176,8 @@ impl Climb {
             // `auto` changes nothing for a command that works, and saves a launch for one that is unlikely to.
             let is_unlikely =
                 least.prediction.slack(Stage::Capacity).is_some_and(|slack| 2.0 * slack.hopeful < slack.likely);
-            let misses_target = least.prediction.slack(Stage::Target).is_some_and(|slack| slack.hopeful < 0.0);
+            let misses_target = self.facts.doubts.is_empty()
+                && least.prediction.slack(Stage::Target).is_some_and(|slack| slack.hopeful < 0.0);
             let is_refused = self.is_refused(situation);
             let is_left_alone = is_untried && !is_doomed(&least) && !misses_target || is_refused;
             let plan = if knows_card && is_unlikely && is_left_alone && !is_refused {
