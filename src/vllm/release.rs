@@ -49,6 +49,8 @@ pub enum Feature {
     MaxCaptureFlag,
     /// A first compilation times its kernels on a copy of the embedding table.
     CompileCopiesEmbeddings,
+    /// With `consolidated*.safetensors` present, `params.json` and those files are taken by default.
+    PrefersMistralFormat,
     /// The experts' workspace stays allocated between passes.
     LastingExpertWorkspace,
     /// `--mamba-ssm-cache-dtype float16`.
@@ -119,7 +121,7 @@ impl Feature {
             Self::CacheBytesFlag | Self::DecodeContextParallel => (10, 2),
             Self::Fp8CacheOnV1 | Self::SkipsUnusedTowers => (11, 0),
             Self::MaxCaptureFlag => (11, 1),
-            Self::CompileCopiesEmbeddings => (12, 0),
+            Self::CompileCopiesEmbeddings | Self::PrefersMistralFormat => (12, 0),
             Self::LastingExpertWorkspace => (13, 0),
             Self::Float16States => (14, 0),
             Self::QuantizesByLayer => (15, 0),
