@@ -3,20 +3,22 @@
 use fastrand::Rng;
 
 use crate::judge;
+use crate::model::Tower;
 use crate::options::{Options, Words};
 use crate::world::{GPUS, Gpu, Habits, Model, World};
 
-/// The percentage of deployments whose command, as typed, fails first for each cause.
+/// The percentage of deployments whose command, as typed, fails first for each cause. Hardly any log
+/// leaves an OOM unplaced: none of 28 from the field does.
 pub const MIX: [(&str, usize); 9] = [
     ("none", 15),
     ("kv_capacity", 30),
     ("weights", 13),
     ("gpu_busy", 12),
-    ("activations", 6),
+    ("activations", 8),
     ("kv_allocation", 6),
-    ("graph_capture", 6),
-    ("warmup", 6),
-    ("unknown_oom", 6),
+    ("graph_capture", 8),
+    ("warmup", 7),
+    ("unknown_oom", 1),
 ];
 
 const VERSIONS: [&str; 10] =
@@ -85,12 +87,16 @@ fn draw(random: &mut Rng, factors: (f64, f64)) -> Deployment {
     world.gpu.count = if dice.chance(0.12) { dice.pick(&[2, 4]) } else { 1 };
     world.gpu.neighbour_gib = total * dice.sometimes(0.18, 0.05, 0.6);
     world.host_gib = dice.pick(&[32.0, 64.0, 128.0, 256.0]);
-    world.model = Model::billions(dice.pick(&[1, 3, 7, 8, 8, 12, 14, 24, 32, 47, 70]));
+    world.model = if minor >= 8 && dice.chance(0.15) {
+        // Qwen3-VL came with 0.11.
+        let towers = [Tower::Qwen25, Tower::Pixtral, Tower::Qwen3];
+        Model::vision(dice.pick(&towers[..if minor >= 11 { 3 } else { 2 }]))
+    } else if minor >= 10 && dice.chance(0.08) {
+        Model::hybrid(dice.pick(&[8, 9, 12]))
+    } else {
+        Model::billions(dice.pick(&[1, 3, 7, 8, 8, 12, 14, 24, 32, 47, 70]))
+    };
     world.model.weight_bits = dice.pick(&[16, 16, 16, 8, 4]);
-    world.model.media_gib = if minor >= 8 { dice.sometimes(0.15, 1.0, 7.0) } else { 0.0 };
-    world.model.has_long_video = world.model.media_gib > 0.0 && world.model.experts == 0 && dice.chance(0.3);
-    world.model.state_gib =
-        if minor >= 10 && !world.model.has_long_video { dice.sometimes(0.08, 0.02, 0.14) } else { 0.0 };
     world.is_quiet = dice.chance(0.05);
     // The least that a real vLLM takes. With less, a busy machine would skip relaunches that a real one makes.
     world.port_delay_ms = 1000;
@@ -107,7 +113,7 @@ fn draw(random: &mut Rng, factors: (f64, f64)) -> Deployment {
         jitter_gib: dice.between(0.0, 0.06),
         request_gib: 0.0,
         refuses_fp8: dice.chance(0.08),
-        refuses_offload: world.model.state_gib > 0.0 && minor <= 17,
+        refuses_offload: world.model.hybrid.is_some() && minor <= 17,
         ignores_offload: dice.chance(0.03),
     };
     let Habits { context_gib, buffers_gib, forward_factor, logit_copies, graphs_gib, .. } = &mut world.habits;
@@ -136,7 +142,7 @@ fn draw(random: &mut Rng, factors: (f64, f64)) -> Deployment {
         (world.gpu.count > 1, format!("--tensor-parallel-size {}", world.gpu.count)),
     ];
     let flags = flags.into_iter().filter_map(|(is_typed, flag)| is_typed.then_some(flag)).collect::<Vec<_>>().join(" ");
-    world.is_cryptic = dice.chance(0.12);
+    world.is_cryptic = dice.chance(0.02);
     let mut deployment = Deployment { world, flags, first_failure: "none" };
     deployment.first_failure = match judge::launch(&deployment.world, &deployment.typed()).failure {
         Some(crate::memory::Failure::Oom { .. }) if deployment.world.is_cryptic => "unknown_oom",

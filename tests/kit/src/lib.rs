@@ -10,6 +10,7 @@ pub mod options;
 pub mod rig;
 pub mod score;
 pub mod stand_in;
+mod weights;
 pub mod world;
 
 pub use rig::{Rig, Running, wait_until};

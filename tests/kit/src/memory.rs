@@ -1,11 +1,12 @@
 //! What vLLM does with memory, phase by phase, in each of its three regimes.
 
-use crate::options::Options;
+use crate::options::{Graphs, Options};
+use crate::weights::Weights;
 use crate::world::{GIB, World};
 
 const BLOCK: u64 = 16;
-/// The largest image, whose peak is the model's `media_gib`, at 784 pixels a token.
-const IMAGE_TOKENS: u64 = 16_384;
+/// The part of the graphs' memory that whole decode steps take, beside the piecewise ones. A guess.
+const DECODE_GRAPHS: f64 = 0.4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Regime {
@@ -152,10 +153,10 @@ pub fn start(world: &World, options: &Options, jitter: f64) -> Run {
 
 /// The largest item of any allowed modality, as many times as a batch holds it. A count above 0 seldom matters.
 fn profiled_media(world: &World, options: &Options, run: &Run) -> Option<Media> {
-    let image = options.max_pixels.map_or(IMAGE_TOKENS, |pixels| (pixels / 784).max(1));
-    let video = if world.model.has_long_video { run.asked_context.clamp(image, 7 * image) } else { image * 3 / 4 };
-    let allowed = [("image", image, options.media_items), ("video", video.max(1), options.video_items)];
-    let allowed = allowed.into_iter().filter(|(.., count)| world.model.media_gib > 0.0 && *count != Some(0));
+    let (image, video) = world.model.tower?.largest_items(options.max_pixels, run.asked_context);
+    let allowed = [("image", Some(image), options.media_items), ("video", video, options.video_items)];
+    let allowed = allowed.into_iter().filter(|(.., count)| *count != Some(0));
+    let allowed = allowed.filter_map(|(modality, tokens, count)| Some((modality, tokens?, count)));
     let (modality, item_tokens, count) = allowed.max_by_key(|(_, tokens, _)| *tokens)?;
     let items = (run.batch / item_tokens).min(run.seqs * count.unwrap_or(999)).max(1);
     Some(Media { modality, item_tokens, items })
@@ -179,56 +180,43 @@ impl Engine<'_> {
     }
 
     fn free_at_start(&self) -> f64 {
-        let nccl = if self.ranks() > 1.0 { 0.3 } else { 0.0 };
+        let nccl = if self.options.gpus() > 1 { 0.3 } else { 0.0 };
         self.world.gpu.total_gib - self.world.gpu.neighbour_gib - self.world.habits.context_gib - nccl
     }
 
-    /// The bytes of one layer's parameters on one rank, in the order that offload moves them.
-    fn parameters(&self) -> [f64; 4] {
-        let model = &self.world.model;
-        let head = model.hidden / model.heads;
-        let mlp = model.mlp * model.experts.max(1);
-        let bits = match model.weight_bits {
-            _ if self.options.is_awq_build => 4.16,
-            4 => 4.16,
-            _ if self.options.quantizes => 8.0,
-            bits => bits as f64,
-        };
-        [model.hidden + 2 * model.kv_heads * head, model.hidden, 2 * mlp, mlp]
-            .map(|rows| (rows * model.hidden) as f64 * bits / 8.0 / self.ranks())
-    }
-
-    /// The weights of one rank.
-    fn weights(&self, run: &Run) -> f64 {
-        let model = &self.world.model;
-        let layers = model.layers as f64 * self.parameters().iter().sum::<f64>();
-        let embeddings = (4 * model.vocabulary * model.hidden) as f64 / self.ranks();
-        let tower = if run.media.is_some() { 1.2 } else { 0.0 };
-        (layers + embeddings) * self.world.habits.weight_overhead / GIB + tower
-    }
-
-    /// What leaves the card and what that pins. Whole parameters move, each into a power of two of the host's bytes.
-    fn offload(&self) -> (f64, f64) {
-        let is_ignored = self.world.habits.ignores_offload || self.options.quantizes;
-        let asked = if is_ignored { 0.0 } else { self.options.offload_gib };
-        // The scales of 4-bit weights are small parameters of their own.
-        let is_grouped = self.options.is_awq_build || self.world.model.weight_bits == 4;
-        let packed = if is_grouped { 4.0 / 4.16 } else { 1.0 };
-        let (mut moved, mut pinned) = (0.0, 0.0);
-        for bytes in self.parameters().into_iter().cycle().take(4 * self.world.model.layers as usize) {
-            if moved < asked {
-                moved += bytes / GIB;
-                pinned += (((bytes * packed) as u64).next_power_of_two() as f64 + bytes * (1.0 - packed)) / GIB;
-            }
-        }
-        (moved, pinned)
+    /// The part of the layers that the fullest pipeline stage holds.
+    fn stage_share(&self) -> f64 {
+        let layers = self.world.model.layers;
+        layers.div_ceil(self.options.stages.unwrap_or(1)) as f64 / layers as f64
     }
 
     fn gib_per_token(&self) -> f64 {
         let model = &self.world.model;
-        let layers = if model.state_gib > 0.0 { model.layers / 8 } else { model.layers };
         let heads = (model.kv_heads / self.options.ranks.unwrap_or(1)).max(1);
-        (layers * 2 * heads * (model.hidden / model.heads) * if self.options.fp8 { 1 } else { 2 }) as f64 / GIB
+        let bytes = model.attention_layers() * 2 * heads * model.head_size * if self.options.fp8 { 1 } else { 2 };
+        bytes as f64 * self.stage_share() / GIB
+    }
+
+    /// The tokens of a block. Beside Mamba layers it grows until an attention layer's page holds one state.
+    fn block_tokens(&self) -> u64 {
+        let Some(hybrid) = &self.world.model.hybrid else { return BLOCK };
+        // Early releases keep the state at the model's own width.
+        let state = hybrid.state_bytes(self.options.state_bytes.unwrap_or(if self.world.minor() < 13 { 2 } else { 4 }));
+        let states = (state * hybrid.count('*')) as f64 * self.stage_share() / self.ranks() / GIB;
+        ((states / self.gib_per_token()).ceil() as u64).next_multiple_of(BLOCK)
+    }
+
+    fn block_gib(&self) -> f64 {
+        self.block_tokens() as f64 * self.gib_per_token()
+    }
+
+    /// The blocks of one request's states. The Mamba layers are in groups as large as that of the attention layers.
+    fn state_blocks(&self) -> u64 {
+        self.world.model.hybrid.as_ref().map_or(0, |hybrid| hybrid.count('M').div_ceil(hybrid.count('*')))
+    }
+
+    fn request_gib(&self, tokens: u64) -> f64 {
+        (self.state_blocks() + tokens.div_ceil(self.block_tokens())) as f64 * self.block_gib()
     }
 
     /// Takes `wanted` on top of `held`, in `pieces` allocations.
@@ -257,8 +245,16 @@ impl Engine<'_> {
                 "max_num_batched_tokens ({}) must be greater than or equal to max_num_seqs ({}).",
                 run.batch, run.seqs
             )
-        } else if ranks > self.world.gpu.count.into() {
-            format!("World size ({ranks}) is larger than the number of available GPUs ({})", self.world.gpu.count)
+        } else if options.gpus() > self.world.gpu.count.into() {
+            format!(
+                "World size ({}) is larger than the number of available GPUs ({})",
+                options.gpus(),
+                self.world.gpu.count
+            )
+        } else if options.quantizes && (model.weight_bits == 4 || options.is_awq_build) {
+            "Quantization method specified in the model config (awq) does not match the quantization method specified in the `quantization` argument (fp8).".into()
+        } else if options.quantizes && self.world.gpu.capability < (8, 0) && self.world.minor() < 20 {
+            "The quantization method fp8 is not supported for the current GPU. Minimum capability: 80. Current capability: 75.".into()
         } else if !model.heads.is_multiple_of(ranks) {
             format!(
                 "Total number of attention heads ({}) must be divisible by tensor parallel size ({ranks}).",
@@ -283,13 +279,13 @@ impl Engine<'_> {
         if options.fp8 && (lacks_fp8 || world.habits.refuses_fp8) {
             return Err(Failure::Refused("No valid attention backend found for cuda with AttentionSelectorConfig(kv_cache_dtype=fp8). Reasons: {FLASH_ATTN: [kv_cache_dtype not supported]}.".into()));
         }
-        let pinned;
-        (run.offloaded, pinned) = self.offload();
-        if (pinned + 2.0) * self.ranks() > world.host_gib {
+        let loaded = Weights::load(world, options, run.media.is_some());
+        run.offloaded = loaded.offloaded;
+        if (loaded.pinned + 2.0) * options.gpus() as f64 > world.host_gib {
             return Err(Failure::KilledByKernel);
         }
-        let weights = self.weights(run) - run.offloaded;
-        self.allocate(Place::Weights, 0.0, weights, world.model.layers as f64 * 3.0)?;
+        let weights = loaded.on_card;
+        self.allocate(Place::Weights, 0.0, weights + loaded.unquantized, world.model.layers as f64 * 3.0)?;
         run.weights = Some(weights);
         Ok(weights + world.habits.buffers_gib)
     }
@@ -327,9 +323,11 @@ impl Engine<'_> {
     fn profile(&self, run: &Run, held: f64) -> Result<f64, Failure> {
         let forward = self.forward_gib(run);
         let tokens = run.media.map_or(0, |media| media.items * media.item_tokens);
-        let encoder = self.world.model.media_gib * tokens as f64 / IMAGE_TOKENS as f64;
-        // The encoder's output is about a sixteenth of its peak.
-        let (output, kept) = (0.06 * encoder, 0.06 * encoder + 0.15 * forward);
+        let model = &self.world.model;
+        let per_token = model.tower.map_or(0, |tower| tower.peak_bytes_per_token(self.options.ranks.unwrap_or(1)));
+        let encoder = (tokens * per_token) as f64 * self.world.habits.forward_factor / GIB;
+        let output = (tokens * model.hidden * 2) as f64 / GIB;
+        let kept = output + 0.15 * forward;
         self.allocate(Place::Encoder, held, encoder, 3.0)?;
         self.allocate(Place::Forward, held + output, forward, 3.0)?;
         self.allocate(Place::ProfileSampler, held + kept, self.sampler_gib(run), 4.0)?;
@@ -338,40 +336,46 @@ impl Engine<'_> {
 
     fn graphs_gib(&self, run: &Run) -> f64 {
         let by_seqs = if self.world.minor() < 8 { run.seqs.min(256) * 2 } else { (run.seqs * 2).min(512) };
-        let largest = self.options.largest_graph.unwrap_or(by_seqs) as f64;
-        if self.options.eager { 0.0 } else { self.world.habits.graphs_gib * (0.1 + 0.9 * (largest / 512.0).powf(0.8)) }
+        let largest = self.options.largest_graph.unwrap_or(by_seqs);
+        let up_to = |tokens: u64| self.world.habits.graphs_gib * (0.1 + 0.9 * (tokens as f64 / 512.0).powf(0.8));
+        match self.options.graphs {
+            _ if self.options.eager => 0.0,
+            Graphs::None => 0.0,
+            Graphs::All => up_to(largest),
+            Graphs::Piecewise => (1.0 - DECODE_GRAPHS) * up_to(largest),
+            // A decode step has one token for each sequence.
+            Graphs::DecodeOnly => DECODE_GRAPHS * up_to(largest.min(run.seqs)),
+        }
     }
 
     /// vLLM's check that one request fits, or its search for a length that does.
     fn check_capacity(&self, run: &mut Run, available: f64) -> Result<(), Failure> {
-        let state = self.world.model.state_gib;
-        let fitting = (((available - state) / self.gib_per_token()).max(0.0) as u64) / BLOCK * BLOCK;
+        let fitting = ((available / self.block_gib()) as u64).saturating_sub(self.state_blocks()) * self.block_tokens();
         if available <= 0.0 || self.options.fits_context && fitting == 0 {
             return Err(Failure::NoBlocks);
         }
         if self.options.fits_context {
             run.context = run.context.min(fitting);
         }
-        let needed = state + (run.context.div_ceil(BLOCK) * BLOCK) as f64 * self.gib_per_token();
+        let needed = self.request_gib(run.context);
         if needed > available + 1e-9 { Err(Failure::TooLong { needed, available, estimate: fitting }) } else { Ok(()) }
     }
 
     fn size_cache(&self, run: &mut Run, cache: f64) -> Result<(), Failure> {
         self.check_capacity(run, cache)?;
-        let state = self.world.model.state_gib;
-        let per_request = state + run.context as f64 * self.gib_per_token();
+        let per_request = self.state_blocks() as f64 * self.block_gib() + run.context as f64 * self.gib_per_token();
         run.tokens = Some((cache / per_request * run.context as f64) as u64 / BLOCK * BLOCK);
         if self.world.habits.refuses_offload && self.options.offload_gib > 0.0 {
             return Err(Failure::Refused(
                 "Cannot re-initialize the input batch when CPU weight offloading is enabled.".into(),
             ));
         }
-        let blocks = if state > 0.0 && self.world.minor() >= 20 && !self.options.eager {
-            (cache / state) as u64
-        } else {
-            u64::MAX
-        };
-        if run.seqs > blocks { Err(Failure::TooManyStates { seqs: run.seqs, blocks }) } else { Ok(()) }
+        let has_full_graphs = !self.options.eager && matches!(self.options.graphs, Graphs::All | Graphs::DecodeOnly);
+        let blocks = (cache / self.block_gib()) as u64;
+        if self.state_blocks() > 0 && self.world.minor() >= 20 && has_full_graphs && run.seqs > blocks {
+            return Err(Failure::TooManyStates { seqs: run.seqs, blocks });
+        }
+        Ok(())
     }
 
     fn warm_up(&self, run: &mut Run, held: f64) -> Result<(), Failure> {

@@ -5,12 +5,20 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 /// Flags that came with a release, and are refused before it.
-const INTRODUCED: [(&str, u32); 5] = [
+const INTRODUCED: [(&str, u32); 6] = [
     ("kv-cache-memory-bytes", 10),
     ("max-cudagraph-capture-size", 11),
     ("cuda-graph-sizes", 9),
     ("language-model-only", 17),
+    ("cpu-offload-params", 17),
     ("uds", 10),
+];
+
+const ALIASES: [(&str, &str); 4] = [
+    ("-tp", "tensor-parallel-size"),
+    ("-pp", "pipeline-parallel-size"),
+    ("-q", "quantization"),
+    ("-cc", "compilation-config"),
 ];
 
 #[derive(Clone, Debug, Default)]
@@ -21,7 +29,8 @@ impl Words {
         let mut flags = BTreeMap::<String, Vec<String>>::new();
         let mut current = "model".to_owned();
         for word in words {
-            match word.strip_prefix("--").or((word == "-tp").then_some("tensor-parallel-size")) {
+            let word = &spelt_out(word);
+            match word.strip_prefix("--") {
                 Some(flag) => {
                     let (name, value) =
                         flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value.to_owned())));
@@ -108,6 +117,24 @@ impl Words {
     }
 }
 
+fn spelt_out(word: &str) -> String {
+    let (name, rest) = word.split_at(word.find(['.', '=']).unwrap_or(word.len()));
+    ALIASES
+        .iter()
+        .find(|(alias, _)| *alias == name)
+        .map_or_else(|| word.to_owned(), |(_, flag)| format!("--{flag}{rest}"))
+}
+
+/// Which steps are captured as CUDA graphs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Graphs {
+    #[default]
+    All,
+    Piecewise,
+    DecodeOnly,
+    None,
+}
+
 /// The settings that bear on memory.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Options {
@@ -120,6 +147,7 @@ pub struct Options {
     pub batch: Option<u64>,
     pub asks_for_chunks: bool,
     pub largest_graph: Option<u64>,
+    pub graphs: Graphs,
     /// The limit on images.
     pub media_items: Option<u64>,
     pub video_items: Option<u64>,
@@ -127,7 +155,13 @@ pub struct Options {
     pub has_no_logprobs: bool,
     pub eager: bool,
     pub offload_gib: f64,
+    pub offloads_experts_only: bool,
+    /// The tensor parallel size.
     pub ranks: Option<u64>,
+    /// The pipeline parallel size.
+    pub stages: Option<u64>,
+    /// The width of a recurrent state's values.
+    pub state_bytes: Option<u64>,
     pub quantizes: bool,
     pub expandable: bool,
     /// The model's name says that it is a 4-bit build.
@@ -141,6 +175,8 @@ impl Options {
         let configured = json("compilation-config")["cudagraph_capture_sizes"]
             .as_array()
             .and_then(|sizes| sizes.iter().filter_map(Value::as_u64).max());
+        let mode = json("compilation-config")["cudagraph_mode"].as_str().map(str::to_uppercase);
+        let mode = words.text("compilation-config.cudagraph-mode").map(str::to_uppercase).or(mode);
         let limit = |modality: &str| {
             words.has("language-model-only").then_some(0).or(json("limit-mm-per-prompt")[modality].as_u64())
         };
@@ -154,16 +190,33 @@ impl Options {
             batch: words.count("max-num-batched-tokens"),
             asks_for_chunks: words.has("enable-chunked-prefill"),
             largest_graph: words.count("max-cudagraph-capture-size").or(words.count("cuda-graph-sizes")).or(configured),
+            graphs: match mode.as_deref() {
+                Some("PIECEWISE") => Graphs::Piecewise,
+                Some("FULL_DECODE_ONLY") => Graphs::DecodeOnly,
+                Some("NONE") => Graphs::None,
+                _ => Graphs::All,
+            },
             media_items: limit("image"),
             video_items: limit("video"),
             max_pixels: json("mm-processor-kwargs")["max_pixels"].as_u64(),
             has_no_logprobs: words.count("max-logprobs") == Some(0),
             eager: words.has("enforce-eager"),
             offload_gib: words.number("cpu-offload-gb").unwrap_or(0.0),
+            offloads_experts_only: words.text("cpu-offload-params") == Some("experts"),
             ranks: words.count("tensor-parallel-size"),
-            quantizes: words.has("quantization"),
+            stages: words.count("pipeline-parallel-size"),
+            state_bytes: match words.text("mamba-ssm-cache-dtype") {
+                Some("float32") => Some(4),
+                Some("float16" | "bfloat16") => Some(2),
+                _ => None,
+            },
+            quantizes: words.text("quantization").is_some_and(|method| method.starts_with("fp8")),
             expandable,
             is_awq_build: words.text("model").is_some_and(|name| name.ends_with("awq")),
         }
+    }
+
+    pub fn gpus(&self) -> u64 {
+        self.ranks.unwrap_or(1) * self.stages.unwrap_or(1)
     }
 }
