@@ -29,13 +29,18 @@ pub fn read(root: &Path, ram: Option<Ram>) -> Vec<Gpu> {
         .filter_map(|(_, path)| Node::read(path))
         .collect();
     let gpu = |node: &Node| {
-        let is_partition = nodes.iter().filter(|other| other.pci_device() == node.pci_device()).count() > 1;
         let device = root.join(format!("sys/class/drm/renderD{}/device", node.get("drm_render_minor")));
+        let has_siblings = nodes.iter().filter(|other| other.pci_device() == node.pci_device()).count() > 1;
         let gpu = Gpu { holders: holders(root, node), is_from_sysfs: true, ..node.identify(&device) };
         match node.measure(&device, ram) {
-            _ if is_partition => Gpu { doubt: Some("the card's partitions share one count of memory"), ..gpu },
-            Some((total_gib, free_gib, is_unified)) => Gpu { total_gib, free_gib, is_unified, ..gpu },
-            None => Gpu { doubt: Some("the amdgpu driver does not state the card's memory"), ..gpu },
+            _ if has_siblings || node.is_partition(&device) => {
+                Gpu { unread_because: Some("the card's partitions share one count of memory"), ..gpu }
+            }
+            Some((total_gib, free_gib, is_unified)) => {
+                let doubt = is_unified.then_some("the amdgpu driver's count of an APU's memory can miss allocations");
+                Gpu { total_gib, free_gib, is_unified, doubt, ..gpu }
+            }
+            None => Gpu { unread_because: Some("the amdgpu driver does not state the card's memory"), ..gpu },
         }
     };
     nodes.iter().filter(|node| may_open(&format!("dev/dri/renderD{}", node.get("drm_render_minor")))).map(gpu).collect()
@@ -45,17 +50,19 @@ pub fn read(root: &Path, ram: Option<Ram>) -> Vec<Gpu> {
 struct Node {
     gpu_id: u64,
     properties: HashMap<String, u64>,
+    /// The memory that this node itself can reach.
+    bank_bytes: u64,
 }
 
 impl Node {
     /// `None` for a CPU, and for a card that a container may not see.
     fn read(folder: &Path) -> Option<Self> {
-        let property = |line: &str| {
-            let (name, value) = line.split_once(' ')?;
-            Some((name.to_owned(), value.trim().parse().ok()?))
+        let banks = files::list(&folder.join("mem_banks"));
+        let node = Self {
+            gpu_id: number(&folder.join("gpu_id")).unwrap_or_default(),
+            properties: properties(folder)?,
+            bank_bytes: banks.iter().filter_map(|bank| properties(bank)?.remove("size_in_bytes")).sum(),
         };
-        let properties = read_text(folder.join("properties"))?.lines().filter_map(property).collect();
-        let node = Self { gpu_id: number(&folder.join("gpu_id")).unwrap_or_default(), properties };
         (node.get("simd_count") > 0).then_some(node)
     }
 
@@ -66,6 +73,13 @@ impl Node {
     /// Without the PCI function, in which partitions differ.
     fn pci_device(&self) -> (u64, u64) {
         (self.get("domain"), self.get("location_id") >> 3)
+    }
+
+    /// A container does not see the other partitions, while the device's files still count the whole card.
+    fn is_partition(&self, device: &Path) -> bool {
+        let mode = read_text(device.join("current_compute_partition")).unwrap_or_default();
+        let card_bytes = number(&device.join("mem_info_vram_total")).unwrap_or_default();
+        ["DPX", "TPX", "QPX", "CPX"].contains(&mode.trim()) || (1..card_bytes / 4 * 3).contains(&self.bank_bytes)
     }
 
     /// Major, minor and stepping, which the driver gives in two decimal places each.
@@ -113,6 +127,14 @@ impl Node {
             || target.starts_with("gfx115")
             || self.get("device_id") == MI300A_DEVICE_ID
     }
+}
+
+fn properties(folder: &Path) -> Option<HashMap<String, u64>> {
+    let property = |line: &str| {
+        let (name, value) = line.split_once(' ')?;
+        Some((name.to_owned(), value.trim().parse().ok()?))
+    };
+    Some(read_text(folder.join("properties"))?.lines().filter_map(property).collect())
 }
 
 fn holders(root: &Path, node: &Node) -> Vec<String> {
@@ -233,12 +255,32 @@ mod tests {
     }
 
     #[test]
-    fn partitions_and_cards_without_counters_keep_their_place_but_are_in_doubt() {
+    fn partitions_and_cards_without_counters_keep_their_place_but_are_not_measured() {
         let tree = Tree::new();
         for (node, location) in [(1, 0x300), (2, 0x301), (3, 0x400), (4, 0x500)] {
             tree.add(node, location, MI300X, [192, 0, 0, 0]);
         }
         tree.write("sys/class/drm/renderD131/device/mem_info_vram_used", "busy");
-        assert_eq!(tree.read().iter().map(|gpu| gpu.doubt.is_some()).collect::<Vec<_>>(), [true, true, true, false]);
+        assert_eq!(
+            tree.read().iter().map(|gpu| gpu.unread_because.is_some()).collect::<Vec<_>>(),
+            [true, true, true, false]
+        );
+    }
+
+    #[test]
+    fn a_partition_without_its_siblings_is_not_taken_for_the_card() {
+        let mode = "sys/class/drm/renderD129/device/current_compute_partition";
+        let bank = "sys/class/kfd/kfd/topology/nodes/1/mem_banks/0/properties";
+        for (file, text, is_partition) in [
+            (mode, "CPX\n", true),
+            (mode, "SPX\n", false),
+            (bank, "size_in_bytes 103079215104\n", true),
+            (bank, "size_in_bytes 206141652992\n", false),
+        ] {
+            let tree = Tree::new();
+            tree.add(1, 0x300, MI300X, [192, 154, 0, 0]);
+            tree.write(file, text);
+            assert_eq!(tree.read()[0].unread_because.is_some(), is_partition, "{text}");
+        }
     }
 }

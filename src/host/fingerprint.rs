@@ -1,6 +1,8 @@
 //! Notices when a file that decides a deployment's memory has been replaced.
 
 use std::fmt::Write;
+use std::fs::{File, Metadata};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use ring::digest::{SHA256, digest};
@@ -42,6 +44,23 @@ pub fn of_files(command: &Command, install: &Install) -> String {
         parts.extend(command.config_path().and_then(|path| text_hash(Path::new(path))));
     }
     hash(parts.join(" ").as_bytes())
+}
+
+/// Tells the model's checkpoint from any other, wherever it lies. `None` if none of its files is here.
+pub fn of_checkpoint(command: &Command) -> Option<String> {
+    let part =
+        |path: &PathBuf| if DESCRIPTIONS.contains(&files::name_of(path)) { text_hash(path) } else { end_hash(path) };
+    let parts: Vec<_> = files_of(command.flags().model()?, command).iter().filter_map(part).collect();
+    (!parts.is_empty()).then(|| hash(parts.join(" ").as_bytes()))
+}
+
+/// A fine-tune has its base's config and sizes, and other numbers.
+fn end_hash(path: &Path) -> Option<String> {
+    let length = path.metadata().ok().filter(Metadata::is_file)?.len();
+    let mut end = vec![0; length.min(4096) as usize];
+    let start = length - end.len() as u64;
+    File::open(path).ok()?.read_exact_at(&mut end, start).ok()?;
+    Some(format!("{length} {}", hash(&end)))
 }
 
 fn files_of(model: &str, command: &Command) -> Vec<PathBuf> {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use procfs::{Current, Meminfo};
 
-use super::files::read_text;
+use super::files::{self, read_text};
 use crate::text::GIB;
 
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +22,20 @@ pub fn ram() -> Option<Ram> {
 
 pub fn free_gib() -> Option<f64> {
     let limits = groups().into_iter().filter_map(|group| room_in(&group));
-    limits.chain(ram().map(|ram| ram.available_gib)).reduce(f64::min)
+    limits.chain(ram().map(|ram| ram.available_gib - card_memory_gib())).reduce(f64::min)
+}
+
+/// Grace's kernel counts a card's free memory as RAM, on a NUMA node without processors.
+fn card_memory_gib() -> f64 {
+    if cfg!(target_arch = "aarch64") { free_without_processors("/sys/devices/system/node".as_ref()) } else { 0.0 }
+}
+
+fn free_without_processors(nodes: &Path) -> f64 {
+    let free_kib = |node: &PathBuf| {
+        read_text(node.join("cpulist")).filter(|list| list.trim().is_empty())?;
+        read_text(node.join("meminfo"))?.split_once("MemFree:")?.1.split_whitespace().next()?.parse::<f64>().ok()
+    };
+    files::list(nodes).iter().filter_map(free_kib).sum::<f64>() * 1024.0 / GIB
 }
 
 /// How many processes the kernel has killed in our group for lack of memory.
@@ -47,10 +60,11 @@ fn groups() -> Vec<PathBuf> {
 }
 
 fn room_in(group: &Path) -> Option<f64> {
-    let number =
-        |names: [&str; 2]| names.iter().find_map(|name| read_text(group.join(name))?.trim().parse::<f64>().ok());
-    let limit = number(["memory.max", "memory.limit_in_bytes"])?;
-    let used = number(["memory.current", "memory.usage_in_bytes"]).unwrap_or(0.0);
+    let number = |name: &str| read_text(group.join(name))?.trim().parse::<f64>().ok();
+    // Above `memory.high` a group is throttled, and pinned memory cannot give way.
+    let limit =
+        ["memory.max", "memory.high", "memory.limit_in_bytes"].into_iter().filter_map(number).reduce(f64::min)?;
+    let used = ["memory.current", "memory.usage_in_bytes"].into_iter().find_map(number).unwrap_or(0.0);
     // The page cache counts as used, and gives way.
     // In version 1 only the `total_` keys include child groups, as the usage does.
     let stat =
@@ -88,6 +102,20 @@ mod tests {
             assert_eq!((room_in(group.path()), oom_kills_in(group.path())), (Some(10.0), Some(3)));
             write("memory.stat", format!("inactive_file 0\ntotal_inactive_file {}\n", 7_u64 << 30));
             assert_eq!(room_in(group.path()), Some(13.0));
+            write("memory.high", format!("{}\n", 12_u64 << 30));
+            assert_eq!(room_in(group.path()), Some(9.0));
         }
+    }
+
+    #[test]
+    fn a_node_without_processors_is_a_cards_memory() {
+        let nodes = tempfile::tempdir().unwrap();
+        for (node, processors, gib) in [("node0", "0-71\n", 400), ("node1", "\n", 94)] {
+            let node = nodes.path().join(node);
+            std::fs::create_dir(&node).unwrap();
+            std::fs::write(node.join("cpulist"), processors).unwrap();
+            std::fs::write(node.join("meminfo"), format!("Node 1 MemFree:   {} kB\n", gib << 20)).unwrap();
+        }
+        assert_eq!(free_without_processors(nodes.path()).round() as u32, 94);
     }
 }

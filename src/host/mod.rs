@@ -1,9 +1,11 @@
 //! Reads the machine: GPUs, RAM, processes, ports, the checkpoint and the vLLM install.
 
+mod allotment;
 mod amd;
 pub mod card_names;
 pub mod cards;
 mod checkpoint;
+mod driver;
 pub mod files;
 pub mod fingerprint;
 mod gguf;
@@ -11,7 +13,9 @@ pub mod gpus;
 pub mod hub;
 pub mod install;
 mod jetson;
+mod limits;
 pub mod memory;
+mod nvidia;
 mod platform;
 pub mod ports;
 pub mod processes;

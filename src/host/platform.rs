@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use super::gpus::{Driver, Gpu};
+use super::driver::Driver;
+use super::gpus::Gpu;
 use super::install::Install;
 use super::visible::{self, Selection};
-use super::{jetson, memory, variable};
+use super::{files, jetson, memory, variable};
 use crate::vllm::Flags;
 
 /// NVIDIA's driver on Linux, and Windows' under WSL.
@@ -64,9 +65,22 @@ pub async fn visible_gpus(driver: &mut Driver, install: &Install, flags: &Flags)
     visible::resolve_rocm(&amd, rocr.as_deref(), hip.as_deref(), &selection).map_err(in_doubt)
 }
 
+pub fn is_cpu(install: &Install) -> bool {
+    install.version.as_ref().is_some_and(|version| version.contains("cpu"))
+        || variable("VLLM_TARGET_DEVICE").is_some_and(|device| device == "cpu")
+}
+
+/// vLLM goes by the kernel's name. A custom kernel keeps the other signs.
+pub fn is_wsl() -> bool {
+    let kernel = files::read_text("/proc/sys/kernel/osrelease").unwrap_or_default();
+    kernel.to_lowercase().contains("microsoft")
+        || Path::new("/dev/dxg").exists()
+        || variable("WSL_DISTRO_NAME").is_some()
+}
+
 async fn nvidia_gpus(driver: &mut Driver) -> Result<Vec<Gpu>, String> {
     match driver.read_nvidia().await {
-        Ok(gpus) if !gpus.is_empty() => Ok(gpus),
+        Ok(gpus) if gpus.iter().any(|gpu| gpu.unread_because.is_none()) => Ok(gpus),
         nothing => jetson::read(Path::new("/"), memory::ram()).map_or(nothing, |gpu| Ok(vec![gpu])),
     }
 }

@@ -5,12 +5,13 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::checkpoint::{self, Fetched, Incomplete};
-use super::gpus::{Driver, Gpu};
+use super::driver::Driver;
+use super::gpus::Gpu;
 use super::hub::{self, Outcome};
 use super::install::Install;
-use super::{cards, fingerprint, memory, platform, variable};
+use super::{allotment, cards, fingerprint, limits, memory, platform, variable};
 use crate::config::Settings;
-use crate::ladder::{Facts, NEIGHBOUR_GIB, steps};
+use crate::ladder::{Facts, steps};
 use crate::memory::Card;
 use crate::vllm::{Command, Flags, Release};
 
@@ -39,6 +40,8 @@ pub struct Host {
     incomplete: Vec<Incomplete>,
     fetched: Fetched,
     driver: Driver,
+    /// Whether a driver answered, and left in doubt which cards vLLM will get.
+    are_gpus_in_doubt: bool,
     assumed_release: Option<Release>,
     /// A plan for a named card is seldom made where vLLM is installed.
     release_without_install: Option<Release>,
@@ -63,6 +66,7 @@ impl Host {
             incomplete: vec![],
             fetched: Fetched::new(),
             driver: Driver::default(),
+            are_gpus_in_doubt: false,
             assumed_release: settings.release,
             release_without_install: settings.gpu.as_ref().map(|_| Release::NEWEST),
             assumed_host_gib: settings.host_memory_gib,
@@ -79,46 +83,100 @@ impl Host {
         assumed.or(self.install.sure_version().map(str::to_owned))
     }
 
+    /// What was assumed in place of a reading, in sentences.
+    pub fn assumptions(&self) -> Vec<String> {
+        let Some(gpu) = &self.assumed_gpu else { return vec![] };
+        let memory = if gpu.is_unified {
+            let (free, total) = (gpu.free_gib, gpu.total_gib);
+            Some(format!("{free:.0} of the {total:.0} GiB of unified memory are free, as on an idle machine"))
+        } else {
+            let ram = self.typical_ram_gib().filter(|_| self.assumed_host_gib.is_none());
+            ram.map(|gib| format!("the host has {gib:.0} GiB of free RAM; set that with `--ladder-host-memory`"))
+        };
+        let release = self.release_without_install.filter(|_| self.version().is_none());
+        let release = release.map(|Release(major, minor, patch)| {
+            format!("vLLM is {major}.{minor}.{patch}; set that with `--ladder-release`")
+        });
+        memory.into_iter().chain(release).collect()
+    }
+
+    /// This machine's RAM says nothing of the one that has an assumed card.
+    fn typical_ram_gib(&self) -> Option<f64> {
+        let gpu = self.assumed_gpu.as_ref()?;
+        Some(if gpu.is_unified { gpu.free_gib } else { cards::typical_ram_gib(gpu) * self.visible.len() as f64 })
+    }
+
     /// Reads the cards and the checkpoint anew.
-    pub async fn survey(&mut self, flags: &Flags, reads_headers: bool) -> Facts {
+    pub async fn survey(&mut self, flags: &Flags, is_plan: bool) -> Facts {
         let mut facts = Facts {
             release: self.version().as_deref().and_then(Release::parse).or(self.release_without_install),
             variables: steps::variables().filter_map(|name| Some((name.to_owned(), variable(name)?))).collect(),
             may_hide_flags: !self.knows_command,
             has_cpu_cache_variable: variable("VLLM_CPU_KVCACHE_SPACE").is_some(),
+            is_wsl: platform::is_wsl(),
             ..Facts::default()
         };
         self.read_gpus(flags).await;
+        // A launch shows its own limit, so only a plan needs the variable's word.
+        if is_plan && self.assumed_gpu.is_none() {
+            limits::apply_mps_limit(&mut self.visible);
+        }
         self.update(flags, &mut facts);
-        self.read_checkpoint(flags, reads_headers || facts.card.is_some(), &mut facts).await;
+        self.read_checkpoint(flags, is_plan || facts.card.is_some(), &mut facts).await;
         facts
     }
 
     /// Brings the figures for memory up to the last reading of the GPUs.
     pub fn update(&self, flags: &Flags, facts: &mut Facts) {
-        let tightest = self.used(flags).iter().min_by(|a, b| a.free_gib.total_cmp(&b.free_gib));
-        facts.card = tightest.map(|gpu| Card {
+        facts.card = self.tightest(flags).map(|gpu| Card {
             name: gpu.name.clone(),
             total_gib: gpu.total_gib,
             others_gib: gpu.total_gib - gpu.free_gib,
             capability: gpu.capability,
             is_unified: gpu.is_unified,
         });
-        facts.idle_gpus = self.idle_gpus().filter(|_| self.knows_command).map(|count| count as u64);
-        facts.host_free_gib = self.assumed_host_gib.or_else(memory::free_gib);
+        facts.idle_gpus = self.idle_gpus(flags).map(|count| count as u64);
+        let is_assumed = self.assumed_gpus.is_some() || self.assumed_gpu.is_some();
+        facts.are_gpus_allotted = facts.idle_gpus > Some(1) && (is_assumed || allotment::is_plain(self.visible.len()));
+        facts.host_free_gib = self.assumed_host_gib.or_else(|| self.typical_ram_gib()).or_else(memory::free_gib);
     }
 
-    /// How many cards, from the first on, a command could spread over. Those that we cannot read count as idle.
-    fn idle_gpus(&self) -> Option<usize> {
-        let Some(first) = self.visible.first() else {
-            let list = variable("CUDA_VISIBLE_DEVICES")?;
-            return Some(if list.contains("MIG-") { 0 } else { list.split(',').count() });
-        };
-        let is_idle = |gpu: &&Gpu| !gpu.is_slice && gpu.free_gib > first.total_gib - NEIGHBOUR_GIB;
-        Some(self.visible.iter().take_while(is_idle).count())
+    /// The card in use with the least free. Ray takes cards that no other actor has, so the freest stand for them.
+    fn tightest(&self, flags: &Flags) -> Option<&Gpu> {
+        let used = self.used(flags);
+        let mut candidates: Vec<_> = if flags.uses_ray() { &self.visible } else { used }.iter().collect();
+        candidates.sort_by(|a, b| b.free_gib.total_cmp(&a.free_gib));
+        candidates.get(used.len().checked_sub(1)?).copied()
+    }
+
+    /// How many cards, from the first on, a command may be spread over.
+    fn idle_gpus(&self, flags: &Flags) -> Option<usize> {
+        let is_chosen_by_others = self.install.is_wrapped || !self.knows_command || flags.uses_ray();
+        let is_limited = self.assumed_gpu.is_none() && limits::limiter(&self.visible).is_some();
+        let count = allotment::idle_count(&self.visible);
+        if is_chosen_by_others || is_limited || self.are_gpus_in_doubt || flags.has("device-ids") {
+            return Some(count.unwrap_or(1).min(1));
+        }
+        count
+    }
+
+    /// Why vLLM may not find the cards as we read them.
+    fn card_doubts(&self, flags: &Flags) -> Vec<String> {
+        let used = self.used(flags);
+        if self.assumed_gpu.is_some() || used.is_empty() {
+            return vec![];
+        }
+        let doubts = [
+            flags.uses_ray().then_some("Ray chooses the cards"),
+            used.iter().any(|gpu| !gpu.is_like(&used[0])).then_some("the cards differ from one another"),
+            used.iter().find_map(|gpu| gpu.doubt),
+        ];
+        let limit = limits::limiter(used).map(|name| format!("{name} may limit the card's memory"));
+        doubts.into_iter().flatten().map(str::to_owned).chain(limit).collect()
     }
 
     pub async fn read_checkpoint(&mut self, flags: &Flags, reads_headers: bool, facts: &mut Facts) {
+        facts.doubts = self.card_doubts(flags);
         let (flags, release, fetched) = (flags.clone(), facts.release, self.fetched.clone());
         let reading = move || checkpoint::find(&flags, release, reads_headers, &fetched);
         match timeout(CHECKPOINT_PATIENCE, tokio::task::spawn_blocking(reading)).await {
@@ -198,7 +256,7 @@ impl Host {
         self.visible = if self.assumed_gpu.is_some() { vec![] } else { self.real_gpus(flags).await };
         let like_first = || {
             self.visible.first().filter(|_| self.assumed_gpus.is_some()).map(|gpu| Gpu {
-                free_gib: gpu.total_gib,
+                free_gib: if gpu.is_unified { gpu.free_gib } else { gpu.total_gib },
                 holders: vec![],
                 ..gpu.clone()
             })
@@ -217,6 +275,7 @@ impl Host {
 
     async fn real_gpus(&mut self, flags: &Flags) -> Vec<Gpu> {
         let gpus = platform::visible_gpus(&mut self.driver, &self.install, flags).await;
+        self.are_gpus_in_doubt |= gpus.is_err();
         gpus.unwrap_or_else(|warning| {
             self.warn(warning);
             vec![]

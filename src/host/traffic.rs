@@ -2,27 +2,21 @@
 
 use std::collections::HashSet;
 
+use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use netlink_packet_sock_diag::inet::nlas::Nla;
+use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
+use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink, recv, send, socket_with};
-
-// Sizes and offsets in the kernel's `nlmsghdr`, `inet_diag_req_v2`, `inet_diag_msg` and `tcp_info`.
-const HEADER_BYTES: usize = 16;
-const REQUEST_BYTES: usize = HEADER_BYTES + 56;
-const INODE_AT: usize = HEADER_BYTES + 68;
-const ATTRIBUTES_AT: usize = HEADER_BYTES + 72;
-const BYTES_RECEIVED_AT: usize = 128;
-
-const SOCK_DIAG_BY_FAMILY: u16 = 20;
-const INET_DIAG_INFO: u16 = 2;
-const ESTABLISHED: u32 = 1 << 1;
 
 /// The sum over the connections with these inodes; zero where the kernel does not tell.
 pub fn received_bytes(inodes: &HashSet<u64>) -> u64 {
-    let connections = [libc::AF_INET, libc::AF_INET6].into_iter().filter_map(|family| connections(family as u8));
-    connections.flatten().filter(|(inode, _)| inodes.contains(inode)).map(|(_, bytes)| bytes).sum()
+    let connections = [AF_INET, AF_INET6].into_iter().filter_map(connections).flatten();
+    let ours = connections.filter(|connection| inodes.contains(&connection.header.inode.into()));
+    let bytes = |attribute| if let Nla::TcpInfo(info) = attribute { info.bytes_received } else { 0 };
+    ours.flat_map(|connection| connection.nlas).map(bytes).sum()
 }
 
-/// Each connection's inode and count of bytes.
-fn connections(family: u8) -> Option<Vec<(u64, u64)>> {
+fn connections(family: u8) -> Option<Vec<InetResponse>> {
     let socket =
         socket_with(AddressFamily::NETLINK, SocketType::DGRAM, SocketFlags::CLOEXEC, Some(netlink::SOCK_DIAG)).ok()?;
     send(&socket, &request(family), SendFlags::empty()).ok()?;
@@ -31,40 +25,29 @@ fn connections(family: u8) -> Option<Vec<(u64, u64)>> {
         let (length, _) = recv(&socket, &mut buffer[..], RecvFlags::DONTWAIT).ok()?;
         let mut rest = &buffer[..length];
         while !rest.is_empty() {
-            // Any other kind of message ends the list.
-            if u16::from_ne_bytes(field(rest, 4)?) != SOCK_DIAG_BY_FAMILY {
-                return Some(found);
+            let message = NetlinkMessage::deserialize(rest).ok()?;
+            rest = rest.get(message.header.length as usize..)?;
+            match message.payload {
+                NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(connection)) => found.push(*connection),
+                _ => return Some(found),
             }
-            let length = (u32::from_ne_bytes(field(rest, 0)?) as usize).max(HEADER_BYTES);
-            found.extend(connection(rest.get(..length)?));
-            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
         }
     }
 }
 
 fn request(family: u8) -> Vec<u8> {
-    let mut request = Vec::from((REQUEST_BYTES as u32).to_ne_bytes());
-    request.extend(SOCK_DIAG_BY_FAMILY.to_ne_bytes());
-    request.extend(((libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16).to_ne_bytes());
-    request.resize(HEADER_BYTES, 0);
-    request.extend([family, libc::IPPROTO_TCP as u8, 1 << (INET_DIAG_INFO - 1), 0]);
-    request.extend(ESTABLISHED.to_ne_bytes());
-    request.resize(REQUEST_BYTES, 0);
-    request
-}
-
-fn connection(message: &[u8]) -> Option<(u64, u64)> {
-    let inode = u32::from_ne_bytes(field(message, INODE_AT)?);
-    let mut attributes = message.get(ATTRIBUTES_AT..)?;
-    while u16::from_ne_bytes(field(attributes, 2)?) != INET_DIAG_INFO {
-        let length = usize::from(u16::from_ne_bytes(field(attributes, 0)?)).max(4);
-        attributes = attributes.get(length.next_multiple_of(4)..)?;
-    }
-    Some((inode.into(), u64::from_ne_bytes(field(attributes, 4 + BYTES_RECEIVED_AT)?)))
-}
-
-fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
-    bytes.get(at..)?.first_chunk().copied()
+    let mut message = NetlinkMessage::from(SockDiagMessage::InetRequest(InetRequest {
+        family,
+        protocol: IPPROTO_TCP,
+        extensions: ExtensionFlags::INFO,
+        states: StateFlags::ESTABLISHED,
+        socket_id: SocketId::new_v4(),
+    }));
+    message.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+    bytes
 }
 
 #[cfg(test)]

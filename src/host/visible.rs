@@ -16,9 +16,14 @@ pub struct Selection<'a> {
 /// The error says why the answer is in doubt.
 pub fn resolve(all: &[Gpu], selection: &Selection) -> Result<Vec<Gpu>, &'static str> {
     // CUDA puts the fastest card first, by a measure of its own.
-    let is_order_known = selection.is_in_bus_order || all.iter().all(|gpu| gpu.name == all[0].name);
-    let in_doubt =
-        "the cards differ and CUDA numbers them by speed; set CUDA_DEVICE_ORDER=PCI_BUS_ID or name them by UUID";
+    let are_alike = all.iter().all(|gpu| gpu.name == all[0].name);
+    let is_one_lost = all.iter().any(|gpu| gpu.name.is_empty() && gpu.unread_because.is_some());
+    let is_order_known = !is_one_lost && (selection.is_in_bus_order || are_alike);
+    let in_doubt = if is_one_lost {
+        "NVML cannot open a card, which CUDA may or may not count; name the cards by UUID"
+    } else {
+        "the cards differ and CUDA numbers them by speed; set CUDA_DEVICE_ORDER=PCI_BUS_ID or name them by UUID"
+    };
     let visible = match selection.visible {
         Some(list) if !is_order_known && has_indices(list) => return Err(in_doubt),
         Some(list) => pick(all, all, list),
@@ -36,7 +41,8 @@ pub fn resolve(all: &[Gpu], selection: &Selection) -> Result<Vec<Gpu>, &'static 
         Some([only]) => Ok(only.clone()),
         Some(_) => Err("the card is partitioned; name a MIG instance in CUDA_VISIBLE_DEVICES"),
     };
-    chosen.into_iter().map(whole_or_only_slice).collect()
+    let chosen = chosen.into_iter().map(whole_or_only_slice).collect::<Result<Vec<_>, _>>()?;
+    chosen.iter().take(selection.ranks).find_map(|gpu| gpu.unread_because).map_or(Ok(chosen), Err)
 }
 
 /// ROCm's runtime applies `ROCR_VISIBLE_DEVICES` first. HIP's list, or else CUDA's, then counts among what is left.
@@ -52,8 +58,7 @@ pub fn resolve_rocm(
         _ => return Err("HIP_VISIBLE_DEVICES and CUDA_VISIBLE_DEVICES differ, which vLLM refuses"),
     };
     let left = rocr.map_or_else(|| all.to_vec(), |list| pick(all, all, list));
-    let chosen = resolve(&left, &Selection { visible, is_in_bus_order: true, ..*selection })?;
-    chosen.iter().take(selection.ranks).find_map(|gpu| gpu.doubt).map_or(Ok(chosen), Err)
+    resolve(&left, &Selection { visible, is_in_bus_order: true, ..*selection })
 }
 
 fn has_indices(list: &str) -> bool {
@@ -104,7 +109,11 @@ mod tests {
 
     #[test]
     fn rocms_lists_apply_one_after_the_other() {
-        let all = [gpu("GPU-aa", "MI300X"), gpu("GPU-bb", "gfx1100"), Gpu { doubt: Some("why"), ..gpu("GPU-cc", "") }];
+        let all = [
+            gpu("GPU-aa", "MI300X"),
+            gpu("GPU-bb", "gfx1100"),
+            Gpu { unread_because: Some("why"), ..gpu("GPU-cc", "MI300X") },
+        ];
         for (rocr, hip, cuda, expected) in [
             (None, None, None, Some("GPU-aa GPU-bb GPU-cc")),
             (Some("1,0"), None, None, Some("GPU-bb GPU-aa")),
@@ -132,6 +141,13 @@ mod tests {
         assert!(
             resolve(&all, &Selection { visible: Some("0"), is_in_bus_order: true, ..Selection::default() }).is_ok()
         );
+    }
+
+    #[test]
+    fn a_lost_card_leaves_the_others_to_be_named_by_uuid() {
+        let all = [Gpu { unread_because: Some("lost"), ..Gpu::default() }, gpu("GPU-bb", "L4")];
+        assert_eq!([uuids(&all, None, None), uuids(&all, Some("1"), None)], [None, None]);
+        assert_eq!(uuids(&all, Some("GPU-bb"), None).unwrap(), "GPU-bb");
     }
 
     #[test]

@@ -79,7 +79,9 @@ pub unsafe extern "C" fn nvmlDeviceGetUUID(handle: usize, uuid: *mut u8, _: u32)
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetCudaComputeCapability(_: usize, major: *mut i32, minor: *mut i32) -> u32 {
-    let capability = World::load().gpu.capability;
+    let world = World::load();
+    // Only an integrated GPU, such as the GB10, states no memory.
+    let capability = if world.has(&Fault::NvmlUnified) { (12, 1) } else { world.gpu.capability };
     put(major, capability.0) | put(minor, capability.1)
 }
 
