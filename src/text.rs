@@ -21,6 +21,15 @@ pub fn unknown_name(kind: &str, typed: &str, valid: &[&str]) -> String {
     }
 }
 
+/// `*` in `glob` stands for any text.
+pub fn matches_glob(glob: &str, name: &str) -> bool {
+    let Some((start, rest)) = glob.split_once('*') else { return glob == name };
+    let Some(name) = name.strip_prefix(start) else { return false };
+    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inside = |name| middle.split('*').try_fold(name, |name: &str, part| Some(name.split_once(part)?.1));
+    name.strip_suffix(end).and_then(inside).is_some()
+}
+
 pub fn shorten(text: &str, most_chars: usize) -> String {
     match text.char_indices().nth(most_chars) {
         Some((end, _)) => format!("{}...", &text[..end]),

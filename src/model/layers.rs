@@ -89,7 +89,7 @@ fn kind(config: &Config, index: usize) -> Result<Kind, String> {
     if let Some(name) = letter.or(text["layer_types"][index].as_str()).or(text["layers_block_type"][index].as_str()) {
         return match name {
             _ if text["compress_ratios"].is_array() => Ok(full),
-            "*" | "attention" | "full_attention" | "deepseek_sparse_attention" => Ok(full),
+            "*" | "attention" | "full_attention" | "deepseek_sparse_attention" | "indexed_attention" => Ok(full),
             "sliding_attention" => Ok(window),
             "chunked_attention" => Ok(chunk),
             "M" | "mamba" | "linear_attention" | "conv" => Ok(Kind::State),

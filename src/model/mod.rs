@@ -2,6 +2,7 @@
 
 mod cache;
 mod config;
+mod doubts;
 mod draft;
 mod layers;
 mod length;
@@ -98,6 +99,7 @@ pub struct Model {
     pub host_tables_gib: f64,
     /// A rough size of the weights over all GPUs, where only their layers are unknown. Nothing may be cut for it.
     pub guessed_weights_gib: Option<f64>,
+    doubts: Vec<String>,
     value_bytes: f64,
     weights: Result<Weights, String>,
     draft: Option<Weights>,
@@ -132,7 +134,8 @@ impl Model {
         let draft = draft.ok().flatten();
         let cache = match &layers {
             _ if is_bidirectional => Ok(Cache::default()),
-            Ok(layers) => Ok(Cache::new(layers, draft.as_ref().map_or(&[], |draft| &draft.layers), value_bytes)),
+            Ok(layers) => check_states(layers, flags)
+                .map(|()| Cache::new(layers, draft.as_ref().map_or(&[], |draft| &draft.layers), value_bytes)),
             Err(why) => Err(why.clone()),
         };
         let vision = Vision::read(&config, &files.processor);
@@ -159,6 +162,7 @@ impl Model {
             widths: Widths::read(&config, layers.as_deref().unwrap_or_default(), value_bytes),
             host_tables_gib: if are_tables_on_host { tables_gib } else { 0.0 },
             guessed_weights_gib: weights::guess_gib(&config, value_bytes).filter(|_| layers.is_err()),
+            doubts: doubts::of(&config, flags),
             value_bytes,
             weights,
             draft: draft.map(|draft| draft.weights),
@@ -168,6 +172,11 @@ impl Model {
             is_checked: config.is_checked(),
             family: config.family,
         }
+    }
+
+    /// What in its config we do not understand, as short reasons.
+    pub fn doubts(&self) -> &[String] {
+        &self.doubts
     }
 
     /// On the fullest GPU, before any offload.
@@ -238,12 +247,24 @@ fn check_loading(files: &Files, flags: &Flags, is_quantized: bool) -> Result<(),
         ("mm-encoder-only", flags.is_on("mm-encoder-only")),
         ("load-format", flags.text("load-format") == Some("bitsandbytes") && !is_quantized),
         ("quantization", method.is_some()),
+        ("quantization-config", flags.has("quantization-config")),
+        ("cpu-offload-params", flags.values("cpu-offload-params").iter().any(|name| name != "experts")),
     ];
     match unfollowed.iter().find(|(_, is_set)| *is_set) {
         _ if is_gguf && !matches!(files.stored, Some(Stored::Gguf(_))) => {
             Err("its GGUF file is not on this machine".into())
         }
         Some((name, _)) => Err(format!("we do not follow what this `--{name}` does to the weights")),
+        None => Ok(()),
+    }
+}
+
+fn check_states(layers: &[layers::Layer], flags: &Flags) -> Result<(), String> {
+    let is_known = |name: &str| ["auto", "float32", "float16", "bfloat16"].contains(&name);
+    let unknown =
+        ["mamba-ssm-cache-dtype", "mamba-cache-dtype"].into_iter().find(|flag| !flags.text(flag).is_none_or(is_known));
+    match unknown.filter(|_| layers.iter().any(|layer| layer.state.is_some())) {
+        Some(flag) => Err(format!("we do not know the layout of this `--{flag}`")),
         None => Ok(()),
     }
 }

@@ -25,7 +25,14 @@ pub struct Quantization {
 }
 
 pub fn stated(config: &Config) -> Option<&Value> {
-    [&config.whole["quantization_config"], &config.text["quantization_config"]].into_iter().find(|q| q.is_object())
+    // Older compressed-tensors checkpoints have the second name.
+    let places = ["quantization_config", "compression_config"].map(|key| [&config.whole[key], &config.text[key]]);
+    places.into_iter().flatten().find(|stated| stated.is_object())
+}
+
+/// ModelOpt's own file does not name it.
+pub fn method(stated: &Value) -> String {
+    stated["quant_method"].as_str().unwrap_or("modelopt").to_lowercase()
 }
 
 pub fn has_fp8_cache(config: &Config) -> bool {
@@ -44,7 +51,7 @@ pub fn bytes_on_load(method: &str) -> Option<f64> {
 impl Quantization {
     pub fn read(config: &Config) -> Result<Option<Self>, String> {
         let Some(stated) = stated(config) else { return Ok(None) };
-        let method = stated["quant_method"].as_str().unwrap_or("modelopt").to_lowercase();
+        let method = method(stated);
         let groups = stated["config_groups"].as_object().into_iter().flatten();
         let mut schemes: Vec<_> = groups.filter_map(|(_, group)| group_scheme(group)).collect();
         if schemes.is_empty() {

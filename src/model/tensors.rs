@@ -64,8 +64,10 @@ impl Tensors {
     }
 
     pub fn add_header(&mut self, header: &[u8]) -> Result<(), serde_json::Error> {
-        let tensors: HashMap<Cow<str>, Tensor> = serde_json::from_slice(header)?;
+        // `__metadata__` may be null.
+        let tensors: HashMap<Cow<str>, Option<Tensor>> = serde_json::from_slice(header)?;
         for (name, tensor) in &tensors {
+            let Some(tensor) = tensor else { continue };
             let bytes = tensor.data_offsets[1].saturating_sub(tensor.data_offsets[0]) as f64;
             let Some(part) = self.part_of(name) else { continue };
             match &*tensor.dtype {

@@ -282,3 +282,60 @@ fn an_unchecked_family_is_estimated_but_its_cache_cuts_nothing() {
     assert_eq!(novel.request(8192, &PAGING), Ok(Amount::new(0.0, 1.0, 1.1)));
     assert!(novel.weights(&Load::default()).unwrap().low < 7.5);
 }
+
+#[test]
+fn an_ordinary_config_raises_no_doubt() {
+    let saved = json!({
+        "_name_or_path": "x", "bos_token_id": 1, "rms_norm_eps": 1e-5, "transformers_version": "4.43", "use_cache": true,
+        "rope_scaling": {"rope_type": "llama3"}, "attention_dropout": 0.0, "torch_dtype": "bfloat16", "of_a_tool": null,
+        "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": false, "sym": true},
+    });
+    assert_eq!(model(with(llama_8b(), saved), "-q gptq_marlin").doubts(), [""; 0]);
+}
+
+#[test]
+fn what_is_not_listed_in_a_config_is_a_doubt() {
+    let quantized = |more| json!({"quantization_config": with(json!({"quant_method": "fp8"}), more)});
+    for (more, line, named) in [
+        (json!({"shared_layers": 4}), "", "`shared_layers`"),
+        (json!({}), r#"--hf-overrides {"kv_sharing":2}"#, "`kv_sharing`"),
+        (json!({"compression_config": {"quant_method": "fp8"}}), "", "`compression_config`"),
+        (json!({"model_type": "novel"}), "", "`novel`"),
+        (quantized(json!({"quant_method": "aqlm"})), "", "`aqlm`"),
+        (quantized(json!({"sparsity_config": {"format": "sparse-24-bitmask"}})), "", "`sparsity_config`"),
+        (quantized(json!({"dynamic": {"+:.*mlp.*": {"bits": 2}}})), "", "`dynamic`"),
+        (quantized(json!({})), "-q fp8_per_block", "`--quantization`"),
+    ] {
+        let model = model(with(llama_8b(), more), line);
+        assert!(model.doubts().len() == 1 && model.doubts()[0].contains(named), "{named}: {:?}", model.doubts());
+    }
+}
+
+#[test]
+fn the_older_name_of_a_quantization_config_is_read() {
+    let stated = json!({"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": {"num_bits": 4}}}});
+    let [old, new] =
+        ["compression_config", "quantization_config"].map(|key| weights(with(llama_8b(), json!({key: stated}))));
+    assert!(old < 6.0 && (old - new).abs() < 1e-9, "{old} and {new}");
+}
+
+#[test]
+fn flags_that_change_the_weights_in_ways_that_we_do_not_follow_leave_them_unsized() {
+    for line in ["--quantization-config.linear mxfp4", "--cpu-offload-gb 8 --cpu-offload-params embed_tokens"] {
+        assert!(model(llama_8b(), line).weights(&Load::default()).is_err(), "{line}");
+    }
+}
+
+#[test]
+fn states_of_a_type_that_we_do_not_know_are_not_sized() {
+    let config = testkit::model::Model::hybrid(8).config();
+    let sizes = |name| model(config.clone(), &format!("--mamba-ssm-cache-dtype {name}")).sizes_cache();
+    assert_eq!(["bfloat16", "int8"].map(sizes), [true, false]);
+}
+
+#[test]
+fn a_header_may_have_null_for_its_metadata() {
+    let mut tensors = Tensors::new(&llama_8b());
+    tensors.add_header(br#"{"__metadata__": null, "w": {"dtype": "I8", "data_offsets": [0, 64]}}"#).unwrap();
+    assert_near(tensors.language.bytes(2.0), 64.0, 0.0);
+}

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use super::bearing::Bearing;
+
 pub const MODEL: &str = "model";
 pub const CONFIG: &str = "config";
 pub const CONTEXT: &str = "max-model-len";
@@ -48,9 +50,13 @@ pub struct Known {
     pub negated: bool,
 }
 
+fn rows() -> impl Iterator<Item = &'static str> {
+    include_str!("flags.txt").lines().filter(|row| !row.starts_with('#'))
+}
+
 static SPELLINGS: LazyLock<BTreeMap<String, Known>> = LazyLock::new(|| {
     let mut spellings = BTreeMap::new();
-    for row in include_str!("flags.txt").lines().filter(|row| !row.starts_with('#')) {
+    for row in rows() {
         let mut columns = row.split(' ');
         let name = columns.next().unwrap_or_default();
         let arity = match columns.next() {
@@ -61,7 +67,7 @@ static SPELLINGS: LazyLock<BTreeMap<String, Known>> = LazyLock::new(|| {
         };
         let known = Known { name, arity, negated: false };
         spellings.insert(format!("--{name}"), known);
-        spellings.extend(columns.map(|alias| (alias.to_owned(), known)));
+        spellings.extend(columns.filter(|column| column.starts_with('-')).map(|alias| (alias.to_owned(), known)));
         if arity == Arity::Switch {
             let opposite = (name.strip_prefix("enable-").map(|rest| format!("--disable-{rest}")))
                 .or_else(|| name.strip_prefix("disable-").map(|rest| format!("--enable-{rest}")));
@@ -84,6 +90,12 @@ pub fn resolve(spelling: &str) -> Option<Known> {
         matches.retain(|known| PREFERRED.contains(&known.name));
     }
     (matches.len() == 1).then(|| matches[0])
+}
+
+/// `None` for a flag that is not in the table.
+pub(super) fn bearing(name: &str) -> Option<Bearing> {
+    let columns = rows().find_map(|row| row.strip_prefix(name)?.strip_prefix(' '))?;
+    Some(Bearing::read(columns.split(' ')))
 }
 
 pub fn names() -> impl Iterator<Item = &'static str> {

@@ -1,7 +1,9 @@
 //! What vLLM accepts and assumes. Nothing here does I/O.
 
+mod bearing;
 mod command;
 pub mod config_file;
+mod doubts;
 pub mod echo;
 mod endpoint;
 pub mod flag;
@@ -14,6 +16,7 @@ mod release;
 pub mod secrets;
 
 pub use command::Command;
+pub use doubts::doubts;
 pub use endpoint::{Address, Endpoint, Protocol};
 pub use flags::{Context, Flags, Given};
 pub use form::{Form, MODULE};

@@ -148,6 +148,8 @@ impl Feature {
 }
 
 impl Release {
+    /// The oldest release whose source was read.
+    pub const OLDEST: Self = Self(0, 6, 0);
     /// The newest release whose source was read.
     pub const NEWEST: Self = Self(0, 35, 0);
 
