@@ -57,12 +57,9 @@ pub fn run(matches: &ArgMatches) -> Result<u8> {
 fn read(mut input: impl Read, settings: &Settings) -> io::Result<Diagnosis> {
     let mut head = Vec::new();
     input.by_ref().take(SNIFFED_BYTES).read_to_end(&mut head)?;
-    let encoding = sniff(&head).map_err(io::Error::other)?;
-    let mut text = DecodeReaderBytesBuilder::new()
-        .encoding(encoding)
-        .utf8_passthru(true)
-        .strip_bom(true)
-        .build(head.as_slice().chain(input));
+    check_is_text(&head).map_err(io::Error::other)?;
+    let mut text =
+        DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(head.as_slice().chain(input));
     let mut detector = Detector::saved(&settings.patterns);
     let (mut buffer, mut is_blank) = (vec![0; 256 * 1024], true);
     loop {
@@ -80,23 +77,18 @@ fn read(mut input: impl Read, settings: &Settings) -> io::Result<Diagnosis> {
     Ok(detector.diagnosis())
 }
 
-/// The encoding of UTF-16 that lacks its byte-order mark. Anything else that is text goes through as it is.
-fn sniff(head: &[u8]) -> std::result::Result<Option<&'static encoding_rs::Encoding>, &'static str> {
+/// What is no log at all would otherwise be reported as a log without a failure.
+fn check_is_text(head: &[u8]) -> std::result::Result<(), &'static str> {
     if [&b"\x1f\x8b"[..], b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PK\x03\x04"].iter().any(|magic| head.starts_with(magic)) {
         return Err("it is compressed; unpack it first, as in `zcat FILE | vllm-ladder diagnose`");
     }
-    let mostly_zero =
-        |start: usize| head.iter().skip(start).step_by(2).filter(|byte| **byte == 0).count() * 4 > head.len();
-    let is_control = |byte: &&u8| matches!(**byte, 1..=6 | 14..=26 | 28..=31);
-    match (mostly_zero(0), mostly_zero(1)) {
-        _ if encoding_rs::Encoding::for_bom(head).is_some() => Ok(None),
-        _ if head.iter().filter(is_control).count() * 50 > head.len() => {
-            Err("it is binary data, not a text log; for a journal, pipe in `journalctl -u UNIT`")
-        }
-        (false, true) => Ok(Some(encoding_rs::UTF_16LE)),
-        (true, false) => Ok(Some(encoding_rs::UTF_16BE)),
-        _ => Ok(None),
+    let text = encoding_rs::UTF_8.decode(head).0;
+    // A rotated log may begin with a hole of zeros.
+    let is_control = |letter: &char| matches!(*letter as u32, 0..=6 | 14..=26 | 28..=31);
+    if text.trim_matches('\0').chars().filter(is_control).count() * 50 > head.len() {
+        return Err("it is binary data, not a text log; save it as UTF-8, or pipe in `journalctl -u UNIT`");
     }
+    Ok(())
 }
 
 impl Report {

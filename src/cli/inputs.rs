@@ -15,11 +15,14 @@ use crate::{text, yaml};
 
 pub fn settings(command: &str, matches: &ArgMatches) -> Result<Settings> {
     let given = given(command, matches)?;
-    let mut values = ladder_file(given.config.as_ref().map_or("default", |name| &name.0))?.under(given);
+    let name = given.config.as_ref().map_or("default", |name| &name.0);
+    let preset = presets::find(name).map(|(name, _)| name);
+    let mut values = ladder_file(name)?.under(given);
     for path in values.paths() {
         *path = expand_tilde(path).to_string_lossy().into();
     }
-    Ok(Settings::new(values))
+    let settings = Settings::new(values);
+    Ok(Settings { preset: preset.or(settings.preset), ..settings })
 }
 
 /// No shell expands the tilde in a file, a unit or `--option=~/x`.

@@ -15,7 +15,12 @@ pub fn names() -> Vec<&'static str> {
     PRESETS.iter().map(|(name, _)| *name).collect()
 }
 
-pub fn named(name: &str) -> Option<&'static str> {
+/// The preset's own spelling of its name, and its text.
+pub fn find(name: &str) -> Option<(&'static str, &'static str)> {
     let name = name.to_lowercase().replace('_', "-");
-    PRESETS.iter().find(|(preset, _)| *preset == name).map(|(_, text)| *text)
+    PRESETS.into_iter().find(|(preset, _)| *preset == name)
+}
+
+pub fn named(name: &str) -> Option<&'static str> {
+    find(name).map(|(_, text)| text)
 }

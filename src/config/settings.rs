@@ -14,6 +14,8 @@ use crate::vllm::Release;
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub ladder: Ladder,
+    /// The name of the built-in ladder in force, or `None` if a file lists the steps.
+    pub preset: Option<&'static str>,
     pub patterns: Vec<UserPattern>,
     pub vllm: Option<String>,
     /// `None` leaves it to the command and the steps taken.
@@ -48,6 +50,7 @@ impl Settings {
         let implied = implied.map(|rung| Rung { is_implied: true, ..rung });
         let path = |path: Option<Text>| path.map(|path| PathBuf::from(path.0));
         Self {
+            preset: steps.is_none().then_some("default"),
             ladder: Ladder {
                 rungs: implied.into_iter().chain(steps.or_else(built_in).unwrap_or_default().0).collect(),
                 demands: Demands {

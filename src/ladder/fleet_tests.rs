@@ -194,7 +194,7 @@ fn targets_are_met_in_few_launches() {
         let (outcome, _) = climb(&deployment, &ladder, true);
         // Neither a quiet log nor one figure for an unknown hybrid says what the cache holds at another length.
         let Some((options, _)) =
-            outcome.served.filter(|_| is_forbidden.is_none() && !world.is_quiet && world.model.state_gib == 0.0)
+            outcome.served.filter(|_| is_forbidden.is_none() && !world.is_quiet && world.model.hybrid.is_none())
         else {
             continue;
         };

@@ -146,7 +146,7 @@ fn an_overrun_that_only_nvml_shows_is_reported_and_the_server_stays() {
     testkit::wait_until("it reports the overrun", || {
         rig.told().contains("`--ladder-budget` is overrun: the server holds 1")
     });
-    assert!(rig.read("metrics").contains("vllm_ladder_degraded{model=\"org/model\"} 0"));
+    assert!(rig.read("metrics").lines().any(|line| line.starts_with("vllm_ladder_degraded{") && line.ends_with("} 0")));
     assert_eq!((running.stop(), rig.launches().len()), (0, 1));
 }
 

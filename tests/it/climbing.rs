@@ -1,6 +1,7 @@
 //! Each cause gets its cure, and each dead end its verdict.
 
-use testkit::world::{Gpu, Model};
+use testkit::model::{Model, Tower};
+use testkit::world::Gpu;
 use testkit::{Fault, Rig, World};
 
 use crate::{informed, rig, value_of};
@@ -83,7 +84,7 @@ fn graphs_are_cut_with_the_flag_of_each_release() {
 
 #[test]
 fn a_mamba_cache_gets_fewer_sequences() {
-    let world = World::default().with(|world| (world.version, world.model.state_gib) = ("0.27.1".into(), 0.1));
+    let world = World::default().with(|world| (world.version, world.model) = ("0.27.1".into(), Model::hybrid(9)));
     assert_eq!(rescued(&world, "--max-model-len 8192").steps(), ["fewer_seqs"]);
 }
 
@@ -115,7 +116,8 @@ fn the_optional_steps_spare_an_offload() {
         rig.output("find MODEL --ladder-config ladder.yaml");
         assert!(step.starts_with(&rig.steps().pop().unwrap()), "{}", rig.told());
     }
-    let rig = rig(&World::default().with(|world| world.model.media_gib = 30.0));
+    let rig =
+        rig(&World::default().with(|world| (world.model, world.gpu.total_gib) = (Model::vision(Tower::Qwen25), 18.5)));
     rig.write("ladder.yaml", "steps: [cap_context, limit_media, text_only]");
     rig.output("find MODEL --ladder-config ladder.yaml");
     assert_eq!(rig.steps().pop().unwrap(), "text_only");

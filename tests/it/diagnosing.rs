@@ -30,10 +30,13 @@ fn it_reads_logs_as_windows_saves_them() {
     let marked = format!("\u{feff}{text}");
     let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
     let (little, big) = (u16::to_le_bytes, u16::to_be_bytes);
-    for bytes in [marked.clone().into_bytes(), utf16(&marked, little), utf16(&marked, big), utf16(&text, little)] {
+    for bytes in [marked.clone().into_bytes(), utf16(&marked, little), utf16(&marked, big)] {
         rig.write("vllm.log", bytes);
         assert_eq!(rig.json("diagnose vllm.log")["figures"]["estimated_max_len"], 4352);
     }
+    rig.write("vllm.log", utf16(&text, little));
+    assert_eq!(rig.run("diagnose vllm.log"), 2);
+    rig.assert_told("save it as UTF-8");
 }
 
 #[test]

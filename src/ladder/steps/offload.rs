@@ -29,7 +29,7 @@ pub fn sizes(scope: &Scope, knobs: &Knobs, limit_gib: Option<f64>) -> Result<imp
     unless(needs_pinning && facts.shows(Sign::CannotPin), "this release cannot offload under WSL2")?;
 
     // Under Ray the ranks may be on other hosts, of which we know nothing; this one stands for them.
-    let ranks = if flags.uses_ray() { flags.ranks().min(facts.idle_gpus.unwrap_or(8).max(1)) } else { flags.ranks() };
+    let ranks = if flags.uses_ray() { flags.ranks().min(8) } else { flags.ranks() };
     let movable = memory::offload(knobs, deployment);
     let pinned = movable.map_or(PINNED_PER_GIB, |movable| movable.pinned_per_gib);
     let pinned = if scope.is_last_resort { pinned.low } else { pinned.likely };

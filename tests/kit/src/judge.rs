@@ -1,6 +1,7 @@
 //! Finds by brute force what the default ladder could have achieved, and plays the baselines.
 
 use crate::memory::{self, Run};
+use crate::model::Tower;
 use crate::options::Options;
 use crate::world::{GIB, World};
 
@@ -73,14 +74,13 @@ pub fn is_possible(world: &World, typed: &Options, steps: usize) -> bool {
         vary("fewer_graphs", vec![Box::new(|options| options.largest_graph = Some(8))]);
     }
     vary("limit_media", vec![Box::new(|options| options.media_items = Some(1))]);
-    // Nothing but the family's name tells of a video that is not profiled, or of the cap on pixels.
-    if world.model.has_long_video {
+    if world.model.tower.is_some_and(Tower::is_qwen) {
         vary("no_video", vec![Box::new(|options| options.video_items = Some(0))]);
         vary("fewer_pixels", vec![Box::new(|options| options.max_pixels = Some(1 << 20))]);
     }
     vary("eager", vec![Box::new(|options| options.eager = true)]);
     // The ladder's limit: half of the host's RAM, after 3 GiB for each rank.
-    let most = ((world.host_gib / typed.ranks.unwrap_or(1) as f64 - 3.0) / 2.0).floor();
+    let most = ((world.host_gib / typed.gpus() as f64 - 3.0) / 2.0).floor();
     vary("cpu_offload", vec![Box::new(move |options| options.offload_gib = most)]);
     let sizes: Vec<_> = match typed.cache_bytes {
         Some(bytes) if allows("lower_share") => {
