@@ -94,10 +94,13 @@ impl<'a> Builder<'a> {
                 self.add("linear_attn.out_proj", Shard::Inputs, state.inner, self.hidden, 1.0);
             }
             if layer.mlp > 0.0 {
-                let is_plural = self.config.find(&["shared_expert_intermediate_size"]).is_none();
-                let shared = if is_plural { "mlp.shared_experts" } else { "mlp.shared_expert" };
+                let is_plural =
+                    self.config.find(&["shared_expert_intermediate_size"]).is_none() && self.config.family != "llama4";
+                let shared = if is_plural { "shared_experts" } else { "shared_expert" };
                 let is_shared = layer.experts.is_some() && !self.config.is_on("enable_moe_block");
-                let (name, gates) = (if is_shared { shared } else { "mlp" }, up_projections(self.config));
+                let name =
+                    if is_shared { format!("{}.{shared}", self.expert_block()) } else { self.dense_block().into() };
+                let gates = up_projections(self.config);
                 self.add(&format!("{name}.up_proj"), Shard::Outputs, self.hidden, gates * layer.mlp, gates);
                 self.add(&format!("{name}.down_proj"), Shard::Inputs, layer.mlp, self.hidden, 1.0);
             }
@@ -174,11 +177,17 @@ impl<'a> Builder<'a> {
         let is_padded = self.quantization.is_some_and(|quantization| quantization.is_experts_only);
         let padded = |size: f64, unit: f64| if is_padded { (size / unit).ceil() * unit } else { size };
         let padding = padded(experts.input, 256.0) * padded(experts.width, 128.0) / (experts.input * experts.width);
+        let (up, down) =
+            if self.expert_block() == "block_sparse_moe" { ("w3", "w2") } else { ("up_proj", "down_proj") };
+        // Gemma 4's experts stand beside its MLP, not inside it.
+        let block =
+            if self.config.is_on("enable_moe_block") { String::new() } else { format!("{}.", self.expert_block()) };
         for (name, shard, inputs, outputs, fused) in [
-            ("mlp.experts.0.up_proj", Shard::Outputs, experts.input, gates * experts.width, gates),
-            ("mlp.experts.0.down_proj", Shard::Inputs, experts.width, experts.input, 1.0),
+            (up, Shard::Outputs, experts.input, gates * experts.width, gates),
+            (down, Shard::Inputs, experts.width, experts.input, 1.0),
         ] {
-            let matrix = self.quantized(&self.named(name), self.plain(Role::Expert, shard, inputs, outputs));
+            let name = self.named(&format!("{block}experts.0.{name}"));
+            let matrix = self.quantized(&name, self.plain(Role::Expert, shard, inputs, outputs));
             self.push(Matrix { stacked: experts.count, fused, bytes: matrix.bytes * padding, ..matrix });
         }
         let latent = if experts.input < self.hidden { 2.0 * experts.input } else { 0.0 };
@@ -190,6 +199,17 @@ impl<'a> Builder<'a> {
     fn add(&mut self, name: &str, shard: Shard, inputs: f64, outputs: f64, fused: f64) {
         let matrix = Matrix { fused, ..self.plain(Role::Layer, shard, inputs, outputs) };
         self.push(self.quantized(&self.named(name), matrix));
+    }
+
+    /// The names in a checkpoint, which a quantizer's lists go by.
+    fn dense_block(&self) -> &'static str {
+        if self.config.family == "llama4" { "feed_forward" } else { "mlp" }
+    }
+
+    fn expert_block(&self) -> &'static str {
+        let is_named_so =
+            ["mixtral", "minimax", "phimoe", "kimi_linear"].iter().any(|name| self.config.family.starts_with(name));
+        if is_named_so { "block_sparse_moe" } else { self.dense_block() }
     }
 
     fn named(&self, name: &str) -> String {

@@ -1,6 +1,7 @@
 //! A checkpoint's weights and cache layout. What cannot be sized is an error that says why. Nothing here does I/O.
 
 mod cache;
+mod cache_type;
 mod config;
 mod doubts;
 mod draft;
@@ -8,6 +9,7 @@ mod layers;
 mod length;
 mod matrices;
 mod media;
+mod mistral;
 mod name;
 mod quantization;
 mod tensors;
@@ -17,10 +19,12 @@ mod widths;
 
 use serde_json::Value;
 
-pub use cache::{CacheType, Paging};
+pub use cache::Paging;
+pub use cache_type::CacheType;
 pub use draft::Speculation;
 pub use length::Length;
 pub use media::{EncoderBudget, EncoderRun, MediaLimits, Modality, Vision};
+pub use mistral::config_from_params;
 pub use name::weights_by_name;
 pub use quantization::bytes_on_load;
 pub use tensors::{Stored, Tensors};
@@ -100,6 +104,7 @@ pub struct Model {
     /// A rough size of the weights over all GPUs, where only their layers are unknown. Nothing may be cut for it.
     pub guessed_weights_gib: Option<f64>,
     doubts: Vec<String>,
+    release: Release,
     value_bytes: f64,
     weights: Result<Weights, String>,
     draft: Option<Weights>,
@@ -112,7 +117,10 @@ pub struct Model {
 impl Model {
     pub fn new(files: &Files, flags: &Flags, release: Option<Release>) -> Self {
         let release = Release::or_newest(release);
-        let config = Config::new(files.config.clone(), flags);
+        let mut config = Config::new(files.config.clone(), flags);
+        if !release.has(Feature::WideNemotronStates) {
+            config.text["mamba_ssm_cache_dtype"] = Value::Null;
+        }
         let value_bytes = if matches!(flags.text("dtype"), Some("float32" | "float")) { 4.0 } else { 2.0 };
         let is_bidirectional = config.is_bidirectional();
         let class_ends = |endings: [&str; 3]| endings.iter().any(|ending| config.class().ends_with(ending));
@@ -163,6 +171,7 @@ impl Model {
             host_tables_gib: if are_tables_on_host { tables_gib } else { 0.0 },
             guessed_weights_gib: weights::guess_gib(&config, value_bytes).filter(|_| layers.is_err()),
             doubts: doubts::of(&config, flags),
+            release,
             value_bytes,
             weights,
             draft: draft.map(|draft| draft.weights),
@@ -193,6 +202,31 @@ impl Model {
             (towers, _) => towers.max(draft).or_nothing(),
         };
         Ok(weights.gib(load) + lora + extras + tables)
+    }
+
+    /// What quantizing on load takes at its peak on the fullest GPU, on top of [`Self::weights`].
+    pub fn quantizing_gib(&self, load: &Load) -> Option<f64> {
+        let is_by_layer = self.release.has(Feature::QuantizesByLayer);
+        self.weights.as_ref().ok()?.quantizing_gib(load, self.value_bytes, is_by_layer)
+    }
+
+    /// Why vLLM could not quantize this model to fp8 on load, on an NVIDIA card that can do so for others.
+    pub fn fp8_obstacle(&self, capability: (u32, u32), split: Split) -> Option<&'static str> {
+        // Below this there are no fp8 units, and the Marlin kernel takes their place.
+        let needs_marlin = capability < (8, 9);
+        let has_experts = self.widths.is_some_and(|widths| widths.experts > 0.0);
+        let fits_marlin = self.weights.as_ref().is_ok_and(|weights| weights.fits_marlin(split))
+            && self.vision.is_none_or(|tower| weights::is_whole_tiles(tower.mlp / split.tensor as f64, tower.hidden));
+        match () {
+            () if self.value_bytes > 2.0 => Some("its kernels need a 16-bit `--dtype`"),
+            () if needs_marlin && has_experts && !self.release.has(Feature::Fp8ExpertsOnAmpere) => {
+                Some("this release cannot quantize experts on this card")
+            }
+            () if needs_marlin && !fits_marlin && !self.release.has(Feature::PaddedFp8Marlin) => {
+                Some("this card's kernel does not take the model's shapes")
+            }
+            () => None,
+        }
     }
 
     pub fn are_weights_from_files(&self) -> bool {

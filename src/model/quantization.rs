@@ -1,15 +1,16 @@
 //! How many bytes a checkpoint's `quantization_config` gives each weight of a module.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use regex::RegexSet;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::config::{Config, number};
 
 /// Four bits, and an 8-bit scale for every 16 or 32 weights.
 const NVFP4: f64 = 0.5 + 1.0 / 16.0;
 const MXFP4: f64 = 0.5 + 1.0 / 32.0;
+const MXFP8: f64 = 1.0 + 1.0 / 32.0;
 /// What checkpoints put before `layers.`.
 const PREFIXES: [&str; 5] = ["", "model.", "model.language_model.", "language_model.model.", "backbone."];
 
@@ -53,17 +54,23 @@ impl Quantization {
         let Some(stated) = stated(config) else { return Ok(None) };
         let method = method(stated);
         let groups = stated["config_groups"].as_object().into_iter().flatten();
-        let mut schemes: Vec<_> = groups.filter_map(|(_, group)| group_scheme(group)).collect();
+        let mut schemes = match stated["quantized_layers"].as_object() {
+            Some(layers) if stated["quant_algo"] == "MIXED_PRECISION" => mixed_schemes(layers)?,
+            _ => groups.filter_map(|(_, group)| group_scheme(group)).collect(),
+        };
         if schemes.is_empty() {
-            let unknown = || format!("we do not know the quantization `{}`", crate::text::shorten(&method, 40));
-            schemes.push((None, uniform_bytes(&method, stated).ok_or_else(unknown)?));
+            schemes.push((None, uniform_bytes(&method, stated).ok_or_else(|| unknown(&method))?));
         }
         // A scheme that names its modules outranks one for all.
         schemes.sort_by_key(|(modules, _)| modules.is_none());
         let keys = ["ignore", "modules_to_not_convert", "exclude_modules", "ignored_layers", "llm_int8_skip_modules"];
+        // GPTQ names the modules that it skips by an expression after `-:`.
+        let rules = stated["dynamic"].as_object().into_iter().flatten();
+        let excluded: Vec<_> = rules.filter_map(|(rule, _)| Some(format!("re:{}", rule.strip_prefix("-:")?))).collect();
+        let skipped = keys.iter().flat_map(|key| names(&stated[key])).chain(excluded.iter().map(String::as_str));
         Ok(Some(Self {
             schemes,
-            skipped: Modules::new(keys.iter().flat_map(|key| names(&stated[key]))),
+            skipped: Modules::new(skipped),
             expert_bytes: (config.text["expert_dtype"] == "fp4").then_some(MXFP4),
             is_experts_only: method == "mxfp4",
             covers_draft: method == "fp8",
@@ -107,18 +114,42 @@ fn group_scheme(group: &Value) -> Option<(Option<Modules>, f64)> {
     Some(((!is_for_all).then(|| Modules::new(names(&group["targets"]))), bytes))
 }
 
+/// ModelOpt names the algorithm of each module that it has quantized.
+fn mixed_schemes(layers: &Map<String, Value>) -> Result<Vec<(Option<Modules>, f64)>, String> {
+    let mut by_algorithm = BTreeMap::<_, Vec<_>>::new();
+    for (name, layer) in layers {
+        by_algorithm.entry(layer["quant_algo"].as_str().unwrap_or_default()).or_default().push(name.as_str());
+    }
+    let scheme = |(algorithm, names): (&str, Vec<&str>)| {
+        Ok((Some(Modules::new(names.into_iter())), modelopt_bytes(algorithm).ok_or_else(|| unknown(algorithm))?))
+    };
+    by_algorithm.into_iter().map(scheme).collect()
+}
+
+fn modelopt_bytes(algorithm: &str) -> Option<f64> {
+    match algorithm.to_uppercase() {
+        name if name.contains("NVFP4") => Some(NVFP4),
+        name if name.contains("MXFP4") => Some(MXFP4),
+        name if name == "MXFP8" => Some(MXFP8),
+        // `W4A8_AWQ` and its like have only their activations at eight bits.
+        name if !name.starts_with("W4") && (name.contains("FP8") || name.contains("INT8")) => Some(1.0),
+        _ => None,
+    }
+}
+
+fn unknown(method: &str) -> String {
+    format!("we do not know the quantization `{}`", crate::text::shorten(method, 40))
+}
+
 fn uniform_bytes(method: &str, stated: &Value) -> Option<f64> {
-    let algorithm = stated["quant_algo"].as_str().unwrap_or_default();
     match method {
         "fp8" | "fbgemm_fp8" | "mxfp8" => Some(1.0),
         "awq" | "gptq" | "auto-round" => {
-            Some(grouped(number(stated, &["bits", "w_bit"])?, number(stated, &["group_size"]), false))
+            Some(grouped(number(stated, &["bits", "w_bit"])?, number(stated, &["group_size", "q_group_size"]), false))
         }
         "mxfp4" => Some(MXFP4),
         "bitsandbytes" => Some(if stated["load_in_8bit"] == true { 1.0 } else { NVFP4 }),
-        _ if algorithm.contains("NVFP4") => Some(NVFP4),
-        _ if algorithm.contains("FP8") => Some(1.0),
-        _ => None,
+        _ => modelopt_bytes(stated["quant_algo"].as_str()?),
     }
 }
 

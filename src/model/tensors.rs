@@ -86,7 +86,7 @@ impl Tensors {
             // GPT-2 stores its causal masks, and Qwen's omni models a voice that vLLM does not load.
             () if name.ends_with(".attn.bias") || has(&["talker", "token2wav", "code2wav"]) => return None,
             () if has(&["vision", "visual"]) => &mut self.vision,
-            () if has(&["audio"]) => &mut self.audio,
+            () if has(&["audio", "whisper"]) => &mut self.audio,
             () if has(&["ngram_embedding.", "engram.embed"]) => &mut self.ngram_tables,
             () if has(&["mtp."]) || layer.zip(self.layers).is_some_and(|(layer, own)| layer >= own) => &mut self.draft,
             () if has(&["lm_head."]) => &mut self.output_table,

@@ -298,7 +298,7 @@ fn what_is_not_listed_in_a_config_is_a_doubt() {
     let quantized = |more| json!({"quantization_config": with(json!({"quant_method": "fp8"}), more)});
     for (more, line, named) in [
         (json!({"shared_layers": 4}), "", "`shared_layers`"),
-        (json!({}), r#"--hf-overrides {"kv_sharing":2}"#, "`kv_sharing`"),
+        (json!({}), r#"--hf-overrides '{"kv_sharing":2}'"#, "`kv_sharing`"),
         (json!({"compression_config": {"quant_method": "fp8"}}), "", "`compression_config`"),
         (json!({"model_type": "novel"}), "", "`novel`"),
         (quantized(json!({"quant_method": "aqlm"})), "", "`aqlm`"),
@@ -338,4 +338,128 @@ fn a_header_may_have_null_for_its_metadata() {
     let mut tensors = Tensors::new(&llama_8b());
     tensors.add_header(br#"{"__metadata__": null, "w": {"dtype": "I8", "data_offsets": [0, 64]}}"#).unwrap();
     assert_near(tensors.language.bytes(2.0), 64.0, 0.0);
+}
+
+fn gpt_oss_20b() -> Value {
+    json!({
+        "model_type": "gpt_oss", "num_hidden_layers": 24, "hidden_size": 2880, "num_attention_heads": 64,
+        "num_key_value_heads": 8, "head_dim": 64, "intermediate_size": 2880, "num_local_experts": 32,
+        "num_experts_per_tok": 4, "vocab_size": 201_088, "quantization_config": {"quant_method": "mxfp4"},
+    })
+}
+
+const FP8_ON_LOAD: Load = Load {
+    split: PAGING.split,
+    quantized_bytes: Some(1.0),
+    lora: None,
+    has_draft: false,
+    media: MediaLimits::NONE_ALLOWED,
+};
+
+fn on_release(config: Value, minor: u32) -> Model {
+    Model::new(&Files { config, ..Files::default() }, &Flags::default(), Some(Release(0, minor, 0)))
+}
+
+#[test]
+fn gpt_oss_has_experts_to_offload() {
+    let model = model(gpt_oss_20b(), "");
+    let widths = model.widths.unwrap();
+    assert_eq!([widths.experts, widths.active_experts, widths.expert_width].map(|n| n as u64), [32, 4, 0]);
+    // 24 layers of 32 experts, each three matrices padded to 3,072 by 2,944, at 4.25 bits.
+    assert_near(model.offload(&Load::default(), 4.0, true).unwrap().most_gib, 10.31, 0.002);
+}
+
+#[test]
+fn quantizing_on_load_peaks_at_one_layer_or_at_all_of_them() {
+    let peak = |minor| on_release(llama_8b(), minor).quantizing_gib(&FP8_ON_LOAD).unwrap();
+    let layer_gib = 218_103_808.0 / GIB;
+    assert_near(peak(35), 2.0 * layer_gib, 1e-9);
+    assert_near(peak(10), 33.0 * layer_gib, 1e-9);
+    assert_eq!(model(gpt_oss_20b(), "").quantizing_gib(&FP8_ON_LOAD), Some(0.0));
+}
+
+#[test]
+fn older_releases_cannot_quantize_every_model_on_ampere() {
+    use testkit::model::{Model as Published, Tower};
+    let (experts, odd_tower) = (Published::billions(47).config(), Published::vision(Tower::Qwen25).config());
+    for (config, minor, capability, works) in [
+        (&llama_8b(), 8, (8, 0), true),
+        (&experts, 8, (8, 6), false),
+        (&experts, 8, (8, 9), true),
+        (&experts, 10, (8, 6), true),
+        (&odd_tower, 10, (8, 0), false),
+        (&odd_tower, 35, (8, 0), true),
+    ] {
+        let obstacle = on_release(config.clone(), minor).fp8_obstacle(capability, Split::default());
+        assert_eq!(obstacle.is_none(), works, "0.{minor} on {capability:?}: {obstacle:?}");
+    }
+}
+
+#[test]
+fn nemotrons_states_were_narrow_in_early_releases() {
+    let state = |minor| on_release(testkit::model::Model::hybrid(8).config(), minor).widths.unwrap().state_bytes;
+    assert_near(state(35) - state(10), 128.0 * 64.0 * 128.0 * 2.0, 1e-9);
+}
+
+#[test]
+fn modelopts_mixed_precision_is_sized_module_by_module() {
+    let modules = [("self_attn.q_proj", "FP8"), ("block_sparse_moe.experts.0.w2", "W4A16_NVFP4")];
+    let layers = (0..32).flat_map(|layer| {
+        modules.map(|(name, algorithm)| (format!("model.layers.{layer}.{name}"), json!({"quant_algo": algorithm})))
+    });
+    let stated = json!({"quant_algo": "MIXED_PRECISION", "quantized_layers": Value::Object(layers.collect())});
+    let plain = testkit::model::Model::billions(47).config();
+    let saved = weights(plain.clone()) - weights(with(plain, json!({"quantization_config": stated})));
+    assert_near(saved * GIB, 32.0 * 4096.0 * (6144.0 + 8.0 * 14_336.0 * (2.0 - 0.5625)), 1e-9);
+}
+
+#[test]
+fn a_skipped_mlp_does_not_cover_the_experts_beside_it() {
+    let text = json!({
+        "hidden_size": 2816, "num_attention_heads": 16, "num_key_value_heads": 8, "intermediate_size": 2112,
+        "enable_moe_block": true, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704,
+    });
+    let ignored: Vec<_> = (0..30).map(|layer| format!("model.language_model.layers.{layer}.mlp*")).collect();
+    let quantized = |ignore| json!({"quantization_config": {"quant_algo": "NVFP4", "ignore": ignore}});
+    let [without, all] = [ignored, vec![]].map(|ignore| weights(with(gemma4(text.clone(), 30), quantized(ignore))));
+    assert_near((without - all) * GIB, 30.0 * 3.0 * 2816.0 * 2112.0 * (2.0 - 0.5625), 1e-9);
+}
+
+#[test]
+fn gptqs_rules_leave_modules_at_16_bits() {
+    let gptq = |rules| json!({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "dynamic": rules}});
+    let [without, all] = [json!({"-:.*attn.*": {}}), json!({})].map(|rules| weights(with(llama_8b(), gptq(rules))));
+    assert_near((without - all) * GIB, 32.0 * 4096.0 * (6144.0 + 4096.0) * (2.0 - 0.5 - 2.5 / 128.0), 1e-9);
+}
+
+#[test]
+fn mistrals_params_describe_the_same_model_as_its_config() {
+    let params = json!({
+        "dim": 5120, "n_layers": 40, "head_dim": 128, "hidden_dim": 32768, "n_heads": 32, "n_kv_heads": 8,
+        "rope_theta": 1e9, "norm_eps": 1e-5, "vocab_size": 131_072, "moe": null,
+        "vision_encoder": {
+            "hidden_size": 1024, "image_size": 1540, "patch_size": 14, "intermediate_size": 4096,
+            "num_hidden_layers": 24, "spatial_merge_size": 2,
+        },
+    });
+    let config = testkit::model::Model::vision(testkit::model::Tower::Pixtral).config();
+    let translated = config_from_params(&params, &config).unwrap();
+    assert_near(weights(translated.clone()), weights(config), 1e-9);
+    let model = model(translated, "");
+    assert_eq!((model.length.unwrap().default, model.doubts()), (131_072, &[][..]));
+}
+
+#[test]
+fn mistrals_params_bring_their_windows_experts_and_quantization() {
+    let params =
+        json!({"dim": 4096, "n_layers": 32, "hidden_dim": 14336, "n_heads": 32, "n_kv_heads": 8, "vocab_size": 32000});
+    let config = |more| config_from_params(&with(params.clone(), more), &Value::Null);
+    let experts = config(json!({"moe": {"num_experts": 8, "num_experts_per_tok": 2}})).unwrap();
+    assert_near(weights(experts), 87.0, 0.002);
+    let fp8 = config(json!({"quantization": {"qformat_weight": "fp8_e4m3"}})).unwrap();
+    assert_near(weights(fp8), 7.02, 0.005);
+    let windowed = config(json!({"sliding_window": [null, 4096, 4096, 4096]})).unwrap();
+    assert_eq!(model(windowed.clone(), "").length.unwrap().default, 128_000);
+    assert_near(request(windowed, 65_536, PAGING), (65_536.0 + 3.0 * 6160.0) / 32_768.0, 1e-9);
+    assert_eq!(config(json!({"model_type": "mamba"})), None);
 }

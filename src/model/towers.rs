@@ -45,6 +45,8 @@ impl Towers {
         };
         let sees = self.vision.map_or(load.media.image != Some(0), |vision| vision.is_used(load.media));
         let whole = tower(self.vision_gib, sees) + tower(self.audio_gib, load.media.audio != Some(0));
-        whole / load.split.tensor as f64
+        // Some models let their towers be quantized on load too.
+        let low = whole.low * load.quantized_bytes.map_or(1.0, |bytes| bytes / 2.0);
+        Amount { low, ..whole } / load.split.tensor as f64
     }
 }

@@ -168,9 +168,28 @@ impl Weights {
     fn copies(&self, matrix: &Matrix, split: Split) -> f64 {
         match matrix.role {
             Role::Layer | Role::Expert => matrix.count * (self.layers / split.pipeline as f64).ceil() / self.layers,
-
             Role::Embedding | Role::Rotary => matrix.count,
         }
+    }
+
+    /// What quantizing on load holds at its peak, beyond the weights that it leaves. `None` without the shapes.
+    pub fn quantizing_gib(&self, load: &Load, value_bytes: f64, is_by_layer: bool) -> Option<f64> {
+        let Some(bytes) = load.quantized_bytes.filter(|_| !self.is_quantized) else { return Some(0.0) };
+        let one_layer: f64 = self.in_layers().map(|matrix| matrix.values(load.split)).sum();
+        let all: f64 = self.in_layers().map(|matrix| self.copies(matrix, load.split) * matrix.values(load.split)).sum();
+        // A layer exists in both forms while it is converted.
+        let peak = if is_by_layer { one_layer * value_bytes } else { all * (value_bytes - bytes) + one_layer * bytes };
+        (!self.matrices.is_empty()).then_some(peak / GIB)
+    }
+
+    /// Whether every projection on one GPU is whole tiles of the Marlin kernel (`verify_marlin_supports_shape`).
+    pub fn fits_marlin(&self, split: Split) -> bool {
+        let mut shapes = self.in_layers().filter(|matrix| matrix.fused > 0.0).map(|matrix| matrix.shape(split));
+        shapes.all(|(inputs, outputs)| is_whole_tiles(inputs, outputs))
+    }
+
+    fn in_layers(&self) -> impl Iterator<Item = &Matrix> {
+        self.matrices.iter().filter(|matrix| matches!(matrix.role, Role::Layer | Role::Expert))
     }
 
     /// Every slot is allocated at load, used or not (`lora/layers`, `create_lora_weights`).
@@ -233,6 +252,13 @@ impl Weights {
         let whole_layers = (asked_gib / layer).floor() * layer;
         Some(sizes().fold(whole_layers, |moved, size| if moved < asked_gib { moved + size } else { moved }))
     }
+}
+
+/// Marlin's tiles are 128 by 64, either way round.
+pub fn is_whole_tiles(inputs: f64, outputs: f64) -> bool {
+    let divides =
+        |rows: u64, columns: u64| (inputs as u64).is_multiple_of(rows) && (outputs as u64).is_multiple_of(columns);
+    divides(128, 64) || divides(64, 128)
 }
 
 /// The GiB of a plain transformer with this config's dimensions, for a model whose own layers we cannot read.

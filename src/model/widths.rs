@@ -1,7 +1,7 @@
 //! The dimensions that decide how much memory a forward pass takes.
 
 use super::config::Config;
-use super::layers::{Attention, Layer};
+use super::layers::{Attention, Experts, Layer};
 use super::matrices::up_projections;
 
 /// Counts of values for one token, in the widest layer of each kind.
@@ -18,6 +18,7 @@ pub struct Widths {
     pub experts: f64,
     pub has_gated_delta: bool,
     pub active_experts: f64,
+    /// An expert's sizes, as they count for the kernels' workspace. gpt-oss's kernels have none.
     pub expert_input: f64,
     pub expert_width: f64,
     /// The keys and values that latent attention expands a cached token into.
@@ -44,9 +45,8 @@ impl Widths {
         let hidden = config.hidden().ok()?;
         let widest = |width: &dyn Fn(&Layer) -> Option<f64>| layers.iter().filter_map(width).fold(0.0, f64::max);
         let mlp = if layers.is_empty() { 3.5 * hidden } else { widest(&|layer| Some(layer.mlp)) };
-        // gpt-oss's kernels have no workspace.
-        let experts = layers.iter().find_map(|layer| layer.experts).filter(|_| config.family != "gpt_oss");
-        let experts = experts.unwrap_or_default();
+        let experts = layers.iter().find_map(|layer| layer.experts).unwrap_or_default();
+        let with_workspace = if config.family == "gpt_oss" { Experts::default() } else { experts };
         Some(Self {
             layers: config.layers().ok()? as f64,
             hidden,
@@ -57,8 +57,8 @@ impl Widths {
             experts: experts.count,
             has_gated_delta: config.find(&["linear_num_value_heads"]).is_some(),
             active_experts: experts.active,
-            expert_input: experts.input,
-            expert_width: experts.width,
+            expert_input: with_workspace.input,
+            expert_width: with_workspace.width,
             expanded_latent: widest(&|layer| match layer.attention? {
                 Attention::Latent(latent) if !latent.is_sparse => Some(latent.heads * (latent.nope + latent.value)),
                 _ => None,

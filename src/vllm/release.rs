@@ -37,6 +37,8 @@ pub enum Feature {
     GraphSizesFlag,
     /// Layers with a sliding window keep only their window, beside layers that keep everything.
     HybridCache,
+    /// Experts can be quantized to fp8 on load below compute capability 8.9.
+    Fp8ExpertsOnAmpere,
     /// `--kv-cache-memory-bytes`.
     CacheBytesFlag,
     /// `--decode-context-parallel-size`.
@@ -45,6 +47,8 @@ pub enum Feature {
     Fp8CacheOnV1,
     /// A media tower is not loaded when all its modalities have a limit of 0.
     SkipsUnusedTowers,
+    /// Whole decode steps are captured by default, so `FULL_DECODE_ONLY` keeps their speed.
+    FullDecodeGraphs,
     /// `--max-cudagraph-capture-size`.
     MaxCaptureFlag,
     /// A first compilation times its kernels on a copy of the embedding table.
@@ -53,6 +57,8 @@ pub enum Feature {
     PrefersMistralFormat,
     /// The experts' workspace stays allocated between passes.
     LastingExpertWorkspace,
+    /// Nemotron-H keeps its recurrent states at 32 bits, or as its config says.
+    WideNemotronStates,
     /// `--mamba-ssm-cache-dtype float16`.
     Float16States,
     /// `--cpu-offload-params`, and an offload that works without pinned memory.
@@ -73,6 +79,10 @@ pub enum Feature {
     SortlessSampler,
     /// Expandable segments may be used with sleep mode.
     ExpandableWithSleep,
+    /// An fp8 cache no longer ruins GLM-4.7-Flash's answers.
+    SoundFp8CacheForGlmFlash,
+    /// An fp8 cache no longer ruins the answers to long prompts on Hopper.
+    SoundFp8CacheOnHopper,
     /// An estimate of the graphs comes out of the share, whose default is 0.92.
     GraphEstimate,
     /// `--max-model-len auto` exists from 0.14, but up to 0.17 the API server never learns the fitted length.
@@ -109,6 +119,8 @@ pub enum Feature {
     FullSamplerProfile,
     /// Qwen2 and 2.5 VL profile a video of the whole context, and not only of the full-size frames that fit in it.
     VideoFillsContext,
+    /// The Marlin kernel pads fp8 matrices to its tiles, where it used to refuse them.
+    PaddedFp8Marlin,
 }
 
 impl Feature {
@@ -116,19 +128,21 @@ impl Feature {
     const fn first_release(self) -> Release {
         let (minor, patch) = match self {
             Self::V1Engine | Self::JsonMediaLimits => (8, 0),
-            Self::FreeMemoryCheck | Self::LargeCardDefaults | Self::GraphSizesFlag => (9, 0),
+            Self::FreeMemoryCheck | Self::LargeCardDefaults | Self::GraphSizesFlag | Self::Fp8ExpertsOnAmpere => (9, 0),
             Self::HybridCache => (9, 1),
             Self::CacheBytesFlag | Self::DecodeContextParallel => (10, 2),
-            Self::Fp8CacheOnV1 | Self::SkipsUnusedTowers => (11, 0),
+            Self::Fp8CacheOnV1 | Self::SkipsUnusedTowers | Self::FullDecodeGraphs => (11, 0),
             Self::MaxCaptureFlag => (11, 1),
             Self::CompileCopiesEmbeddings | Self::PrefersMistralFormat => (12, 0),
-            Self::LastingExpertWorkspace => (13, 0),
+            Self::LastingExpertWorkspace | Self::WideNemotronStates => (13, 0),
             Self::Float16States => (14, 0),
             Self::QuantizesByLayer => (15, 0),
             Self::OffloadSkipsQuantized | Self::TextOnlyFlag | Self::SortlessSampler | Self::SelectiveOffload => {
                 (17, 0)
             }
             Self::ExpandableWithSleep => (18, 0),
+            Self::SoundFp8CacheForGlmFlash => (19, 0),
+            Self::SoundFp8CacheOnHopper => (19, 1),
             Self::GraphEstimate
             | Self::SoundAutoLength
             | Self::CpuShare
@@ -141,7 +155,7 @@ impl Feature {
             Self::Fp8PerTensorName | Self::PreloadInBudget => (32, 0),
             Self::LargeBlocks => (33, 0),
             Self::ExtensibleCache | Self::PrefillCheckpoints | Self::OnlyV2Runner | Self::FullSamplerProfile => (34, 0),
-            Self::VideoFillsContext => (35, 0),
+            Self::VideoFillsContext | Self::PaddedFp8Marlin => (35, 0),
         };
         Release(0, minor, patch)
     }

@@ -1,19 +1,8 @@
 //! The cache that one request needs, in vLLM's groups and pages (`v1/core/kv_cache_planning.py`).
 
-mod cache_type;
-mod compressed;
-mod heads;
-mod latent;
-mod state;
-
-pub use cache_type::CacheType;
-pub(super) use compressed::Compressed;
-pub(super) use heads::Heads;
-pub(super) use latent::Latent;
-pub(super) use state::State;
-
 use super::Split;
-use super::layers::{Attention, Layer};
+use super::cache_type::CacheType;
+use super::layers::{Attention, Heads, Latent, Layer, Span, State};
 use crate::amount::Amount;
 use crate::text::GIB;
 
@@ -24,15 +13,6 @@ const LATENT_BLOCK_TOKENS: f64 = 128.0;
 const GROUPED: Amount = Amount::new(1.0, 1.0, 1.03);
 /// Sparse attention's backends differ in their layouts, and some choose fp8 by themselves.
 const SPARSE: Amount = Amount::new(0.5, 1.0, 1.2);
-
-/// How far back a layer looks.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) enum Span {
-    #[default]
-    Full,
-    Window(f64),
-    Chunk(f64),
-}
 
 /// The settings that decide the cache's layout.
 #[derive(Clone, Copy, Debug, PartialEq)]

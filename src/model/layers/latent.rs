@@ -1,6 +1,6 @@
 //! Multi-head latent attention, which caches one vector for all heads and holds it whole on every GPU.
 
-use super::CacheType;
+use crate::model::cache_type::CacheType;
 use crate::model::config::Config;
 
 /// The packed layout of `fp8_ds_mla`: 512 bytes, their four scales, and 64 rotary values at 16 bits.
@@ -23,7 +23,7 @@ pub struct Latent {
 }
 
 impl Latent {
-    pub(in crate::model) fn read(config: &Config, index: usize) -> Result<Self, String> {
+    pub(super) fn read(config: &Config, index: usize) -> Result<Self, String> {
         let is_sparse = config.find(&["index_topk"]).is_some();
         let has_indexer = is_sparse && config.text["indexer_types"][index] != "shared";
         let pooled = config.find(&["index_kpool"]).unwrap_or(1.0);
@@ -40,7 +40,7 @@ impl Latent {
     }
 
     /// For one token.
-    pub(super) fn bytes(&self, cache_type: CacheType, value_bytes: f64) -> Option<f64> {
+    pub fn bytes(&self, cache_type: CacheType, value_bytes: f64) -> Option<f64> {
         let vector = match cache_type {
             CacheType::Auto => (self.kv_rank + self.rope) * value_bytes,
             CacheType::Fp8 if self.is_sparse && self.rope > 0.0 => PACKED_FP8_BYTES,

@@ -22,7 +22,7 @@ pub struct Compressed {
 }
 
 impl Compressed {
-    pub(in crate::model) fn read(config: &Config, ratio: Option<f64>) -> Result<Self, String> {
+    pub(super) fn read(config: &Config, ratio: Option<f64>) -> Result<Self, String> {
         Ok(Self {
             heads: config.heads()?,
             head_size: config.need(&["head_dim"])?,
@@ -37,7 +37,7 @@ impl Compressed {
     }
 
     /// Bytes for each token, and how far back they are kept. The cache is always fp8, with 16-bit rotary values.
-    pub(super) fn parts(&self) -> impl Iterator<Item = (f64, Span)> {
+    pub fn parts(&self) -> impl Iterator<Item = (f64, Span)> {
         let vector = self.head_size + self.rope + 8.0;
         let (index_size, overlap) = if self.ratio <= INDEXED_RATIO { (self.index_size, 2.0) } else { (0.0, 1.0) };
         let compressed = (vector + index_size * INDEX_BYTES_PER_VALUE) / self.ratio;

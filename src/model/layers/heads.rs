@@ -1,6 +1,7 @@
 //! Attention that caches a key and a value for each head.
 
-use super::{CacheType, Span};
+use super::Span;
+use crate::model::cache_type::CacheType;
 use crate::model::config::{Config, number};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -15,7 +16,7 @@ pub struct Heads {
 }
 
 impl Heads {
-    pub(in crate::model) fn read(config: &Config, index: usize, span: Span) -> Result<Self, String> {
+    pub(super) fn read(config: &Config, index: usize, span: Span) -> Result<Self, String> {
         let queries = config.heads()?;
         let stated = config.find(&["num_key_value_heads", "num_kv_heads", "multi_query_group_num"]);
         let mut kv_heads = stated.unwrap_or(if config.is_on("multi_query") { 1.0 } else { queries });
@@ -39,7 +40,7 @@ impl Heads {
     }
 
     /// For one token on one GPU. With more GPUs than heads, each GPU still holds one.
-    pub(super) fn bytes(&self, cache_type: CacheType, value_bytes: f64, tensor_parallel: f64) -> Option<f64> {
+    pub fn bytes(&self, cache_type: CacheType, value_bytes: f64, tensor_parallel: f64) -> Option<f64> {
         let head = cache_type.head_bytes(self.key_size + self.value_size, value_bytes)?;
         Some((self.cached / tensor_parallel).floor().max(1.0) * head + self.index_size * value_bytes)
     }

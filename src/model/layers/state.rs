@@ -15,7 +15,7 @@ pub struct State {
 }
 
 impl State {
-    pub(in crate::model) fn read(config: &Config) -> Result<Self, String> {
+    pub(super) fn read(config: &Config) -> Result<Self, String> {
         let readers = [Self::gated_delta, Self::kimi_delta, Self::mamba2, Self::short_convolution];
         let state = readers.iter().find_map(|read| read(config));
         let state = state.ok_or("its config does not give the size of its Mamba or linear-attention layers")?;
@@ -73,7 +73,7 @@ impl State {
     }
 
     /// For one sequence, over all GPUs. `recurrent_bytes` is the width that the flags ask for.
-    pub(in crate::model) fn bytes(&self, value_bytes: f64, recurrent_bytes: Option<f64>, draft_tokens: f64) -> f64 {
+    pub fn bytes(&self, value_bytes: f64, recurrent_bytes: Option<f64>, draft_tokens: f64) -> f64 {
         let recurrent_bytes = recurrent_bytes.unwrap_or(if self.is_float32 { 4.0 } else { value_bytes });
         self.convolved * (self.kernel - 1.0 + draft_tokens) * value_bytes + self.recurrent * recurrent_bytes
     }

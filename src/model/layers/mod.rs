@@ -1,8 +1,17 @@
 //! What each layer of a model is made of, by the keys of its config.
 
+mod compressed;
+mod heads;
+mod latent;
+mod state;
+
 use serde_json::Value;
 
-use super::cache::{Compressed, Heads, Latent, Span, State};
+pub use compressed::Compressed;
+pub use heads::Heads;
+pub use latent::Latent;
+pub use state::State;
+
 use super::config::{Config, number};
 
 /// Keys that tell of layers which we cannot size.
@@ -16,6 +25,15 @@ const UNSIZED_KEYS: [&str; 8] = [
     "layer_group_size",
     "decoder_layers",
 ];
+
+/// How far back a layer looks.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Span {
+    #[default]
+    Full,
+    Window(f64),
+    Chunk(f64),
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Attention {
@@ -178,7 +196,8 @@ fn shared_width(config: &Config, expert_width: f64) -> f64 {
 
 pub fn experts(config: &Config) -> Option<Experts> {
     let count = config.find(&["n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"])?;
-    let active = ["num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k"];
+    let active =
+        ["num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts", "moe_topk", "moe_k"];
     Some(Experts {
         count,
         active: config.find(&active).unwrap_or(2.0),
