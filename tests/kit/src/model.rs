@@ -24,9 +24,6 @@ pub struct Model {
     pub tower: Option<Tower>,
     pub hybrid: Option<Hybrid>,
     pub is_pooling: bool,
-    pub media_gib: f64,
-    pub has_long_video: bool,
-    pub state_gib: f64,
 }
 
 /// A vision tower.
@@ -80,9 +77,6 @@ impl Model {
             tower: None,
             hybrid: None,
             is_pooling: false,
-            media_gib: 0.0,
-            has_long_video: false,
-            state_gib: 0.0,
         }
     }
 
