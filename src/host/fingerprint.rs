@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use ring::digest::{SHA256, digest};
 
+use super::checkpoint::places;
+use super::files;
 use super::install::Install;
-use super::{checkpoint, files};
 use crate::vllm::Command;
 
 const WEIGHT_ENDINGS: [&str; 6] = ["safetensors", "gguf", "bin", "pt", "pth", "tensors"];
@@ -64,6 +65,7 @@ fn end_hash(path: &Path) -> Option<String> {
 }
 
 fn files_of(model: &str, command: &Command) -> Vec<PathBuf> {
+    let model = &places::redirected(model);
     if Path::new(model).is_file() {
         return vec![model.into()];
     }
@@ -73,7 +75,7 @@ fn files_of(model: &str, command: &Command) -> Vec<PathBuf> {
         let is_weights = path.extension().is_some_and(|ending| WEIGHT_ENDINGS.iter().any(|known| ending == *known));
         is_weights || DESCRIPTIONS.contains(&files::name_of(path))
     };
-    checkpoint::folders(repository, command.flags().text("revision"), command.flags())
+    places::folders(repository, command.flags().text("revision"), command.flags())
         .iter()
         .flat_map(|folder| files::list(folder))
         .filter(counts)

@@ -8,7 +8,6 @@ mod checkpoint;
 mod driver;
 pub mod files;
 pub mod fingerprint;
-mod gguf;
 pub mod gpus;
 pub mod hub;
 pub mod install;
@@ -30,6 +29,11 @@ pub use survey::{Host, NOISE_GIB, RELEASE_LIMIT, RELEASE_QUIET};
 /// A variable's value, unless it is unset or empty.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// Whether a variable is true, as `huggingface_hub` reads it.
+fn is_on(name: &str) -> bool {
+    variable(name).is_some_and(|value| ["1", "ON", "YES", "TRUE"].contains(&value.trim().to_uppercase().as_str()))
 }
 
 /// The name of this machine, container or pod.

@@ -36,6 +36,16 @@ fn a_named_card_brings_its_capability() {
 }
 
 #[test]
+fn a_named_card_comes_with_stated_memory_and_not_this_machines() {
+    let mut rig = informed(&World::default().with(|world| world.model = testkit::world::Model::billions(70)));
+    rig.unset("VLLM_LADDER_HOST_MEMORY");
+    let plan = |options: &str| rig.json(&format!("plan MODEL --ladder-gpu {options}"));
+    assert_eq!(plan("H100")["args"], plan("H100 --ladder-host-memory 128")["args"]);
+    assert_eq!([&plan("H100")["verdict"], &plan("4090")["verdict"]], ["needs_changes", "does_not_fit"]);
+    assert_eq!(plan("spark")["gpus"][0]["free_gib"].as_f64().unwrap().round() as u32, 115);
+}
+
+#[test]
 fn an_assumed_release_outranks_the_installed_one_and_its_record() {
     let mut rig = informed(&World::default());
     rig.output("find MODEL");

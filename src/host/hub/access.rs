@@ -6,7 +6,8 @@ use ureq::Proxy;
 use ureq::http::Uri;
 use ureq::tls::{Certificate, RootCerts};
 
-use crate::host::{checkpoint, files, variable};
+use crate::host::checkpoint::places;
+use crate::host::{files, is_on, variable};
 use crate::vllm::Flags;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
@@ -26,20 +27,19 @@ impl Access {
 
 /// The variable, if any, that forbids requests or makes vLLM look for the model elsewhere.
 pub fn ruled_out_by() -> Option<&'static str> {
-    let offline = if variable("HF_HUB_OFFLINE").is_some() { "HF_HUB_OFFLINE" } else { "TRANSFORMERS_OFFLINE" };
-    let redirect = Some("VLLM_MODEL_REDIRECT_PATH").filter(|name| variable(name).is_some());
-    [offline, "VLLM_USE_MODELSCOPE"].into_iter().find(|name| is_on(name)).or(redirect)
+    let modelscope = places::uses_modelscope().then_some("VLLM_USE_MODELSCOPE");
+    offline_by().or(modelscope).or(Some("VLLM_MODEL_REDIRECT_PATH").filter(|name| variable(name).is_some()))
 }
 
-fn is_on(name: &str) -> bool {
-    variable(name).is_some_and(|value| ["1", "ON", "YES", "TRUE"].contains(&value.trim().to_uppercase().as_str()))
+pub fn offline_by() -> Option<&'static str> {
+    ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]
+        .into_iter()
+        .find(|name| variable(name).is_some())
+        .filter(|name| is_on(name))
 }
 
 fn token(flags: &Flags) -> Option<String> {
-    let in_file = || {
-        let path = variable("HF_TOKEN_PATH").map(PathBuf::from).or_else(|| Some(checkpoint::hf_home()?.join("token")));
-        files::read_text(path?)
-    };
+    let in_file = || files::read_text(places::token_file()?);
     let token = match flags.text("hf-token") {
         Some(token) => token.to_owned(),
         // The flag without a value asks for the stored token.

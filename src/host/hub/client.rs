@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tokio_rustls::rustls::crypto::ring;
-use ureq::http::header::{AUTHORIZATION, LOCATION, RANGE};
-use ureq::http::{Response, Uri};
+use ureq::http::header::{AUTHORIZATION, LINK, LOCATION, RANGE};
+use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::TlsConfig;
 use ureq::{Agent, Body};
 
@@ -41,11 +41,16 @@ impl Client {
     }
 
     pub fn whole(&self, path: &str, most_bytes: u64) -> Result<Vec<u8>, String> {
-        let bytes = read(self.get(path, None)?, most_bytes)?;
-        if bytes.len() as u64 > most_bytes {
-            return Err(format!("the Hub's answer is larger than the limit of {} MiB", most_bytes >> 20));
-        }
-        Ok(bytes)
+        read_whole(self.get(path, None)?, most_bytes)
+    }
+
+    /// One page of a list, and the query of the next. A mirror's link may name the Hub itself, so the rest is dropped.
+    pub fn page(&self, path: &str, most_bytes: u64) -> Result<(Vec<u8>, Option<String>), String> {
+        let response = self.get(path, None)?;
+        let links = header(&response, LINK.as_str()).unwrap_or_default();
+        let next = links.split('<').filter_map(|link| link.split_once('>')).find(|(_, about)| about.contains("next"));
+        let query = next.map(|(address, _)| address.split_once('?').unwrap_or_default().1.to_owned());
+        Ok((read_whole(response, most_bytes)?, query))
     }
 
     /// The first `length` bytes or so. A server that ignores the range is cut off there.
@@ -58,7 +63,12 @@ impl Client {
         let mut address = format!("{}/{path}", self.access.endpoint.to_string().trim_end_matches('/'));
         for _ in 0..=MOST_REDIRECTS {
             let uri: Uri = address.parse().map_err(|_| BAD_ADDRESS)?;
-            let response = self.send(&uri, length)?;
+            let token = self.access.token.as_deref().filter(|_| origin(&uri) == origin(&self.access.endpoint));
+            let mut response = self.send(&uri, length, token)?;
+            // vLLM renews a login that has expired. We cannot, but a public model needs none.
+            if token.is_some() && response.status() == StatusCode::UNAUTHORIZED {
+                response = self.send(&uri, length, None)?;
+            }
             address = match header(&response, LOCATION.as_str()).filter(|_| response.status().is_redirection()) {
                 Some(location) if location.starts_with('/') => origin(&uri) + location,
                 Some(location) => location.to_owned(),
@@ -71,11 +81,11 @@ impl Client {
         Err("the Hub redirects without end".into())
     }
 
-    fn send(&self, uri: &Uri, length: Option<u64>) -> Result<Response<Body>, String> {
+    fn send(&self, uri: &Uri, length: Option<u64>, token: Option<&str>) -> Result<Response<Body>, String> {
         let time_left = self.deadline.checked_duration_since(Instant::now()).ok_or(TOO_SLOW)?;
         let mut request =
             self.agent.get(uri).config().timeout_global(Some(time_left)).proxy(access::proxy_for(uri)?).build();
-        if let Some(token) = self.access.token.as_ref().filter(|_| origin(uri) == origin(&self.access.endpoint)) {
+        if let Some(token) = token {
             request = request.header(AUTHORIZATION, format!("Bearer {token}"));
         }
         if let Some(length) = length {
@@ -114,6 +124,14 @@ fn origin(uri: &Uri) -> String {
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+fn read_whole(response: Response<Body>, most_bytes: u64) -> Result<Vec<u8>, String> {
+    let bytes = read(response, most_bytes)?;
+    if bytes.len() as u64 > most_bytes {
+        return Err(format!("the Hub's answer is larger than the limit of {} MiB", most_bytes >> 20));
+    }
+    Ok(bytes)
 }
 
 /// Reads one byte past `most_bytes`, which shows whether the body ends there.

@@ -4,16 +4,15 @@ mod access;
 mod client;
 mod repository;
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use access::Access;
 use client::Client;
 use repository::Repository;
 
-use super::checkpoint::{Fetched, Incomplete};
-use super::gguf;
-use crate::model::Files;
+use super::checkpoint::{Branch, Described, Incomplete, gguf, layout, places};
 use crate::vllm::Flags;
 
 #[derive(Clone, Copy)]
@@ -34,7 +33,7 @@ pub enum Outcome {
     /// The variable that keeps us from asking.
     RuledOut(&'static str),
     Failed(String),
-    Read(Fetched),
+    Read(BTreeMap<String, Described>),
 }
 
 /// Gets all that is lacking or nothing, so that a Hub that falters halfway changes no decision.
@@ -46,16 +45,45 @@ pub async fn fetch(mut incomplete: Vec<Incomplete>, flags: &Flags, limits: Limit
     if let Some(variable) = access::ruled_out_by() {
         return Outcome::RuledOut(variable);
     }
-    let (flags, deadline) = (flags.clone(), Instant::now() + limits.time);
-    let fetching = tokio::task::spawn_blocking(move || {
-        let client = Client::new(Access::read(&flags)?, deadline);
-        let with_name = |checkpoint: Incomplete| Ok((checkpoint.name.clone(), complete(checkpoint, &client, limits)?));
+    let fetching = with_client(flags, limits, move |client| {
+        let with_name = |checkpoint: Incomplete| Ok((checkpoint.name.clone(), complete(checkpoint, client, limits)?));
         incomplete.into_iter().map(with_name).collect()
     });
-    match tokio::time::timeout_at(deadline.into(), fetching).await {
-        Ok(Ok(Ok(fetched))) => Outcome::Read(fetched),
-        Ok(Ok(Err(problem))) => Outcome::Failed(problem),
-        _ => Outcome::Failed(client::TOO_SLOW.into()),
+    fetching.await.map_or_else(Outcome::Failed, Outcome::Read)
+}
+
+/// Whether vLLM takes its cache as it is.
+pub fn is_offline() -> bool {
+    access::offline_by().is_some()
+}
+
+/// The snapshots of those branches that have moved. `None` unless the Hub tells of them all.
+pub async fn outdated(branches: Vec<Branch>, flags: &Flags, limits: Limits) -> Option<Vec<PathBuf>> {
+    if access::ruled_out_by().is_some() || !branches.iter().all(|branch| is_repository(&branch.repository)) {
+        return None;
+    }
+    let asking = with_client(flags, limits, move |client| {
+        let mut outdated = Vec::new();
+        for Branch { repository, name, snapshot } in branches {
+            if places::commit_of(&snapshot) != Some(&repository::commit(client, &repository, &name)?) {
+                outdated.push(snapshot);
+            }
+        }
+        Ok(outdated)
+    });
+    asking.await.ok()
+}
+
+async fn with_client<T: Send + 'static>(
+    flags: &Flags,
+    limits: Limits,
+    ask: impl FnOnce(&Client) -> Result<T, String> + Send + 'static,
+) -> Result<T, String> {
+    let (flags, deadline) = (flags.clone(), Instant::now() + limits.time);
+    let asking = tokio::task::spawn_blocking(move || ask(&Client::new(Access::read(&flags)?, deadline)));
+    match tokio::time::timeout_at(deadline.into(), asking).await {
+        Ok(Ok(answer)) => answer,
+        _ => Err(client::TOO_SLOW.into()),
     }
 }
 
@@ -66,23 +94,23 @@ fn needs_hub(checkpoint: &Incomplete) -> bool {
     }
 }
 
-fn complete(checkpoint: Incomplete, client: &Client, limits: Limits) -> Result<Files, String> {
+fn complete(checkpoint: Incomplete, client: &Client, limits: Limits) -> Result<Described, String> {
     let revision = checkpoint.revision.as_deref().unwrap_or("main");
     let (name, gguf) = gguf::split(&checkpoint.name);
     let open = |name| Repository::open(client, name, revision, gguf.is_some());
     let weights = (!checkpoint.has_weights && is_repository(&name)).then(|| open(&name)).transpose()?;
     // A cached config may be of an older commit, or still lack the files beside it.
-    let mut files = match (checkpoint.local, &weights) {
+    let mut described = match (checkpoint.local, &weights) {
         (Some(local), _) if !is_repository(&checkpoint.config_name) => local,
-        (_, Some(repository)) if checkpoint.config_name == name => repository.describe()?,
-        _ => open(&checkpoint.config_name)?.describe()?,
+        (_, Some(repository)) if checkpoint.config_name == name => layout::describe(repository, checkpoint.formats)?,
+        _ => layout::describe(&open(&checkpoint.config_name)?, checkpoint.formats)?,
     };
-    files.stored = match (weights, gguf) {
+    described.files.stored = match (weights, gguf) {
         (None, _) => None,
         (Some(repository), Some(wanted)) => Some(repository.gguf(wanted)?),
-        (Some(repository), None) => repository.safetensors(&files.config, limits.most_shards)?,
+        (Some(repository), None) => repository.safetensors(&mut described, checkpoint.formats, limits.most_shards)?,
     };
-    Ok(files)
+    Ok(described)
 }
 
 /// Whether vLLM would ask the Hub for this name: `model` or `owner/model`, where no such path exists.

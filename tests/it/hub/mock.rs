@@ -21,6 +21,12 @@ pub enum Manner {
     /// A status and its `X-Error-Code`.
     Refuses(u16, &'static str),
     RedirectsForEver,
+    /// It lists two files on a page.
+    Pages,
+    /// It lists the first three files, and links to no more.
+    Truncates,
+    /// It closes the connection a byte before the end of each answer.
+    BreaksOff,
 }
 
 pub struct Request {
@@ -35,6 +41,8 @@ pub struct State {
     pub manner: Manner,
     pub requests: Vec<Request>,
     pub bytes_sent: usize,
+    /// Where every branch is.
+    pub commit: &'static str,
     /// By `/OWNER/MODEL/resolve/REVISION/FILE`: its first bytes, and its length. The rest is zeros.
     files: BTreeMap<String, (Vec<u8>, u64)>,
 }
@@ -95,6 +103,9 @@ impl Hub {
                 self.answer(target, last_byte, is_to_storage)
             };
             self.state().bytes_sent += answer.len();
+            if self.state().manner == Manner::BreaksOff {
+                return stream.write_all(&answer[..answer.len() - 1]);
+            }
             stream.write_all(&answer)?;
         }
     }
@@ -109,6 +120,9 @@ impl Hub {
             Manner::Refuses(status, code) => return response(status, &format!("x-error-code: {code}\r\n"), b""),
             Manner::RedirectsForEver => return redirect(target.into()),
             _ => {}
+        }
+        if target.contains("/revision/") {
+            return response(200, "", json!({ "sha": state.commit }).to_string().as_bytes());
         }
         if let Some(tree) = target.strip_prefix("/api/models") {
             return state.listing(tree);
@@ -136,7 +150,16 @@ impl State {
             Some(json!({ "type": "file", "path": path, "size": size }))
         };
         let entries: Vec<_> = self.files.iter().filter_map(entry).collect();
-        response(if entries.is_empty() { 404 } else { 200 }, "", json!(entries).to_string().as_bytes())
+        let start = query.strip_prefix("cursor=").map_or(0, |cursor| cursor.parse().unwrap());
+        let (end, link) = match self.manner {
+            Manner::Pages if start + 2 < entries.len() => (
+                start + 2,
+                format!("link: <https://hub.invalid/api/models{tree}?cursor={}>; rel=\"next\"\r\n", start + 2),
+            ),
+            Manner::Truncates => (3, String::new()),
+            _ => (entries.len(), String::new()),
+        };
+        response(if entries.is_empty() { 404 } else { 200 }, &link, json!(entries[start..end]).to_string().as_bytes())
     }
 }
 

@@ -63,7 +63,7 @@ fn weights_gib(rig: &Rig, line: &str) -> u32 {
 
 #[test]
 fn plan_answers_from_the_headers_and_keeps_nothing() {
-    for manner in [Manner::Sound, Manner::IgnoresRanges] {
+    for manner in [Manner::Sound, Manner::IgnoresRanges, Manner::Pages] {
         let hub = hub_with(8, 20);
         hub.state().manner = manner;
         let rig = planner(&hub);
@@ -94,6 +94,40 @@ fn the_index_chooses_among_the_files() {
     let index = json!({ "weight_map": { "lm_head.weight": "model-00001-of-00001.safetensors" } });
     hub.put_json(REPOSITORY, "model.safetensors.index.json", &index);
     assert_eq!(weights_gib(&planner(&hub), PLAN), 12);
+}
+
+#[test]
+fn part_of_a_listing_is_not_taken_for_the_checkpoint() {
+    let hub = hub_with(8, 20);
+    hub.state().manner = Manner::Truncates;
+    let rig = planner(&hub);
+    assert_eq!(weights_gib(&rig, PLAN), 15);
+    assert!(rig.output(PLAN).contains("lists only some"));
+}
+
+#[test]
+fn a_cached_branch_is_checked_before_anything_is_refused_for_it() {
+    let hub = hub_with(8, 15);
+    let rig = online(informed(&World::roomy().with(|world| world.host_gib = 8.0)), &hub);
+    let snapshot = ".cache/huggingface/hub/models--org--model/snapshots/c0ffee";
+    rig.write(&format!("{snapshot}/config.json"), Model::billions(70).config().to_string());
+    rig.write(&format!("{snapshot}/pytorch_model.bin"), "");
+    for (commit, manner, flags, expected) in [
+        ("c0ffee", Manner::Sound, "", (69, vec![], true)),
+        ("decade", Manner::Sound, "--revision c0ffee", (69, vec![], false)),
+        ("decade", Manner::Sound, "", (0, vec![String::new()], true)),
+        ("c0ffee", Manner::Refuses(503, ""), "", (0, vec![String::new()], true)),
+    ] {
+        let mut state = hub.state();
+        (state.commit, state.manner, state.requests) = (commit, manner, vec![]);
+        drop(state);
+        let code = rig.run(&format!("find MODEL --ladder-fresh {flags}"));
+        assert_eq!((code, rig.launches(), !hub.state().requests.is_empty()), expected, "{}", rig.told());
+    }
+    fs::remove_dir_all(rig.path("state")).unwrap();
+    hub.state().manner = Manner::Sound;
+    hub.state().commit = "decade";
+    assert_eq!(weights_gib(&rig, "plan MODEL"), 15);
 }
 
 #[test]
@@ -186,6 +220,7 @@ fn plan_says_why_it_could_not_size() {
         (Manner::Refuses(401, ""), "set HF_TOKEN"),
         (Manner::Refuses(404, "RevisionNotFound"), "no such revision"),
         (Manner::Refuses(429, ""), "rate limit"),
+        (Manner::BreaksOff, "broke off"),
         (Manner::Portal, "not a list of files"),
         (Manner::RedirectsForEver, "redirects"),
     ] {
@@ -228,6 +263,7 @@ fn the_hub_is_left_alone_when_it_is_forbidden_or_of_no_use() {
     let downloaded = online(informed(&world), &hub);
     downloaded.write(".cache/huggingface/hub/models--org--model/snapshots/c0ffee/pytorch_model.bin", "");
     downloaded.output(PLAN);
+    downloaded.output("find MODEL");
     assert_eq!(hub.state().requests.len(), 0);
 }
 
@@ -259,7 +295,7 @@ fn the_token_is_found_as_vllm_finds_it() {
     rig.write("named", "in-named-file");
     assert_eq!(sent(&rig, ""), "Bearer at-home");
     for (name, value, expected) in [
-        ("HF_TOKEN_PATH", "named", "Bearer in-named-file"),
+        ("HF_TOKEN_PATH", "~/named", "Bearer in-named-file"),
         ("HUGGING_FACE_HUB_TOKEN", "older", "Bearer older"),
         ("HF_TOKEN", "newer", "Bearer newer"),
         ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1", ""),

@@ -1,23 +1,21 @@
 //! Gathers what the ladder may know about this host into [`Facts`].
 
+mod checkpoint;
+
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
-use super::checkpoint::{self, Fetched, Incomplete};
+use super::checkpoint::{Branch, FromHub, Incomplete};
 use super::driver::Driver;
 use super::gpus::Gpu;
-use super::hub::{self, Outcome};
 use super::install::Install;
-use super::{allotment, cards, fingerprint, limits, memory, platform, variable};
+use super::{allotment, cards, limits, memory, platform, variable};
 use crate::config::Settings;
 use crate::ladder::{Facts, steps};
 use crate::memory::Card;
 use crate::vllm::{Command, Flags, Release};
 
-/// A checkpoint on a network file system must not hold up the launch for longer.
-const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(10);
-const IDENTITY_PATIENCE: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(50);
 /// Smaller movements of free memory are noise.
 pub const NOISE_GIB: f64 = 0.25;
@@ -38,7 +36,9 @@ pub struct Host {
     /// Why the Hub did not give what this machine lacks of the checkpoint.
     pub hub_problem: Option<String>,
     incomplete: Vec<Incomplete>,
-    fetched: Fetched,
+    branches: Vec<Branch>,
+    from_hub: FromHub,
+    has_hub_failed: bool,
     driver: Driver,
     /// Whether a driver answered, and left in doubt which cards vLLM will get.
     are_gpus_in_doubt: bool,
@@ -64,7 +64,9 @@ impl Host {
             revision: None,
             hub_problem: None,
             incomplete: vec![],
-            fetched: Fetched::new(),
+            branches: vec![],
+            from_hub: FromHub::default(),
+            has_hub_failed: false,
             driver: Driver::default(),
             are_gpus_in_doubt: false,
             assumed_release: settings.release,
@@ -160,69 +162,20 @@ impl Host {
         count
     }
 
-    /// Why vLLM may not find the cards as we read them.
-    fn card_doubts(&self, flags: &Flags) -> Vec<String> {
+    /// Why vLLM may not be the one that we assume, or find the cards as we read them.
+    fn host_doubts(&self, flags: &Flags, release: Option<Release>) -> Vec<String> {
         let used = self.used(flags);
         if self.assumed_gpu.is_some() || used.is_empty() {
             return vec![];
         }
         let doubts = [
+            (release.is_none() && !self.install.words.is_empty()).then_some("the release of vLLM is not known"),
             flags.uses_ray().then_some("Ray chooses the cards"),
             used.iter().any(|gpu| !gpu.is_like(&used[0])).then_some("the cards differ from one another"),
             used.iter().find_map(|gpu| gpu.doubt),
         ];
         let limit = limits::limiter(used).map(|name| format!("{name} may limit the card's memory"));
         doubts.into_iter().flatten().map(str::to_owned).chain(limit).collect()
-    }
-
-    pub async fn read_checkpoint(&mut self, flags: &Flags, reads_headers: bool, facts: &mut Facts) {
-        facts.doubts = self.card_doubts(flags);
-        let (flags, release, fetched) = (flags.clone(), facts.release, self.fetched.clone());
-        let reading = move || checkpoint::find(&flags, release, reads_headers, &fetched);
-        match timeout(CHECKPOINT_PATIENCE, tokio::task::spawn_blocking(reading)).await {
-            Ok(Ok(found)) => {
-                self.incomplete = found.incomplete;
-                found.warnings.into_iter().for_each(|warning| self.warn(warning));
-                (facts.model, self.revision) = (found.model.filter(|_| self.knows_command), found.revision);
-            }
-            _ => self.warn("the checkpoint could not be read in time, so nothing is sized from it".into()),
-        }
-    }
-
-    /// Fills in from the Hub what the last reading of the checkpoint lacked. Later readings use the same answer.
-    pub async fn ask_hub(&mut self, flags: &Flags, limits: hub::Limits, facts: &mut Facts) {
-        if !self.knows_command {
-            return;
-        }
-        match hub::fetch(std::mem::take(&mut self.incomplete), flags, limits).await {
-            Outcome::NotNeeded => {}
-            Outcome::RuledOut(variable) => {
-                self.hub_problem =
-                    Some(format!("the model is not on this machine, and {variable} keeps us from asking the Hub"));
-            }
-            Outcome::Failed(problem) => {
-                self.warn(format!("cannot size the model before its download: {problem}"));
-                self.hub_problem = Some(problem);
-            }
-            Outcome::Read(fetched) => {
-                self.fetched = fetched;
-                self.read_checkpoint(flags, true, facts).await;
-            }
-        }
-    }
-
-    /// Reads what tells this checkpoint from another: its revision, and the fingerprint of its files.
-    pub async fn identify_files(&mut self, command: &Command) {
-        let (command, install) = (command.clone(), self.install.clone());
-        let reading = move || {
-            (
-                checkpoint::find(command.flags(), None, false, &Fetched::new()).revision,
-                fingerprint::of_files(&command, &install),
-            )
-        };
-        if let Ok(Ok((revision, files))) = timeout(IDENTITY_PATIENCE, tokio::task::spawn_blocking(reading)).await {
-            (self.revision, self.files) = (revision, Some(files));
-        }
     }
 
     pub fn visible(&self) -> &[Gpu] {
