@@ -161,9 +161,9 @@ fn mistrals_own_files_count_where_vllm_prefers_them() {
     for (flags, expected) in [
         ("", (13, 4096)),
         ("--ladder-release 0.10.2", (16, 131_072)),
-        ("--config-format hf --load-format hf --ladder-keep max-model-len", (16, 131_072)),
+        ("--config-format hf --load-format hf", (16, 131_072)),
     ] {
-        let figures = &plan(&rig, &format!("model {flags}"))["figures"];
+        let figures = &rig.json(&format!("plan model --ladder-gpu H100 {flags}"))["figures"];
         let gib = figures["weights_gib"].as_f64().unwrap().round() as u64;
         assert_eq!((gib, figures["context"].as_u64().unwrap()), expected, "{flags}");
     }
