@@ -22,12 +22,16 @@ pub fn idle_count(visible: &[Gpu]) -> Option<usize> {
 
 /// Whether someone plainly gave this server the `visible` cards that it sees.
 pub fn is_plain(visible: usize) -> bool {
+    is_given(visible, variable, storage::is_pod(), Path::new(MOUNTED_BY_PLUGIN).exists())
+}
+
+fn is_given(visible: usize, variable: impl Fn(&str) -> Option<String>, is_pod: bool, is_mounted: bool) -> bool {
     // The container runtime reads this one. Images set it to `all`, which shows every card to a pod that asked for none.
     let runtime_list = variable("NVIDIA_VISIBLE_DEVICES").unwrap_or_default();
-    let sees_all = runtime_list == "all" && !Path::new(MOUNTED_BY_PLUGIN).exists();
+    let sees_all = runtime_list == "all" && !is_mounted;
     LISTS.into_iter().any(|name| variable(name).is_some())
         || visible > 1 && whole_cards_in(&runtime_list) == visible
-        || storage::is_pod() && !sees_all
+        || is_pod && !sees_all
         || variable("SLURM_JOB_ID").is_some()
 }
 
@@ -52,6 +56,25 @@ mod tests {
             (Gpu { is_slice: true, ..idle.clone() }, 2),
         ] {
             assert_eq!(idle_count(&[idle.clone(), idle.clone(), third, idle.clone()]), Some(count));
+        }
+    }
+
+    #[test]
+    fn cards_are_given_by_a_list_a_job_or_a_pod_that_asked_for_them() {
+        for (setting, is_pod, is_mounted, expected) in [
+            ("=", false, false, false),
+            ("ROCR_VISIBLE_DEVICES=0,1", false, false, true),
+            ("SLURM_JOB_ID=7", false, false, true),
+            ("NVIDIA_VISIBLE_DEVICES=GPU-aa,GPU-bb", false, false, true),
+            ("NVIDIA_VISIBLE_DEVICES=0,1,2", false, false, false),
+            ("NVIDIA_VISIBLE_DEVICES=all", false, false, false),
+            ("NVIDIA_VISIBLE_DEVICES=all", true, false, false),
+            ("NVIDIA_VISIBLE_DEVICES=all", true, true, true),
+            ("NVIDIA_VISIBLE_DEVICES=void", true, false, true),
+        ] {
+            let (set, value) = setting.split_once('=').unwrap();
+            let variable = |name: &str| (name == set).then(|| value.to_owned());
+            assert_eq!(is_given(2, variable, is_pod, is_mounted), expected, "{setting} {is_pod}");
         }
     }
 

@@ -27,6 +27,8 @@ pub enum Manner {
     Truncates,
     /// It closes the connection a byte before the end of each answer.
     BreaksOff,
+    /// Every token has expired, and the model is public.
+    RefusesTokens,
 }
 
 pub struct Request {
@@ -99,6 +101,8 @@ impl Hub {
             let answer = if head[0].starts_with("CONNECT") {
                 is_to_storage = self.storage.ends_with(target);
                 b"HTTP/1.1 200 OK\r\n\r\n".to_vec()
+            } else if self.state().manner == Manner::RefusesTokens && header("authorization: ").is_some() {
+                response(401, "", b"")
             } else {
                 self.answer(target, last_byte, is_to_storage)
             };

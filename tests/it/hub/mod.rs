@@ -307,6 +307,15 @@ fn the_token_is_found_as_vllm_finds_it() {
 }
 
 #[test]
+fn an_expired_token_does_not_hide_a_public_model() {
+    let hub = hub_with(8, 20);
+    hub.state().manner = Manner::RefusesTokens;
+    let mut rig = planner(&hub);
+    rig.set("HF_TOKEN", TOKEN);
+    assert_eq!(weights_gib(&rig, PLAN), 20);
+}
+
+#[test]
 fn the_token_goes_to_no_other_origin_and_into_no_file() {
     let hub = hub_with(8, 15);
     let mut rig = first_boot(&World::default(), &hub);
