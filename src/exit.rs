@@ -11,6 +11,11 @@ pub const SERVER_DIED: u8 = 70;
 pub const TRY_LATER: u8 = 75;
 pub const NO_VLLM: u8 = 127;
 
+/// As a shell reports a command that this signal has ended.
+pub fn killed_by(signal: i32) -> u8 {
+    (128 + signal) as u8
+}
+
 /// A refusal that names its cause and, in the hint, its cure.
 #[derive(Debug)]
 pub struct Error {

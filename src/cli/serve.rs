@@ -44,7 +44,7 @@ fn climb(goal: Goal, settings: Settings, words: Vec<OsString>, format: Option<Fo
         let signals = Signals::listen()
             .map_err(|error| Error::new(exit::TRY_LATER, format!("cannot handle signals: {error}")))?;
         let sinks = Sinks::new(goal == Goal::Find);
-        let reporter = Reporter::full(&sinks, &settings, command.model_name(), goal == Goal::Serve);
+        let reporter = Reporter::full(&sinks, &settings, &command, goal == Goal::Serve);
         let around = Surroundings { settings, reporter, sinks, signals, has_served: false };
         Ok(Box::pin(supervise::drive(goal, command, install, import, around)).await)
     })?;

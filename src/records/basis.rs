@@ -28,6 +28,15 @@ pub struct Present {
 }
 
 impl Basis {
+    /// What a cut rests on if it was made for both.
+    pub fn and(&self, later: &Self) -> Self {
+        Self {
+            free_gib: self.free_gib.into_iter().chain(later.free_gib).reduce(f64::min),
+            is_owed_to_neighbour: self.is_owed_to_neighbour || later.is_owed_to_neighbour,
+            ..later.clone()
+        }
+    }
+
     /// Why the cut no longer applies, if it does not.
     pub fn lapse(&self, present: &Present) -> Option<String> {
         if self.lapsed.is_some() {

@@ -1,6 +1,5 @@
 //! The state folder, as a boot uses it. It may be on a file system that hangs, so no call here waits for long.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -8,7 +7,10 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::{Climbs, Places, Record, SavedClimb, Spoiled, Store, logs};
+use super::locked_file::LockedFile;
+use super::starts::Starts;
+use super::{Climbs, Key, Note, Places, Record, SavedClimb, Spoiled, Start, Store, logs};
+use crate::vllm::Command;
 use crate::worker::Worker;
 
 const READ_PATIENCE: Duration = Duration::from_secs(2);
@@ -24,10 +26,12 @@ type Job = Box<dyn FnOnce() + Send>;
 pub struct Stored {
     /// The newest with its key.
     pub record: Option<Record>,
-    pub climb: Option<SavedClimb>,
+    /// With the key that it was found under.
+    pub climb: Option<(String, SavedClimb)>,
     /// Under any key, newest first.
     pub of_model: Vec<Record>,
-    pub spoiling_steps: BTreeSet<String>,
+    pub notes: Vec<Note>,
+    pub killed_starts: Vec<Start>,
 }
 
 pub struct StateFolder {
@@ -36,6 +40,8 @@ pub struct StateFolder {
     writer: Option<Worker<Job>>,
     problems: (Sender<String>, Receiver<String>),
     told: Vec<String>,
+    /// Holds the note on the launch that is starting.
+    start: Option<Receiver<LockedFile>>,
 }
 
 impl StateFolder {
@@ -45,7 +51,8 @@ impl StateFolder {
         if found.is_err() {
             let _ = problems.0.send("the home folder does not answer, so nothing is remembered".into());
         }
-        Self { places: found.ok().and_then(Result::ok).flatten(), writer: None, problems, told: vec![] }
+        let places = found.ok().and_then(Result::ok).flatten();
+        Self { places, writer: None, problems, told: vec![], start: None }
     }
 
     /// Says where the folder is, if that is not the usual place.
@@ -59,18 +66,23 @@ impl StateFolder {
         self.places.as_ref().map(|places| places.folder.clone())
     }
 
-    pub async fn read(&mut self, key: &str, model: &str) -> Stored {
+    pub async fn read(&mut self, key: &Key, command: &Command) -> Stored {
         let Some(places) = self.places.clone() else { return Stored::default() };
-        let (key, model, problems) = (key.to_owned(), model.to_owned(), self.problems.0.clone());
+        let (keys, command, problems) = (key.all(), command.clone(), self.problems.0.clone());
         let reading = move || {
-            let listing = Store::list(&places, &key);
-            listing.warnings().for_each(|warning| drop(problems.send(warning)));
+            let record_under = |key: &String| {
+                let listing = Store::list(&places, key);
+                listing.warnings().for_each(|warning| drop(problems.send(warning)));
+                listing.records.into_iter().next().map(|(_, record)| record)
+            };
             let all = Store::list(&places, "").records.into_iter().map(|(_, record)| record);
+            let (model, notes) = (command.model_name(), places.all().flat_map(|at| Spoiled::new(at).about(&command)));
             Stored {
-                record: listing.records.into_iter().next().map(|(_, record)| record),
-                climb: Climbs::new(&places.folder).read(&key),
+                record: keys.iter().find_map(record_under),
+                climb: keys.iter().find_map(|key| Some((key.clone(), Climbs::new(&places.folder).read(key)?))),
                 of_model: all.filter(|record| super::is_same_model(&record.model, &model)).collect(),
-                spoiling_steps: places.all().flat_map(|folder| Spoiled::new(folder).steps(&model)).collect(),
+                notes: notes.map(|(_, note)| note).collect(),
+                killed_starts: Starts::new(&places.folder).killed(&keys[0]),
             }
         };
         let stored = timeout(READ_PATIENCE, tokio::task::spawn_blocking(reading)).await.ok().and_then(Result::ok);
@@ -80,16 +92,50 @@ impl StateFolder {
         })
     }
 
-    pub fn save_spoiling_step(&mut self, model: String, step: String) {
-        self.write("remember the step that spoiled the answers", move |folder| Spoiled::new(folder).save(model, step));
+    pub fn save_spoiling_step(&mut self, command: Command, step: String, is_suspicion: bool) {
+        self.write("remember the step that spoiled the answers", move |folder| {
+            Spoiled::new(folder).save(&command, step, is_suspicion)
+        });
     }
 
-    pub fn drop_spoiling_step(&mut self, model: String, step: String) {
-        self.write("clear a step of blame", move |folder| remove(&Spoiled::new(folder).path(&model, &step)));
+    pub fn drop_spoiling_step(&mut self, command: Command, step: String) {
+        self.write("clear a step of blame", move |folder| Spoiled::new(folder).remove(&command, &step));
     }
 
-    pub fn save_record(&mut self, record: Record) {
-        self.write("remember these flags", move |folder| Store::new(folder).save(&record));
+    /// `former_key` is that of a record which this one replaces.
+    pub fn save_record(&mut self, record: Record, former_key: Option<String>) {
+        self.write("remember these flags", move |folder| {
+            let store = Store::new(folder);
+            store.save(&record)?;
+            former_key.map_or(Ok(()), |key| store.remove(&key))
+        });
+    }
+
+    /// Returns once the note is there. A folder that cannot take it has been warned of by the next write.
+    pub async fn note_start(&mut self, start: Start) {
+        let (noted, note) = channel();
+        self.start = Some(note);
+        self.write("note this launch", move |folder| {
+            drop(Starts::new(folder).note(&start).map(|file| noted.send(file)));
+            Ok(())
+        });
+        self.flush().await;
+    }
+
+    /// The start has ended, and we are alive.
+    pub fn drop_start(&mut self) {
+        let note = self.start.take();
+        self.write("drop the note on this launch", move |_| {
+            drop(note);
+            Ok(())
+        });
+    }
+
+    pub fn forget_killed_starts(&mut self, key: String) {
+        self.write("forget the launches that were killed", move |folder| {
+            Starts::new(folder).forget_killed(&key);
+            Ok(())
+        });
     }
 
     pub fn save_climb(&mut self, key: String, climb: SavedClimb) {

@@ -1,17 +1,14 @@
-//! The launchers that run now: one file each in `instances/` of the state folder, locked for as long as its writer lives.
-//!
-//! A lock, unlike a process number, means the same in every container and cannot outlast its holder.
+//! The launchers that run now: one locked file each in `instances/` of the state folder.
 
-use std::fs::{self, File, TryLockError};
-use std::io::{self, BufReader, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
+use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::json_file::MOST_BYTES;
+use super::locked_file::{LockedFile, abandoned, entries, open_if_alive};
 use super::{Served, Time};
-use crate::host::files;
 use crate::ladder::Change;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,38 +25,11 @@ pub struct Instance {
     pub started_at: Time,
 }
 
-/// Our own entry. Dropping it takes us off the list.
-pub struct InstanceFile {
-    folder: PathBuf,
-    path: PathBuf,
-    locked: Option<File>,
-}
-
-impl InstanceFile {
-    /// Also clears away what killed launchers have left.
-    pub fn new(state_dir: &Path) -> Self {
-        let folder = state_dir.join("instances");
-        for path in entries(&folder).filter(|path| matches!(open_if_alive(path), Ok(None))) {
-            let _ = fs::remove_file(path);
-        }
-        Self { path: folder.join(format!("{:016x}.json", fastrand::u64(..))), folder, locked: None }
-    }
-
-    /// The new file is locked before it takes the old one's place, so that we never look dead.
-    pub fn write(&mut self, instance: &Instance) -> io::Result<()> {
-        files::create_private_folder(&self.folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
-        file.as_file().try_lock()?;
-        file.write_all(&serde_json::to_vec(instance)?)?;
-        self.locked = Some(file.persist(&self.path)?);
-        Ok(())
-    }
-}
-
-impl Drop for InstanceFile {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
-    }
+/// Our own entry. It also clears away what killed launchers have left.
+pub fn instance_file(state_dir: &Path) -> LockedFile {
+    let folder = state_dir.join("instances");
+    abandoned(&folder).for_each(|path| drop(fs::remove_file(path)));
+    LockedFile::new(folder)
 }
 
 /// Those that are alive, oldest first.
@@ -76,22 +46,4 @@ pub fn running(state_dir: &Path) -> io::Result<Vec<Instance>> {
     let mut instances: Vec<_> = entries(&folder).filter_map(read).collect();
     instances.sort_by_key(|instance| instance.started_at);
     Ok(instances)
-}
-
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    files::list(folder).into_iter().filter(|path| path.extension().is_some_and(|ending| ending == "json"))
-}
-
-fn open_if_alive(path: &Path) -> io::Result<Option<File>> {
-    for _ in 0..100 {
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-        match file.try_lock_shared() {
-            Err(TryLockError::WouldBlock) => return Ok(Some(file)),
-            Err(TryLockError::Error(error)) => return Err(error),
-            Ok(()) if files::is_at(&file, path) => return Ok(None),
-            // Its writer has just replaced it.
-            Ok(()) => {}
-        }
-    }
-    Err(io::Error::other("it keeps being replaced"))
 }

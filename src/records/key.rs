@@ -1,14 +1,14 @@
 //! The key of a record: a hash of everything that the climb's result depends on.
 
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use crate::config::{self, Settings};
+use super::migration;
+use crate::config::Settings;
 use crate::host::gpus::Gpu;
 use crate::host::{self, Host, fingerprint};
-use crate::ladder::{Ladder, Rung, steps};
+use crate::ladder::Rung;
 use crate::vllm::{Command, Given, number, secrets};
 
 /// Flags count unless one of their words is here, so that a flag we have never heard of changes the key.
@@ -43,54 +43,62 @@ const IDLE_VARIABLE_WORDS: &[&str] = &[
     "LOG", "LOGGING", "DEBUG", "PORT", "HOST", "IP", "SERVICE", "USAGE", "LADDER", "ROOT", "RPC", "SOCKET", "TIMEOUT",
     "TRACK", "COLOR",
 ];
+/// These set a limit on the card's memory that the driver does not show.
+const LIMIT_VARIABLES: [&str; 2] = ["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_DEVICE_MEMORY_LIMIT"];
 
-pub fn key(command: &Command, host: &Host, ladder: &Ladder) -> String {
-    key_on(&installed(host), command, host, ladder)
+pub struct Key {
+    pub current: String,
+    /// What earlier releases of ours called the same deployment.
+    former: Vec<String>,
 }
 
-/// The key that it has with this release of vLLM installed.
-pub fn key_on(release: &str, command: &Command, host: &Host, ladder: &Ladder) -> String {
-    hashed(release, host.presumed(command.flags()), command, host, ladder)
+impl Key {
+    pub fn of(command: &Command, host: &Host, settings: &Settings) -> Self {
+        let release = host.install.version.clone().unwrap_or_else(|| format!("{:?}", host.install.words));
+        Self::on(&release, command, host, settings)
+    }
+
+    /// The key that it has with this release of vLLM installed.
+    pub fn on(release: &str, command: &Command, host: &Host, settings: &Settings) -> Self {
+        let hash = |gpus: &[Gpu], terms: &Value| {
+            let gpus: Vec<_> = gpus.iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
+            let parts = json!([flags(command), variables(gpus.is_empty()), host.revision, release, gpus, terms]);
+            fingerprint::hash(parts.to_string().as_bytes())
+        };
+        let gpus = host.presumed(command.flags());
+        let is_limit = |name: &str| LIMIT_VARIABLES.iter().any(|limit| name.starts_with(limit));
+        let limits: BTreeMap<_, _> = host::variables().filter(|(name, _)| is_limit(name)).collect();
+        Self {
+            current: hash(gpus, &json!({ "ladder": ladder_terms(settings), "limits": limits })),
+            former: migration::former_keys(settings, gpus, hash),
+        }
+    }
+
+    /// The current one first.
+    pub fn all(&self) -> Vec<String> {
+        [&self.current].into_iter().chain(&self.former).cloned().collect()
+    }
 }
 
-/// The key that our first release gave this deployment, where it differs because that release knew only NVML's cards.
-pub fn legacy_key(command: &Command, host: &Host, ladder: &Ladder) -> Option<String> {
-    let is_from_sysfs = host.presumed(command.flags()).iter().any(|gpu| gpu.is_from_sysfs);
-    is_from_sysfs.then(|| hashed(&installed(host), &[], command, host, ladder))
-}
-
-fn installed(host: &Host) -> String {
-    host.install.version.clone().unwrap_or_else(|| format!("{:?}", host.install.words))
-}
-
-fn hashed(release: &str, gpus: &[Gpu], command: &Command, host: &Host, ladder: &Ladder) -> String {
-    let gpus: Vec<_> = gpus.iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
-    let parts = json!([flags(command), variables(gpus.is_empty()), host.revision, release, gpus, terms(ladder)]);
-    fingerprint::hash(parts.to_string().as_bytes())
+/// A built-in ladder counts by its name, so that a server stays as it is when a release of ours changes the steps.
+fn ladder_terms(settings: &Settings) -> Value {
+    let listed = || settings.ladder.listed().map(step_terms).collect();
+    let demands = &settings.ladder.demands;
+    json!({
+        "steps": settings.preset.map_or_else(listed, Value::from),
+        "min_context": demands.min_context,
+        "min_concurrency": demands.min_concurrency,
+        "keep": demands.keep,
+        "target": demands.target,
+        "budget": demands.budget,
+    })
 }
 
 /// A step's name, and its limits with any causes that the file gave it.
-type Entry = (&'static str, BTreeMap<String, Value>);
-
-/// The default steps that format 1 did not have. They are left out of a key, so that its records still match.
-static LATER_DEFAULTS: LazyLock<Vec<Entry>> = LazyLock::new(|| {
-    let built_in = Settings::new(config::Given::default()).ladder;
-    built_in.listed().map(entry).filter(|(name, _)| steps::LATER_NAMES.contains(name)).collect()
-});
-
-fn entry(rung: &Rung) -> Entry {
+pub(super) fn step_terms(rung: &Rung) -> Value {
     let causes = rung.causes.as_ref().map(|causes| ("causes".to_owned(), json!(causes)));
-    (rung.about.name, rung.limits.clone().into_iter().chain(causes).collect())
-}
-
-/// Everything about the ladder that a climb's result depends on, written as records of format 1 have always had it.
-fn terms(ladder: &Ladder) -> Value {
-    let rungs: Vec<_> = ladder.listed().map(entry).filter(|entry| !LATER_DEFAULTS.contains(entry)).collect();
-    let demands = &ladder.demands;
-    let mut terms = vec![json!(rungs), json!(demands.min_context), json!(demands.min_concurrency), json!(demands.keep)];
-    terms.extend(demands.target.map(|target| json!(target)));
-    terms.extend(demands.budget.map(|budget| json!(budget)));
-    terms.into()
+    let limits: BTreeMap<_, _> = rung.limits.clone().into_iter().chain(causes).collect();
+    json!([rung.about.name, limits])
 }
 
 fn flags(command: &Command) -> BTreeMap<String, Given> {

@@ -6,7 +6,6 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::Basis;
-use crate::detect::Cause;
 use crate::host::gpus::Gpu;
 use crate::ladder::steps::cap_context;
 use crate::ladder::{Attempt, Change, Facts};
@@ -46,6 +45,25 @@ pub struct Record {
     pub ooms_while_serving: Vec<Time>,
     #[serde(default)]
     pub basis: Basis,
+    /// What `after_oom` rests on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub basis_after_oom: Option<Basis>,
+    #[serde(default)]
+    pub answer_check: AnswerCheck,
+}
+
+/// What earlier launches have shown about checking this server's answers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AnswerCheck {
+    #[default]
+    Usual,
+    /// The server died with a step in force that can make it crash.
+    Due,
+    /// The replies look like nonsense without our steps too.
+    AlwaysFails,
+    /// Our request crashes the server without our steps too.
+    AlwaysCrashes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -136,16 +154,6 @@ impl From<Time> for String {
 }
 
 impl Record {
-    /// With what a record of the first release says in other fields.
-    pub fn basis(&self) -> Basis {
-        let was_busy = self.flag_set.changes.iter().any(|change| change.cause == Cause::GpuBusy);
-        Basis {
-            free_gib: self.basis.free_gib.or(Hardware::least_free_gib(&self.gpus)),
-            is_owed_to_neighbour: self.basis.is_owed_to_neighbour || self.owed_to_neighbour || was_busy,
-            ..self.basis.clone()
-        }
-    }
-
     pub fn is_after_oom(&self, now: Time) -> bool {
         self.after_oom.is_some() && self.ooms_while_serving.iter().any(|time| time.is_recent(now))
     }

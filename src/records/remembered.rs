@@ -1,11 +1,10 @@
 //! What one boot remembers of its deployment: when a record or a saved climb may be used, and what replaces them.
 
-use std::collections::BTreeSet;
-
 use super::folder::Stored;
 use super::record::Time;
-use super::{Basis, FlagSet, Present, Record, SavedClimb, StateFolder};
+use super::{AnswerCheck, Basis, FlagSet, Key, Note, Present, Record, SavedClimb, Start, StateFolder};
 use crate::ladder::PastLaunch;
+use crate::vllm::Command;
 
 /// Without a state folder it still keeps the bound on relaunches.
 pub struct Remembered {
@@ -15,7 +14,9 @@ pub struct Remembered {
     climb: Option<(String, SavedClimb)>,
     /// The records of this model when the boot began, newest first.
     of_model: Vec<Record>,
-    pub spoiling_steps: BTreeSet<String>,
+    /// On the steps that have spoiled this checkpoint's answers.
+    pub notes: Vec<Note>,
+    pub killed_starts: Vec<Start>,
     ooms: Vec<Time>,
     /// Whether the flags in force include a step taken after an OOM while serving.
     is_after_oom: bool,
@@ -31,15 +32,10 @@ pub enum Recall<T> {
 }
 
 impl Remembered {
-    /// A record under `legacy_key` counts until there is one under `key`.
-    pub async fn open(mut folder: StateFolder, key: &str, legacy_key: Option<String>, model: &str) -> Self {
-        let Stored { mut record, climb, of_model, spoiling_steps } = folder.read(key, model).await;
-        if let Some(legacy_key) = legacy_key.filter(|_| record.is_none()) {
-            record = folder.read(&legacy_key, model).await.record;
-        }
+    pub async fn open(mut folder: StateFolder, key: &Key, command: &Command) -> Self {
+        let Stored { record, climb, of_model, notes, killed_starts } = folder.read(key, command).await;
         let ooms = record.as_ref().map(|record| record.ooms_while_serving.clone()).unwrap_or_default();
-        let climb = climb.map(|climb| (key.to_owned(), climb));
-        Self { folder, record, climb, of_model, spoiling_steps, ooms, is_after_oom: false, lapsed: None }
+        Self { folder, record, climb, of_model, notes, killed_starts, ooms, is_after_oom: false, lapsed: None }
     }
 
     pub fn has_record(&self) -> bool {
@@ -48,21 +44,24 @@ impl Remembered {
 
     pub fn recall_record(&mut self, present: &Present) -> Recall<(&Record, &FlagSet)> {
         let Some(record) = &self.record else { return Recall::Nothing };
-        let flag_set = record.in_force(Time::now());
-        if let Some(why) = record.basis().lapse(present).filter(|_| !flag_set.changes.is_empty()) {
+        let has_lapsed = |basis: &Basis| basis.lapse(present).is_some();
+        let is_after_oom = record.is_after_oom(Time::now()) && !record.basis_after_oom.as_ref().is_some_and(has_lapsed);
+        let flag_set = record.after_oom.as_ref().filter(|_| is_after_oom).unwrap_or(&record.flag_set);
+        if let Some(why) = record.basis.lapse(present).filter(|_| !flag_set.changes.is_empty()) {
             return Recall::Lapsed(why);
         }
-        if let Some(change) = flag_set.changes.iter().find(|change| self.spoiling_steps.contains(&change.step)) {
-            return Recall::Lapsed(format!("{} has spoiled this model's answers", change.step));
+        if let Some(note) = self.notes.iter().find(|note| flag_set.changes.iter().any(|it| it.step == note.step)) {
+            return Recall::Lapsed(format!("{} has spoiled this model's answers", note.step));
         }
-        self.is_after_oom = record.is_after_oom(Time::now());
+        self.is_after_oom = is_after_oom;
         Recall::Valid((record, flag_set))
     }
 
     /// The last record of this deployment before this boot, once. `key_on` gives its key on a release.
-    pub fn take_last_on_any_release(&mut self, key: &str, key_on: impl Fn(&str) -> String) -> Option<Record> {
+    pub fn take_last_on_any_release(&mut self, key: &Key, key_on: impl Fn(&str) -> Key) -> Option<Record> {
         let is_ours = |record: &Record| {
-            record.key == key || record.vllm.as_deref().is_some_and(|release| record.key == key_on(release))
+            let has = |key: &Key| key.all().contains(&record.key);
+            has(key) || record.vllm.as_deref().is_some_and(|release| has(&key_on(release)))
         };
         std::mem::take(&mut self.of_model).into_iter().find(is_ours)
     }
@@ -103,25 +102,42 @@ impl Remembered {
         self.drop_climb();
         if let Some(record) = &mut self.record {
             record.ooms_while_serving.clone_from(&self.ooms);
-            self.folder.save_record(record.clone());
+            self.folder.save_record(record.clone(), None);
+        }
+    }
+
+    /// Has the next boot check the answers before it reports that it is ready.
+    pub fn ask_for_check(&mut self) {
+        if let Some(record) = self.record.as_mut().filter(|record| record.answer_check == AnswerCheck::Usual) {
+            record.answer_check = AnswerCheck::Due;
+            self.folder.save_record(record.clone(), None);
         }
     }
 
     /// Saves the record of a launch that is serving. `is_replay` says that its changes came from the earlier record.
     pub fn note_served(&mut self, mut record: Record, is_replay: bool) -> Record {
         record.ooms_while_serving.clone_from(&self.ooms);
+        let former_key = self.record.as_ref().map(|earlier| earlier.key.clone()).filter(|key| *key != record.key);
         if let Some(earlier) = self.record.take() {
-            if is_replay || self.is_after_oom {
-                // The changes date from the memory that was free back then.
-                record.basis = Basis { files: record.basis.files, ..earlier.basis() };
-                (record.gpus, record.owed_to_neighbour) = (earlier.gpus, earlier.owed_to_neighbour);
-            }
+            let is_cut = !earlier.flag_set.changes.is_empty();
             if self.is_after_oom {
                 record.after_oom = Some(std::mem::replace(&mut record.flag_set, earlier.flag_set));
+                record.basis_after_oom = Some(match earlier.basis_after_oom {
+                    Some(basis) if is_replay => basis,
+                    Some(basis) => basis.and(&record.basis),
+                    None => record.basis.clone(),
+                });
+            }
+            if is_replay || self.is_after_oom {
+                // The changes date from the memory and the files of back then, and this launch may have downloaded others.
+                let files = earlier.basis.files.clone().filter(|_| is_cut).or(record.basis.files);
+                record.basis = Basis { files, ..earlier.basis };
+                (record.gpus, record.owed_to_neighbour) = (earlier.gpus, earlier.owed_to_neighbour);
             }
         }
         record.basis.lapsed = self.lapsed.take().or(record.basis.lapsed);
-        self.folder.save_record(record.clone());
+        self.folder.forget_killed_starts(record.key.clone());
+        self.folder.save_record(record.clone(), former_key);
         self.drop_climb();
         self.record.insert(record).clone()
     }

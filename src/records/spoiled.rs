@@ -1,6 +1,5 @@
-//! The steps that have spoiled a model's answers. Each pair has a file of its own, so that instances need no lock.
+//! The steps that have spoiled a checkpoint's answers. Each pair has a file of its own, so that instances need no lock.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -8,11 +7,18 @@ use serde::{Deserialize, Serialize};
 
 use super::{is_same_model, json_file};
 use crate::host::{files, fingerprint};
+use crate::vllm::Command;
 
-#[derive(Serialize, Deserialize)]
-struct Entry {
-    model: String,
-    step: String,
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Note {
+    pub model: String,
+    pub step: String,
+    /// The checkpoint's fingerprint, where its files could be read.
+    #[serde(default)]
+    checkpoint: Option<String>,
+    /// No launch has yet shown that the answers are sound without the step.
+    #[serde(default)]
+    pub is_suspicion: bool,
 }
 
 pub struct Spoiled {
@@ -24,25 +30,37 @@ impl Spoiled {
         Self { folder: state_dir.join("spoiled") }
     }
 
-    pub(super) fn path(&self, model: &str, step: &str) -> PathBuf {
-        self.folder.join(format!("{}.json", fingerprint::hash(format!("{model}\n{step}").as_bytes())))
+    pub(super) fn save(&self, command: &Command, step: String, is_suspicion: bool) -> io::Result<()> {
+        let (model, checkpoint) = (command.model_name(), fingerprint::of_checkpoint(command));
+        let name = fingerprint::hash(format!("{}\n{step}", checkpoint.as_ref().unwrap_or(&model)).as_bytes());
+        json_file::write(&self.folder.join(format!("{name}.json")), &Note { model, step, checkpoint, is_suspicion })
     }
 
-    pub(super) fn save(&self, model: String, step: String) -> io::Result<()> {
-        json_file::write(&self.path(&model, &step), &Entry { model, step })
+    pub(super) fn remove(&self, command: &Command, step: &str) -> io::Result<()> {
+        let notes = self.about(command).into_iter().filter(|(_, note)| note.step == step);
+        notes.map(|(path, _)| path).try_for_each(std::fs::remove_file)
     }
 
-    pub(super) fn steps(&self, model: &str) -> BTreeSet<String> {
-        self.paths(Some(model)).iter().filter_map(|path| Some(json_file::read::<Entry>(path)?.step)).collect()
+    /// The notes on this command's checkpoint. The model's name decides only where a fingerprint is missing.
+    pub(super) fn about(&self, command: &Command) -> Vec<(PathBuf, Note)> {
+        let mut notes = self.notes();
+        if !notes.is_empty() {
+            let (model, checkpoint) = (command.model_name(), fingerprint::of_checkpoint(command));
+            notes.retain(|(_, note)| match note.checkpoint.as_ref().zip(checkpoint.as_ref()) {
+                Some((theirs, ours)) => theirs == ours,
+                None => is_same_model(&model, &note.model),
+            });
+        }
+        notes
     }
 
-    /// The files of this model, or of all.
+    /// The files that were written under this model's name, or all.
     pub fn paths(&self, model: Option<&str>) -> Vec<PathBuf> {
-        let is_wanted = |path: &PathBuf| {
-            model.is_none_or(|model| {
-                json_file::read(path).is_some_and(|entry: Entry| is_same_model(model, &entry.model))
-            })
-        };
-        files::list(&self.folder).into_iter().filter(is_wanted).collect()
+        let Some(model) = model else { return files::list(&self.folder) };
+        self.notes().into_iter().filter(|(_, note)| is_same_model(model, &note.model)).map(|(path, _)| path).collect()
+    }
+
+    fn notes(&self) -> Vec<(PathBuf, Note)> {
+        files::list(&self.folder).into_iter().filter_map(|path| Some((path.clone(), json_file::read(&path)?))).collect()
     }
 }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::Places;
 use super::json_file::{self, MOST_BYTES};
 use super::record::{Record, SCHEMA, Time};
+use super::{Places, migration};
 use crate::host::files;
 
 #[derive(Clone, Debug)]
@@ -60,6 +60,12 @@ impl Store {
         json_file::write(&path, record)
     }
 
+    /// Damaged and newer files stay.
+    pub fn remove(&self, key: &str) -> io::Result<()> {
+        let is_record = |path: &PathBuf| files::name_of(path).starts_with(key) && read(path).is_ok();
+        files::list(&self.folder).into_iter().filter(is_record).try_for_each(std::fs::remove_file)
+    }
+
     pub fn folder(&self) -> &Path {
         &self.folder
     }
@@ -74,6 +80,6 @@ fn read(path: &Path) -> Result<Record, String> {
     let value: Value = serde_json::from_slice(&bytes).map_err(|error| damaged(&error))?;
     match value["schema"].as_u64() {
         Some(schema) if schema > SCHEMA => Err(format!("a newer vllm-ladder wrote it (format {schema})")),
-        _ => serde_json::from_value(value).map_err(|error| damaged(&error)),
+        _ => migration::record(value).map_err(|error| damaged(&error)),
     }
 }

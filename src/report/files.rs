@@ -18,6 +18,7 @@ use crate::config::Settings;
 use crate::host::files;
 use crate::records::Time;
 use crate::text;
+use crate::vllm::Command;
 use crate::worker::Worker;
 
 /// The metrics are written this often even if nothing changes, so that an old timestamp means a dead launcher.
@@ -37,12 +38,12 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(settings: &Settings, model: String) -> Self {
+    pub fn new(settings: &Settings, command: &Command) -> Self {
         let verdicts = |path: PathBuf| Worker::spawn(move |verdict: String| write_termination_log(&path, &verdict));
         Self {
-            status: Some(status::writer(settings.state_dir.clone(), model.clone())),
+            status: Some(status::writer(settings.state_dir.clone(), command.model_name())),
             events: settings.events.clone().map(|path| (path.clone(), event_writer(path))),
-            metrics: settings.metrics.clone().map(|path| (path.clone(), metrics_writer(path, model))),
+            metrics: settings.metrics.clone().map(|path| (path.clone(), metrics_writer(path, command))),
             termination_log: settings.termination_log.clone().map(|path| (path.clone(), verdicts(path))),
         }
     }
@@ -101,8 +102,8 @@ fn complain_once(has_complained: &mut bool, path: &Path, outcome: io::Result<()>
     }
 }
 
-fn metrics_writer(path: PathBuf, model: String) -> Worker<ForMetrics> {
-    let (mut metrics, mut has_complained) = (Metrics::new(model), false);
+fn metrics_writer(path: PathBuf, command: &Command) -> Worker<ForMetrics> {
+    let (mut metrics, mut has_complained) = (Metrics::new(command, &path), false);
     Worker::spawn_periodic(METRICS_PERIOD, move |item: Option<ForMetrics>| {
         if item.as_ref().is_none_or(|(event, _)| metrics.update(event)) {
             let outcome = files::update(&path, metrics.render(SystemTime::now()).as_bytes());

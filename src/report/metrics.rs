@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::Event;
 use crate::detect::Cause;
 use crate::ladder::Change;
 use crate::records::Served;
+use crate::vllm::{Command, Endpoint};
 
 #[derive(Default)]
 pub struct Metrics {
-    model: String,
+    /// Those that every sample has.
+    labels: Vec<(&'static str, String)>,
     is_up: bool,
     is_recoverable: bool,
     launches: u32,
@@ -22,8 +25,13 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new(model: String) -> Self {
-        Self { model, ..Self::default() }
+    /// The collector drops a series that another file has too. Replicas in containers may share an address, and nodes
+    /// may have none, so the name of the file is a label as well.
+    pub fn new(command: &Command, path: &Path) -> Self {
+        let address = Endpoint::of(command.flags()).map(|endpoint| endpoint.address.to_string()).unwrap_or_default();
+        let replica = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        let labels = vec![("model", command.model_name()), ("address", address), ("replica", replica)];
+        Self { labels, ..Self::default() }
     }
 
     /// Returns whether anything changed.
@@ -95,7 +103,7 @@ impl Metrics {
         for (name, kind, help, samples) in families {
             let _ = writeln!(text, "# HELP vllm_ladder_{name} {help}\n# TYPE vllm_ladder_{name} {kind}");
             for (labels, value) in samples {
-                let labels = [("model", self.model.clone())].into_iter().chain(labels);
+                let labels = self.labels.iter().cloned().chain(labels);
                 let labels: Vec<_> = labels.map(|(key, value)| format!("{key}=\"{}\"", escape(&value))).collect();
                 let _ = writeln!(text, "vllm_ladder_{name}{{{}}} {value}", labels.join(","));
             }

@@ -20,6 +20,7 @@ pub use sink::{Sink, Sinks};
 pub use wording::for_stderr;
 
 use crate::config::Settings;
+use crate::vllm::Command;
 
 /// Hands each event to every view. No view can block or fail the caller.
 pub struct Reporter {
@@ -38,9 +39,9 @@ impl Reporter {
         }
     }
 
-    pub fn full(sinks: &Sinks, settings: &Settings, model: String, is_service: bool) -> Self {
+    pub fn full(sinks: &Sinks, settings: &Settings, command: &Command, is_service: bool) -> Self {
         Self {
-            files: files::Files::new(settings, model),
+            files: files::Files::new(settings, command),
             systemd: if is_service { systemd::Systemd::from_environment() } else { systemd::Systemd::default() },
             ..Self::console(sinks)
         }

@@ -6,7 +6,7 @@ use std::sync::mpsc::Sender;
 use super::Event;
 use crate::detect::Phase;
 use crate::host;
-use crate::records::{self, Instance, InstanceFile, Time};
+use crate::records::{self, Instance, Time};
 use crate::worker::Worker;
 
 pub enum Update {
@@ -32,7 +32,7 @@ pub fn writer(given_dir: Option<PathBuf>, model: String) -> Worker<Update> {
     let writer = Worker::spawn(move |update: Update| {
         let _reflected = match update {
             Update::Begin => {
-                file = records::state_dir(given_dir.as_ref()).map(|folder| InstanceFile::new(&folder));
+                file = records::state_dir(given_dir.as_ref()).map(|folder| records::instance_file(&folder));
                 None
             }
             Update::End => {

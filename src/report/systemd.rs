@@ -12,8 +12,8 @@ use crate::ladder::Change;
 #[derive(Default)]
 pub struct Systemd {
     channel: Option<(UnixDatagram, SocketAddr)>,
-    /// How often to show life, if the unit has a watchdog.
-    pub watchdog_interval: Option<Duration>,
+    /// The unit's `WatchdogSec=`.
+    pub watchdog_limit: Option<Duration>,
     given_up: RefCell<String>,
 }
 
@@ -30,11 +30,7 @@ impl Systemd {
         let limit = variable("WATCHDOG_USEC")
             .and_then(|micros| micros.parse().ok())
             .filter(|micros| *micros > 0 && is_ours && channel.is_some());
-        Self {
-            channel,
-            watchdog_interval: limit.map(|micros| Duration::from_micros(micros) / 3),
-            given_up: RefCell::default(),
-        }
+        Self { channel, watchdog_limit: limit.map(Duration::from_micros), given_up: RefCell::default() }
     }
 
     pub fn tell(&self, event: &Event) {
@@ -69,7 +65,7 @@ impl Systemd {
                 if is_watched {
                     self.feed_watchdog();
                 }
-                tokio::time::sleep(self.watchdog_interval.unwrap_or(Duration::MAX).min(Duration::from_secs(30))).await;
+                tokio::time::sleep(self.watchdog_interval().min(Duration::from_secs(30))).await;
             }
         };
         tokio::select! {
@@ -78,8 +74,13 @@ impl Systemd {
         }
     }
 
+    /// The longest pause between two signs of life.
+    pub fn watchdog_interval(&self) -> Duration {
+        self.watchdog_limit.map_or(Duration::MAX, |limit| limit / 3)
+    }
+
     pub fn feed_watchdog(&self) {
-        if self.watchdog_interval.is_some() {
+        if self.watchdog_limit.is_some() {
             self.send("WATCHDOG=1\n");
         }
     }

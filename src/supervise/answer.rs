@@ -27,17 +27,23 @@ const SOUND_LETTERS: usize = 16;
 #[derive(Debug, PartialEq, Eq)]
 pub enum Answer {
     Sound,
-    /// With the last reply.
-    Nonsense(String),
+    Nonsense(Reply),
     /// With the reason why there is nothing to judge.
     Unknown(String),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Reply {
+    pub text: String,
+    /// A model that is trained for one task, as a guard is, gives its verdict on any text and ends its turn.
+    pub has_ended_turn: bool,
 }
 
 /// Nonsense takes a readable wrong reply to every text.
 pub async fn check(client: &Client, model: &str) -> Answer {
     let mut answer = Answer::Sound;
     for text in TEXTS {
-        answer = ask(client, model, text).await.map_or_else(Answer::Unknown, |reply| judge(text, &reply));
+        answer = ask(client, model, text).await.map_or_else(Answer::Unknown, |reply| judge(text, reply));
         if !matches!(answer, Answer::Nonsense(_)) {
             break;
         }
@@ -45,7 +51,7 @@ pub async fn check(client: &Client, model: &str) -> Answer {
     answer
 }
 
-async fn ask(client: &Client, model: &str, text: &str) -> Result<String, String> {
+async fn ask(client: &Client, model: &str, text: &str) -> Result<Reply, String> {
     let request = json!({
         "model": model,
         "prompt": text.repeat(REPEATS) + split(text).0,
@@ -61,7 +67,9 @@ async fn ask(client: &Client, model: &str, text: &str) -> Result<String, String>
     let reply = timeout(PATIENCE, prove::post(client, COMPLETIONS, JSON, request.to_string().into_bytes())).await;
     let reply = reply.map_err(|_| format!("no reply came in {}", crate::text::duration(PATIENCE)))?;
     let reply = reply.map_err(Complaint::into_text)?;
-    reply["choices"][0]["text"].as_str().map(str::to_owned).ok_or_else(|| "the reply has no text".into())
+    let choice = &reply["choices"][0];
+    let text = choice["text"].as_str().ok_or("the reply has no text")?.to_owned();
+    Ok(Reply { text, has_ended_turn: choice["finish_reason"] == "stop" })
 }
 
 /// The opening that ends the prompt, and what should follow it.
@@ -69,18 +77,18 @@ fn split(text: &str) -> (&str, &str) {
     text.split_at(text.match_indices(' ').nth(OPENING_WORDS - 1).map_or(0, |(at, _)| at))
 }
 
-fn judge(text: &str, reply: &str) -> Answer {
-    let (written, repeated) = (letters(reply), letters(&text.repeat(2)));
+fn judge(text: &str, reply: Reply) -> Answer {
+    let (written, repeated) = (letters(&reply.text), letters(&text.repeat(2)));
     if written.windows(SOUND_LETTERS).any(|run| repeated.windows(SOUND_LETTERS).any(|other| run == other)) {
         return Answer::Sound;
     }
     // A model may end its turn, and a server may cap its replies.
-    let is_short = reply.chars().count() < SOUND_LETTERS;
-    let is_right_so_far = !reply.trim().is_empty() && split(text).1.trim().starts_with(reply.trim());
-    if is_right_so_far || is_short && letters(split(text).1).starts_with(&written) {
+    let is_short = reply.text.chars().count() < SOUND_LETTERS;
+    let is_right_so_far = !reply.text.trim().is_empty() && split(text).1.trim().starts_with(reply.text.trim());
+    if is_short || is_right_so_far {
         Answer::Unknown("the reply is too short to judge".into())
     } else {
-        Answer::Nonsense(reply.into())
+        Answer::Nonsense(reply)
     }
 }
 
@@ -93,6 +101,10 @@ fn letters(text: &str) -> Vec<char> {
 mod tests {
     use super::*;
 
+    fn judged(reply: &str) -> Answer {
+        judge(TEXTS[0], Reply { text: reply.into(), has_ended_turn: false })
+    }
+
     #[test]
     fn a_continuation_is_sound_however_it_is_spelt() {
         for reply in [
@@ -104,22 +116,22 @@ mod tests {
             "\n\n<think>The user repeats: the old cat sat by the red door",
             " in the wind. The old cat sat",
         ] {
-            assert_eq!(judge(TEXTS[0], reply), Answer::Sound, "{reply}");
+            assert_eq!(judged(reply), Answer::Sound, "{reply}");
         }
     }
 
     #[test]
     fn a_short_reply_accuses_nothing() {
-        for reply in ["", "\n", ".", " sat", " sat by the red door"] {
-            assert!(matches!(judge(TEXTS[0], reply), Answer::Unknown(_)), "{reply}");
+        for reply in ["", "\n", ".", " sat", " sat by the red door", "\n\nsafe", "\n\nunsafe\nS1", "Yes"] {
+            assert!(matches!(judged(reply), Answer::Unknown(_)), "{reply}");
         }
     }
 
     #[test]
     fn what_a_spoiled_cache_gives_is_nonsense() {
         let repeated = ["!", "\n", " the", " sat", "<unk>", " by the", "的"].map(|token| token.repeat(32));
-        for reply in repeated.iter().map(String::as_str).chain([" sat pérd 1 1 0 of of, in a the .", "qx zzk"]) {
-            assert_eq!(judge(TEXTS[0], reply), Answer::Nonsense(reply.into()));
+        for reply in repeated.iter().map(String::as_str).chain([" sat pérd 1 1 0 of of, in a the ."]) {
+            assert!(matches!(judged(reply), Answer::Nonsense(_)), "{reply}");
         }
     }
 }

@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
+use super::hidden_limit::HiddenLimit;
 use super::turn::Turn;
 use crate::config::Settings;
 use crate::detect::{Cause, Diagnosis};
 use crate::host::install::Install;
 use crate::host::{Host, hub};
-use crate::ladder::{Change, Climb};
-use crate::records::{self, Basis, Hardware, Import, Present, Recall, Remembered, SavedClimb, StateFolder};
+use crate::ladder::{Change, Climb, Decision, NEIGHBOUR_GIB};
+use crate::records::{
+    AnswerCheck, Basis, Hardware, Import, Key, Note, Present, Recall, Remembered, SavedClimb, StateFolder,
+};
 use crate::report::{Event, Reporter};
 use crate::text;
 use crate::vllm::secrets::API_KEY_VARIABLE;
@@ -25,6 +28,8 @@ pub struct Boot {
     pub is_from_record: bool,
     pub turn: Turn,
     pub waited_for_card: Duration,
+    pub hidden_limit: HiddenLimit,
+    pub answer_check: AnswerCheck,
 }
 
 impl Boot {
@@ -52,19 +57,20 @@ impl Boot {
         let mut facts = host.survey(flags, !will_launch).await;
         let folder = StateFolder::find(settings.state_dir.clone()).await;
         folder.unusual_place().into_iter().for_each(|place| reporter.note(place));
-        let key = records::key(&command, &host, &settings.ladder);
-        let legacy_key = records::legacy_key(&command, &host, &settings.ladder);
-        let remembered = Remembered::open(folder, &key, legacy_key, &command.model_name()).await;
-        facts.spoiling_steps.clone_from(&remembered.spoiling_steps);
-        for step in &facts.spoiling_steps {
-            reporter.note(format!("leaving out {step}: it has spoiled this model's answers; `forget` clears that"));
+        let remembered = Remembered::open(folder, &Key::of(&command, &host, settings), &command).await;
+        for Note { step, model, is_suspicion, .. } in &remembered.notes {
+            facts.spoiling_steps.insert(step.clone());
+            reporter.note(if *is_suspicion {
+                format!("leaving out {step}, to see whether it was what spoiled the answers")
+            } else {
+                format!("leaving out {step}: it has spoiled this model's answers; `forget {model}` clears that")
+            });
         }
         // A record is of the installed release.
         let may_recall = !settings.fresh && !flags.is_one_node_of_several() && settings.release.is_none();
-        if !will_launch {
-            host.ask_hub(flags, hub::Limits::FOR_PLAN, &mut facts).await;
-        } else if facts.card.is_some() && !(may_recall && remembered.has_record()) {
-            host.ask_hub(flags, hub::Limits::BEFORE_LAUNCH, &mut facts).await;
+        let hub_limits = if will_launch { hub::Limits::BEFORE_LAUNCH } else { hub::Limits::FOR_PLAN };
+        if !will_launch || facts.card.is_some() && !(may_recall && remembered.has_record()) {
+            host.ask_hub(flags, hub_limits, &mut facts).await;
         }
         let mut climb = Climb::new(settings.ladder.clone(), command, facts);
         if climb.is_held_back_by_neighbour() {
@@ -77,7 +83,16 @@ impl Boot {
                 host.update(flags, &mut climb.facts);
             }
         }
-        let mut boot = Self { host, climb, remembered, is_from_record: false, turn, waited_for_card: Duration::ZERO };
+        let mut boot = Self {
+            host,
+            climb,
+            remembered,
+            is_from_record: false,
+            turn,
+            waited_for_card: Duration::ZERO,
+            hidden_limit: HiddenLimit::default(),
+            answer_check: AnswerCheck::Usual,
+        };
         if will_launch && !settings.wait_for_card.is_zero() {
             reporter.systemd.keeping_alive(false, Box::pin(boot.wait_for_card(None, settings, reporter))).await;
         }
@@ -90,12 +105,28 @@ impl Boot {
         if let Some(import) = import.filter(|_| !has_recalled) {
             boot.replay_import(import, flags, settings, reporter);
         }
+        // vLLM downloads a branch that has moved, so nothing is cut or refused for the cached commit unasked.
+        if !has_recalled && boot.host.has_unchecked_branches() && boot.would_change_command() {
+            boot.host.check_branches(flags, hub_limits, &mut boot.climb.facts).await;
+            boot.tell_warnings(reporter);
+        }
         boot
+    }
+
+    fn would_change_command(&self) -> bool {
+        match self.climb.clone().first() {
+            Decision::Launch(attempt) => !attempt.changes.is_empty(),
+            Decision::Stop(_) => true,
+        }
     }
 
     pub fn tell_warnings(&mut self, reporter: &Reporter) {
         let warnings = self.host.new_warnings().into_iter().chain(self.remembered.folder.new_warnings());
         warnings.for_each(|warning| reporter.warn(warning));
+    }
+
+    pub fn key(&self, settings: &Settings) -> Key {
+        Key::of(self.climb.typed(), &self.host, settings)
     }
 
     fn present(&self) -> Present {
@@ -111,6 +142,11 @@ impl Boot {
     pub fn basis(&self, last: Option<&Diagnosis>) -> Basis {
         let last_neighbour = last.and_then(Diagnosis::neighbour_gib);
         let Present { free_gib, total_gib, files } = self.present();
+        if self.hidden_limit.is_known {
+            // The logs take the limit for a neighbour, so only the driver's reading counts.
+            let is_owed_to_neighbour = free_gib.is_some_and(|free| total_gib - free >= NEIGHBOUR_GIB);
+            return Basis { free_gib, is_owed_to_neighbour, files, lapsed: None };
+        }
         let beside_neighbour = total_gib - self.climb.neighbour_gib().max(last_neighbour.unwrap_or(0.0));
         Basis {
             free_gib: free_gib.map(|free| text::round(free.min(beside_neighbour), 2)),
@@ -126,7 +162,7 @@ impl Boot {
         if launches.is_empty() {
             return self.remembered.drop_climb();
         }
-        let key = records::key(self.climb.typed(), &self.host, &settings.ladder);
+        let key = self.key(settings).current;
         let climb = SavedClimb { model: self.climb.typed().model_name(), basis: self.basis(last), launches };
         self.remembered.save_climb(&key, climb);
     }
@@ -158,7 +194,7 @@ impl Boot {
                 false
             }
             Recall::Valid((record, flag_set)) => {
-                self.is_from_record = true;
+                (self.is_from_record, self.answer_check) = (true, record.answer_check);
                 self.climb.facts.recorded_version.clone_from(&record.vllm);
                 self.climb.facts.seen.model_context = record.model_context;
                 self.climb.facts.recorded_kv_tokens = flag_set.served.kv_tokens;

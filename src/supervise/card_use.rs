@@ -45,7 +45,8 @@ pub async fn watch_neighbour(boot: &Boot, keeper: i32, reporter: &Reporter) {
     if before.is_empty() || !boot.climb.is_degraded_by_neighbour() {
         return pending().await;
     }
-    let then = before.iter().map(used_gib).fold(boot.climb.neighbour_gib(), f64::max);
+    let by_logs = if boot.hidden_limit.is_known { 0.0 } else { boot.climb.neighbour_gib() };
+    let then = before.iter().map(used_gib).fold(by_logs, f64::max);
     let (mut pause, mut was_gone, mut has_told) = (PAUSES.0, false, false);
     let mut first_own = None;
     while let Some(cards) = boot.host.read_aside(&flags).await {

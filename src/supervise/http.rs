@@ -1,10 +1,13 @@
 //! One HTTP request to our own child, over TCP, TLS or a Unix socket, and never through a proxy.
+//!
+//! The Hub's client, ureq, cannot do this. It has no Unix sockets, and it blocks: a signal could not end a request,
+//! and the load proof would need a thread for each of hundreds. hyper in turn has no proxies or redirects.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full};
 use hyper::body::Bytes;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
 use hyper::{Method, Request, StatusCode};
@@ -19,6 +22,7 @@ use tokio_rustls::rustls::{self, ClientConfig, DigitallySignedStruct, SignatureS
 use crate::host::ports;
 use crate::vllm::{Address, Endpoint, Protocol};
 
+/// The rest of a longer body is read and dropped.
 const MOST_BODY_BYTES: usize = 4 << 20;
 
 pub trait Connection: AsyncRead + AsyncWrite + Unpin + Send {}
@@ -33,7 +37,7 @@ pub struct Client {
 
 pub struct Response {
     pub status: StatusCode,
-    pub body: Bytes,
+    pub body: Vec<u8>,
 }
 
 impl Client {
@@ -83,9 +87,13 @@ impl Client {
         let request = request.body(Full::new(Bytes::from(body))).map_err(io::Error::other)?;
         // The sender is dropped with the answer, which ends the connection.
         let exchange = async move {
-            let (head, body) = sender.send_request(request).await.map_err(io::Error::other)?.into_parts();
-            let body = Limited::new(body, MOST_BODY_BYTES).collect().await.map(http_body_util::Collected::to_bytes);
-            Ok(Response { status: head.status, body: body.unwrap_or_default() })
+            let (head, mut frames) = sender.send_request(request).await.map_err(io::Error::other)?.into_parts();
+            let mut body = Vec::new();
+            while let Some(frame) = frames.frame().await {
+                let data = frame.map_err(io::Error::other)?.into_data().unwrap_or_default();
+                body.extend(data.iter().take(MOST_BODY_BYTES - body.len()));
+            }
+            Ok(Response { status: head.status, body })
         };
         tokio::join!(exchange, connection).0
     }

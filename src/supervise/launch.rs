@@ -117,6 +117,11 @@ impl Launch {
         self.server.as_ref().and_then(|server| server.command.flags().text(name)).or(self.flags.text(name))
     }
 
+    /// The server's own flags, as far as we know them.
+    pub fn flags(&self) -> &Flags {
+        self.server.as_ref().map_or(&self.flags, |server| server.command.flags())
+    }
+
     pub fn api_key(&self) -> Option<String> {
         let variable = self.server.as_ref().and_then(|server| server.variables.get(API_KEY_VARIABLE));
         let key = self.flag(flag::API_KEY).or(variable.or(self.key_variable.as_ref()).map(String::as_str));

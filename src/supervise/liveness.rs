@@ -72,7 +72,7 @@ pub struct Liveness {
     timeouts: Timeouts,
     progress: Progress,
     sampled: (Instant, Work),
-    /// Output or I/O.
+    /// A new line, or I/O.
     last_progress: Instant,
     last_activity: Instant,
     failed_at: Option<Instant>,
@@ -116,7 +116,12 @@ impl Liveness {
         self.is_reachable = true;
     }
 
-    pub fn sample(&mut self, now: Instant, work: Work, last_output: Instant) {
+    /// A line that repeats shows life, as CPU use does, and no progress.
+    pub fn printed(&mut self, at: Instant) {
+        self.last_activity = self.last_activity.max(at);
+    }
+
+    pub fn sample(&mut self, now: Instant, work: Work, last_new_line: Instant) {
         let (then, earlier) = std::mem::replace(&mut self.sampled, (now, work));
         let seconds = (now - then).as_secs_f64();
         let rate = |now: u64, earlier: u64| now.saturating_sub(earlier) as f64 / seconds;
@@ -125,7 +130,7 @@ impl Liveness {
             self.last_activity = now;
         }
         let did_io = rate(work.io_bytes, earlier.io_bytes) > IDLE_BYTES_PER_SECOND;
-        self.last_progress = if did_io { now } else { self.last_progress.max(last_output) };
+        self.last_progress = if did_io { now } else { self.last_progress.max(last_new_line) };
     }
 
     /// When a launch that has logged its own failure is ended.
@@ -180,7 +185,7 @@ impl Liveness {
 
     fn describe_stall(&self, now: Instant) -> String {
         let is_active = self.last_activity + self.timeouts.idle > now;
-        let what = if is_active { "nothing but CPU use" } else { "no output, CPU use or I/O" };
+        let what = if is_active { "nothing but CPU use or repeated lines" } else { "no output, CPU use or I/O" };
         format!("the launch stalled: it showed {what} for {}", text::duration(now - self.last_progress))
     }
 }

@@ -31,14 +31,20 @@ pub struct Workload {
     pub batch: u64,
 }
 
+pub struct Outcome {
+    pub load: Load,
+    pub was_preempted: bool,
+    /// The port is open, so users may have sent requests too.
+    pub had_traffic: bool,
+}
+
 impl Workload {
-    /// Returns what it measured, and how many requests were preempted if the server counts that.
-    pub async fn run(&self, client: &Client, answered: &Cell<u64>) -> Result<(Load, Option<f64>), Complaint> {
+    pub async fn run(&self, client: &Client, answered: &Cell<u64>) -> Result<Outcome, Complaint> {
         // With one token to write, the whole reply takes the time to the first.
         let alone = self.round(client, Target { requests: 1, tokens: self.context }, 1, answered).await?;
-        let before = Metrics::read(client).await.preemptions();
+        let before = Metrics::read(client).await;
         let together = self.round(client, self.at_once, self.reply_tokens(), answered).await?;
-        let after = Metrics::read(client).await.preemptions();
+        let after = Metrics::read(client).await;
         let rate = |tokens: u64| text::round(tokens as f64 / together.seconds, 1);
         let load = Load {
             context: self.context,
@@ -47,7 +53,11 @@ impl Workload {
             prompt_tokens_per_second: rate(together.read),
             tokens_per_second: self.generates.then(|| rate(together.written)),
         };
-        Ok((load, after.zip(before).map(|(after, before)| after - before)))
+        Ok(Outcome {
+            load,
+            was_preempted: after.preemptions().zip(before.preemptions()).is_some_and(|(after, before)| after > before),
+            had_traffic: after.shows_traffic(&before, self.at_once.requests, together.read),
+        })
     }
 
     /// The first request must still be generating when the last prompt has been read, or they are never held at once.

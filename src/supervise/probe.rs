@@ -23,6 +23,10 @@ pub enum Health {
 }
 
 pub async fn health(client: &Client) -> Health {
+    health_within(ANSWER_PATIENCE, client).await
+}
+
+pub async fn health_within(patience: Duration, client: &Client) -> Health {
     let ask = async {
         if !client.endpoint.speaks_http() {
             return client.connect().await.map(|_| Health::Good);
@@ -30,7 +34,7 @@ pub async fn health(client: &Client) -> Health {
         // A middleware may guard `/health` too; any answer but a server error shows a running application.
         client.health().await.map(|status| if status.is_server_error() { Health::Bad } else { Health::Good })
     };
-    timeout(ANSWER_PATIENCE, ask).await.ok().and_then(Result::ok).unwrap_or(Health::NoAnswer)
+    timeout(patience, ask).await.ok().and_then(Result::ok).unwrap_or(Health::NoAnswer)
 }
 
 /// Looks for the address at which a starting launch answers.
@@ -59,7 +63,8 @@ impl Probe {
                 }
                 is_reachable.store(true, Ordering::Relaxed);
                 let is_tls_given_up = client.endpoint.protocol == Protocol::Https && failures >= MOST_TLS_FAILURES;
-                match health(&client).await {
+                // Users may have found the port first, and a loaded server is slow to answer.
+                match health_within(ANSWER_PATIENCE * (failures + 1).min(12), &client).await {
                     Health::Good => return Ok(client),
                     Health::NoAnswer if is_tls_given_up => return Ok(client),
                     _ => failures += 1,

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use hyper::StatusCode;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::http::{Client, Response};
 use crate::text;
+use crate::vllm::Flags;
 
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const EMBEDDINGS: &str = "/v1/embeddings";
@@ -29,6 +31,14 @@ impl Complaint {
     }
 }
 
+/// Whether this is one part of a disaggregated server. Its engine may die of a request that its proxy has not prepared.
+pub fn takes_only_proxied_requests(flags: &Flags) -> bool {
+    let signs = ["kv_producer", "kv_consumer", "ec_producer", "P2pNccl", "MoRIIO"];
+    // A `MultiConnector` nests the others.
+    let transfer = json!([flags.json("kv-transfer-config"), flags.json("ec-transfer-config")]).to_string();
+    signs.iter().any(|sign| transfer.contains(sign)) || flags.is_on("mm-encoder-only")
+}
+
 /// Returns the reply, which is null unless it is JSON.
 pub async fn post(client: &Client, path: &str, content_type: &str, body: Vec<u8>) -> Result<Value, Complaint> {
     let response = client.post(path, content_type, body).await;
@@ -40,7 +50,9 @@ pub async fn post(client: &Client, path: &str, content_type: &str, body: Vec<u8>
         return Ok(reply);
     }
     let text = format!("POST {path} gave {status}: {}", text::shorten(&String::from_utf8_lossy(&body), 200));
-    let has_failed = status.is_server_error() && status != hyper::StatusCode::NOT_IMPLEMENTED;
+    // A queue that is at its limit answers 503, and the server stays healthy.
+    let refusals = [StatusCode::NOT_IMPLEMENTED, StatusCode::SERVICE_UNAVAILABLE];
+    let has_failed = status.is_server_error() && !refusals.contains(&status);
     Err(if has_failed { Complaint::Failed(text) } else { Complaint::Refused(text) })
 }
 
@@ -95,4 +107,20 @@ fn transcription(model: &str) -> Vec<u8> {
     let wave =
         [b"RIFF", &sizes[0][..], b"WAVEfmt ", &format, b"data", &sizes[1], &vec![0; SAMPLE_BYTES as usize]].concat();
     [fields.into_bytes(), wave, format!("\r\n--{BOUNDARY}--\r\n").into_bytes()].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_part_of_a_disaggregated_server_is_left_to_its_proxy() {
+        let is_left = |line: &str| {
+            takes_only_proxied_requests(&Flags::parse(&line.split(' ').map(str::to_owned).collect::<Vec<_>>()))
+        };
+        assert!(is_left(r#"--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_consumer"}"#));
+        assert!(is_left("--kv-transfer-config.kv_connector P2pNcclConnector"));
+        assert!(is_left(r#"--ec-transfer-config {"ec_role":"ec_producer"}"#));
+        assert!(!is_left(r#"--kv-transfer-config {"kv_connector":"OffloadingConnector","kv_role":"kv_both"}"#));
+    }
 }

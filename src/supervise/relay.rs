@@ -16,6 +16,7 @@ use rustix::io::{ioctl_fionread, retry_on_intr};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::output::Output;
 use super::transcript::Transcript;
 use crate::detect::{Detector, Stream, UserPattern};
 use crate::report::{Sink, Sinks};
@@ -25,7 +26,7 @@ const CHUNK_BYTES: usize = 128 * 1024;
 pub struct Observed {
     pub detector: Detector,
     pub transcript: Transcript,
-    last_output: Instant,
+    pub output: Output,
 }
 
 pub struct Relay {
@@ -46,7 +47,7 @@ impl Relay {
         let observed = Observed {
             detector: Detector::live(patterns),
             transcript: Transcript::default(),
-            last_output: Instant::now(),
+            output: Output::new(Instant::now()),
         };
         let relay = Arc::new(Self {
             observed: Mutex::new(observed),
@@ -86,7 +87,7 @@ impl Relay {
     fn observe(&self, stream: Stream, bytes: &[u8]) {
         let mut observed = self.observed();
         let revision = observed.detector.revision();
-        observed.last_output = Instant::now();
+        observed.output.add(Instant::now(), bytes);
         // A fault in reading the log must not stop the log, or the server would block on it.
         let _ = catch_unwind(AssertUnwindSafe(|| {
             observed.transcript.add(stream, bytes);
@@ -101,9 +102,9 @@ impl Relay {
         self.observed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Output that waits for a slow reader counts as output now.
-    pub fn last_output(&self) -> Instant {
-        if self.is_drained() { self.observed().last_output } else { Instant::now() }
+    /// Output that waits for a slow reader counts as new now.
+    pub fn last_new_line(&self) -> Instant {
+        if self.is_drained() { self.observed().output.last_new_line } else { Instant::now() }
     }
 
     fn is_drained(&self) -> bool {

@@ -27,10 +27,26 @@ impl Metrics {
         samples.filter(|(labels, _)| labels.is_empty() || labels.starts_with('{'))
     }
 
-    /// Over all engines.
+    /// Over all engines and labels.
+    fn sum(&self, name: &'static str) -> Option<f64> {
+        self.samples(name).filter_map(|(_, count)| count.parse::<f64>().ok()).reduce(|sum, count| sum + count)
+    }
+
     pub fn preemptions(&self) -> Option<f64> {
-        let counts = self.samples("vllm:num_preemptions_total").filter_map(|(_, count)| count.parse::<f64>().ok());
-        counts.reduce(|sum, count| sum + count)
+        self.sum("vllm:num_preemptions_total")
+    }
+
+    /// Whether others have used the server since `before`, beyond our own requests and their prompts' tokens.
+    pub fn shows_traffic(&self, before: &Self, requests: u64, tokens: u64) -> bool {
+        let is_busy = |metrics: &Self| {
+            ["vllm:num_requests_running", "vllm:num_requests_waiting"].iter().any(|name| metrics.sum(name) > Some(0.0))
+        };
+        let rose_past = |name, ours: u64| self.sum(name).unwrap_or(0.0) - before.sum(name).unwrap_or(0.0) > ours as f64;
+        // A prompt is counted again when it is read again after a preemption, so that count needs a wide margin.
+        is_busy(before)
+            || is_busy(self)
+            || rose_past("vllm:request_success_total", requests)
+            || rose_past("vllm:prompt_tokens_total", 3 * tokens)
     }
 
     fn cache_setting(&self, name: &str) -> Option<f64> {
@@ -82,6 +98,14 @@ mod tests {
         let stated = format!(r#"{blocks},kv_cache_max_concurrency="2.5",kv_cache_size_tokens="20480""#);
         assert_eq!(cache(&stated, &[]), [Some(20480.0), Some(2.5)]);
         assert_eq!(cache(r#"block_size="16",num_gpu_blocks="None""#, &[]), [None, None]);
+    }
+
+    #[test]
+    fn traffic_is_whatever_our_own_requests_do_not_explain() {
+        let shows = |after: &str| Metrics(after.into()).shows_traffic(&Metrics::default(), 4, 1000);
+        assert!(!shows("vllm:request_success_total{a=\"1\"} 4.0\nvllm:num_requests_running 0.0"));
+        assert!(shows("vllm:request_success_total{a=\"1\"} 4.0\nvllm:request_success_total{a=\"2\"} 1.0"));
+        assert!(shows("vllm:num_requests_waiting{engine=\"0\"} 1.0") && shows("vllm:prompt_tokens_total 9000.0"));
     }
 
     #[test]

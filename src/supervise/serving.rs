@@ -20,6 +20,7 @@ use crate::report::Reporter;
 const FATAL_SUSPICION: Duration = Duration::from_secs(6 * 60);
 const PASSING_SUSPICION: Duration = Duration::from_secs(1);
 const MOST_UNANSWERED: u32 = 6;
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub enum End {
     Died,
@@ -50,14 +51,20 @@ pub async fn watch(launch: &mut Launch, boot: &Boot, around: &mut Surroundings) 
     }
 }
 
+/// A loaded vLLM can take 40 s over `/health` (its pull request 38157), so an answer gets all the time that systemd gives.
 async fn feed_watchdog(client: Option<&Client>, reporter: &Reporter) {
-    let Some(interval) = reporter.systemd.watchdog_interval else { return pending().await };
+    let Some(limit) = reporter.systemd.watchdog_limit else { return pending().await };
+    // It has just answered.
+    reporter.systemd.feed_watchdog();
     loop {
-        match client {
-            Some(client) if probe::health(client).await != Health::Good => {}
-            _ => reporter.systemd.feed_watchdog(),
-        }
-        sleep(interval).await;
+        let pause = match client {
+            Some(client) if probe::health_within(limit, client).await != Health::Good => RETRY_PAUSE,
+            _ => {
+                reporter.systemd.feed_watchdog();
+                limit
+            }
+        };
+        sleep(pause.min(limit / 10)).await;
     }
 }
 

@@ -16,8 +16,8 @@ pub enum Request {
 
 pub struct Signals {
     received: UnboundedReceiver<i32>,
-    /// The name of the first signal that asked us to stop.
-    stopped_by: Option<&'static str>,
+    /// The name and number of the first signal that asked us to stop.
+    stopped_by: Option<(&'static str, i32)>,
     stops: u32,
 }
 
@@ -62,7 +62,7 @@ impl Signals {
             libc::SIGQUIT => ("SIGQUIT", libc::SIGTERM),
             other => return Request::Forward(other),
         };
-        self.stopped_by.get_or_insert(name);
+        self.stopped_by.get_or_insert((name, number));
         self.stops += 1;
         Request::Stop(forwarded)
     }
@@ -87,7 +87,7 @@ impl Signals {
         }
     }
 
-    pub fn stopped_by(&self) -> Option<&'static str> {
+    pub fn stopped_by(&self) -> Option<(&'static str, i32)> {
         self.stopped_by
     }
 }

@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep_until};
 
+use super::download::Downloads;
 use super::http::Client;
 use super::launch::{Launch, Surroundings};
 use super::liveness::{Judgement, Liveness, Node, Progress, Timeouts};
 use super::probe::Probe;
 use super::signals::Request;
+use super::turn::Turn;
 use crate::detect::{Cause, Diagnosis, Phase, Sign, Trouble};
 use crate::host::processes;
 use crate::ladder::Climb;
@@ -33,6 +35,8 @@ pub enum Start {
 
 struct Watch<'a> {
     climb: &'a Climb,
+    turn: &'a mut Turn,
+    downloads: Downloads,
     liveness: Liveness,
     is_reachable: &'a AtomicBool,
     phase: Phase,
@@ -41,7 +45,7 @@ struct Watch<'a> {
     last_told: Instant,
 }
 
-pub async fn watch(launch: &mut Launch, climb: &Climb, around: &mut Surroundings) -> Start {
+pub async fn watch(launch: &mut Launch, climb: &Climb, turn: &mut Turn, around: &mut Surroundings) -> Start {
     let (relay, node, is_reachable) = (launch.relay.clone(), launch.node, AtomicBool::new(false));
     let probe = Probe { typed: launch.client.clone(), is_typed_sure: launch.is_as_typed, keeper: launch.tree.keeper };
     let readiness =
@@ -50,11 +54,13 @@ pub async fn watch(launch: &mut Launch, climb: &Climb, around: &mut Surroundings
 
     let timeouts = Timeouts { idle: around.settings.stall_timeout, spin: around.settings.spin_timeout };
     let period = (timeouts.idle.min(timeouts.spin) / 4).clamp(Duration::from_millis(50), Duration::from_secs(5));
-    let period = period.min(around.reporter.systemd.watchdog_interval.unwrap_or(period)).max(Duration::from_millis(10));
+    let period = period.min(around.reporter.systemd.watchdog_interval()).max(Duration::from_millis(10));
     let mut ticks = interval_at(launch.started + period, period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut watch = Watch {
         climb,
+        turn,
+        downloads: Downloads::new(launch.started),
         liveness: Liveness::new(launch.started, node, timeouts),
         is_reachable: &is_reachable,
         phase: Phase::Starting,
@@ -97,6 +103,7 @@ impl Watch<'_> {
             Judgement::Failed => Some(Start::Failed),
             Judgement::Stalled(reason) => Some(Start::Stalled(reason)),
             Judgement::Unknown => {
+                self.turn.release();
                 if !std::mem::replace(&mut self.has_told_doubt, true) {
                     around.reporter.warn(
                         "this node has no port, and its log does not show whether it is up; it is left running, and \
@@ -122,6 +129,7 @@ impl Watch<'_> {
         }
         if log.phase != self.phase && log.phase != Phase::Serving && trouble == Trouble::None {
             (self.phase, self.last_told) = (log.phase, Instant::now());
+            self.turn.take_back();
             around.reporter.tell(Event::Phase { launch: launch.number, phase: log.phase });
         }
         if let Some(failure) = self.climb.miss(&log) {
@@ -140,7 +148,7 @@ impl Watch<'_> {
             return None;
         }
         let may_have_traffic = log.shows(Sign::AboutToListen) || log.phase == Phase::Serving;
-        let better = self.climb.refit(log).filter(|_| !may_have_traffic)?;
+        let better = refit(self.climb, log).filter(|_| !may_have_traffic)?;
         let listens = self.is_reachable.load(Ordering::Relaxed) || launch.is_as_typed && client.connect().await.is_ok();
         (!listens).then_some(better)
     }
@@ -148,8 +156,20 @@ impl Watch<'_> {
     fn on_tick(&mut self, launch: &mut Launch, around: &Surroundings) -> Option<Start> {
         launch.find_server();
         let now = Instant::now();
-        let work = processes::work(&processes::descendants(launch.tree.keeper));
-        self.liveness.sample(now, work, launch.relay.last_output());
+        let pids = processes::descendants(launch.tree.keeper);
+        let mut work = processes::work(&pids);
+        let (output_bytes, last_line, is_about_download) = {
+            let output = &launch.relay.observed().output;
+            (output.bytes, output.last_line, output.is_about_download)
+        };
+        work.io_bytes = work.io_bytes.saturating_sub(output_bytes);
+        self.liveness.printed(last_line);
+        self.liveness.sample(now, work, launch.relay.last_new_line());
+        if self.phase <= Phase::Weights && (self.downloads.is_under_way(&pids, output_bytes) || is_about_download) {
+            self.turn.lend();
+        } else {
+            self.turn.take_back();
+        }
         if let Some(end) = self.judge(around) {
             return Some(end);
         }
@@ -175,6 +195,11 @@ impl Watch<'_> {
             systemd.feed_watchdog();
         }
     }
+}
+
+/// The climb with the better launch that this log shows. One node of several is never ended for a gain.
+pub fn refit(climb: &Climb, log: &Diagnosis) -> Option<Climb> {
+    climb.refit(log).filter(|_| !climb.typed().flags().is_one_node_of_several())
 }
 
 pub fn seconds_since(start: Instant) -> f64 {

@@ -21,19 +21,16 @@ const SIGN_OF_LIFE: Duration = Duration::from_millis(500);
 const SUSPENDED: Duration = Duration::from_secs(30);
 const FOLDER_PATIENCE: Duration = Duration::from_secs(2);
 
-struct Request {
-    cards: Vec<String>,
-    takes_only_free: bool,
-    reply: oneshot::Sender<io::Result<Option<Holder>>>,
-}
+type Job = Box<dyn FnOnce(&mut TurnLocks) + Send>;
 
 /// Dropping it gives up the turn.
 #[derive(Default)]
 pub struct Turn {
     /// The thread that holds the locks, since the state folder may hang.
-    locks: Option<Worker<Request>>,
+    locks: Option<Worker<Job>>,
     /// The cards on which we have our turn, or have decided to do without.
     settled: Vec<String>,
+    has_lent: bool,
 }
 
 impl Turn {
@@ -48,7 +45,8 @@ impl Turn {
         }
         self.locks.get_or_insert_with(|| spawn(settings.state_dir.clone(), own_name(command)));
         let outcome = if starts_with_others(flags) {
-            self.ask(&cards, true).await.map(|_| false)
+            let cards = cards.clone();
+            self.ask(move |locks| locks.take_free(&cards)).await.map(|()| false)
         } else {
             self.wait(&cards, settings, reporter).await
         };
@@ -65,15 +63,39 @@ impl Turn {
         *self = Self::default();
     }
 
+    /// Lets others start while our launch does nothing on the card.
+    pub fn lend(&mut self) {
+        self.has_lent = true;
+        self.send(TurnLocks::lend);
+    }
+
+    /// The launch cannot be held back, so this takes only the cards that are free.
+    pub fn take_back(&self) {
+        let cards = self.settled.clone();
+        if self.has_lent {
+            self.send(move |locks| {
+                locks.take_back();
+                let _ = locks.take_free(&cards);
+            });
+        }
+    }
+
+    /// Whether another server began to start during our launch, which was then charged for that one's memory.
+    pub async fn was_overtaken(&self) -> bool {
+        self.has_lent && self.ask(|locks| Ok(locks.take_back())).await == Ok(true)
+    }
+
     /// Returns whether it had to wait.
     async fn wait(&self, cards: &[String], settings: &Settings, reporter: &Reporter) -> Result<bool, String> {
         let most_silence = settings.stall_timeout.clamp(4 * SIGN_OF_LIFE, SUSPENDED);
         let longest_turn = settings.spin_timeout.max(settings.stall_timeout);
         let (mut last, mut told) = (None::<Holder>, None);
         let (mut turn_began, mut last_sign) = (Instant::now(), Instant::now());
-        while let Some(holder) = self.ask(cards, false).await? {
+        loop {
+            let cards = cards.to_vec();
+            let Some(holder) = self.ask(move |locks| locks.take_all(&cards)).await? else { return Ok(last.is_some()) };
             let name = if holder.name.is_empty() { "another server" } else { &holder.name };
-            if last.as_ref().is_none_or(|last| last.name != holder.name) {
+            if last.as_ref().is_none_or(|last| (last.inode, &last.name) != (holder.inode, &holder.name)) {
                 turn_began = Instant::now();
             }
             if last.as_ref() != Some(&holder) {
@@ -84,30 +106,35 @@ impl Turn {
                 reporter.tell(Event::Waiting { holder: name.into(), card: holder.card.clone() });
                 told = Some(name.to_owned());
             }
-            if last_sign.elapsed() >= most_silence {
-                let why = format!("{name} has shown no life for {}", text::duration(most_silence));
-                return self.go_ahead(cards, why).await;
-            }
-            if turn_began.elapsed() >= longest_turn {
-                let why = format!("{name} has kept its turn for {}", text::duration(longest_turn));
-                return self.go_ahead(cards, why).await;
+            let overdue = if last_sign.elapsed() >= most_silence {
+                Some(format!("has shown no life for {}", text::duration(most_silence)))
+            } else {
+                (turn_began.elapsed() >= longest_turn)
+                    .then(|| format!("has kept its turn for {}", text::duration(longest_turn)))
+            };
+            if let Some(why) = overdue {
+                reporter.note(format!("{name} {why}, so it is passed over"));
+                let holder = holder.clone();
+                self.ask(move |locks| locks.pass_over(&holder)).await?;
+                (turn_began, last_sign) = (Instant::now(), Instant::now());
             }
             last = Some(holder);
             sleep(POLL).await;
         }
-        Ok(last.is_some())
     }
 
-    async fn go_ahead(&self, cards: &[String], why: String) -> Result<bool, String> {
-        self.ask(cards, true).await?;
-        Err(why)
-    }
-
-    async fn ask(&self, cards: &[String], takes_only_free: bool) -> Result<Option<Holder>, String> {
-        let (reply, answer) = oneshot::channel();
+    fn send(&self, job: impl FnOnce(&mut TurnLocks) + Send + 'static) {
         if let Some(locks) = &self.locks {
-            locks.send(Request { cards: cards.to_vec(), takes_only_free, reply });
+            locks.send(Box::new(job));
         }
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut TurnLocks) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, String> {
+        let (reply, answer) = oneshot::channel();
+        self.send(move |locks| drop(reply.send(job(locks))));
         match timeout(FOLDER_PATIENCE, answer).await {
             Ok(Ok(outcome)) => outcome.map_err(|error| format!("no lock can be had in the state folder ({error})")),
             Ok(Err(_)) => Err("there is no state folder".into()),
@@ -116,14 +143,15 @@ impl Turn {
     }
 }
 
-fn spawn(given_dir: Option<PathBuf>, name: String) -> Worker<Request> {
+fn spawn(given_dir: Option<PathBuf>, name: String) -> Worker<Job> {
     let mut locks = None;
-    Worker::spawn_periodic(SIGN_OF_LIFE, move |request: Option<Request>| {
+    Worker::spawn_periodic(SIGN_OF_LIFE, move |job: Option<Job>| {
         let open = || records::state_dir(given_dir.as_ref()).map(|folder| TurnLocks::new(&folder, name.clone()));
         let Some(locks) = locks.get_or_insert_with(open) else { return };
-        let Some(Request { cards, takes_only_free, reply }) = request else { return locks.show_life() };
-        let _ =
-            reply.send(if takes_only_free { locks.take_free(&cards).map(|()| None) } else { locks.take_all(&cards) });
+        if let Some(job) = job {
+            job(locks);
+        }
+        locks.show_life();
     })
 }
 

@@ -177,3 +177,14 @@ fn a_switch_that_was_given_false_stays_off_in_the_vllm_config_export() {
     let exported = yaml(&rig.output("find MODEL --no-enable-prefix-caching --ladder-format vllm-config"));
     assert_eq!(exported["no-enable-prefix-caching"], true);
 }
+
+#[test]
+fn a_container_gets_no_card_by_the_hosts_number() {
+    let rig = rig(&World::roomy().with(|world| world.gpu.count = 4));
+    rig.output("find MODEL -tp 2 --device_ids=2,3");
+    for format in ["compose", "kubernetes"] {
+        let export = rig.output(&format!("show --format {format}"));
+        assert!(export.contains("0,1\"") && !export.contains("2,3"), "{export}");
+    }
+    assert!(rig.output("show").contains("2,3"));
+}

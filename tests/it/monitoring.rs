@@ -1,7 +1,7 @@
 //! systemd, events, metrics, the termination log and the logs of failed launches.
 
 use serde_json::Value;
-use testkit::World;
+use testkit::{Fault, World};
 
 use crate::systemd::Manager;
 use crate::{rig, strings};
@@ -63,18 +63,27 @@ fn events_are_versioned_json_lines_in_order() {
 fn metrics_show_a_degraded_start() {
     let rig = rig(&World::default());
     let running = rig.serve("serve MODEL --ladder-metrics ladder.prom");
-    let (metrics, context) = (rig.read("ladder.prom"), &rig.events("ready")[0]["context"]);
-    for sample in [
-        r#"vllm_ladder_up{model="org/model"} 1"#,
-        r#"vllm_ladder_degraded{model="org/model"} 1"#,
-        r#"vllm_ladder_launches_total{model="org/model"} 2"#,
-        r#"vllm_ladder_change{model="org/model",step="cap_context",cause="kv_capacity""#,
-        &format!(r#"vllm_ladder_context_tokens{{model="org/model"}} {context}"#),
-    ] {
-        assert!(metrics.contains(sample), "{metrics}");
-    }
-    assert_eq!(running.stop(), 0);
-    assert!(rig.read("ladder.prom").contains(r#"vllm_ladder_up{model="org/model"} 0"#));
+    let values = ["up", "degraded", "launches_total", "context_tokens"].map(|name| rig.metric("ladder.prom", name));
+    assert_eq!(values, [Some(1.0), Some(1.0), Some(2.0), rig.events("ready")[0]["context"].as_f64()]);
+    // The address and the file's name keep two replicas apart.
+    let labels = format!(r#"model="org/model",address="127.0.0.1:{}",replica="ladder""#, rig.port);
+    let metrics = rig.read("ladder.prom");
+    assert!(metrics.lines().all(|line| line.starts_with('#') || line.contains(&labels)), "{metrics}");
+    assert!(metrics.contains(&format!(r#"_change{{{labels},step="cap_context",cause="kv_capacity""#)), "{metrics}");
+    assert_eq!((running.stop(), rig.metric("ladder.prom", "up")), (0, Some(0.0)));
+}
+
+#[test]
+fn a_slow_answer_feeds_the_watchdog() {
+    let mut rig = rig(&World::roomy().fault(Fault::SlowHealth(5.5)));
+    let manager = Manager::listen(&mut rig, false);
+    rig.set("WATCHDOG_USEC", "12000000");
+    let _running = rig.serve("serve MODEL");
+    // One is sent at once, and one for the first answer.
+    (0..2).for_each(|_| drop(manager.hear_until("WATCHDOG=1")));
+    rig.write("busy", "");
+    manager.heard_so_far();
+    manager.hear_until("WATCHDOG=1");
 }
 
 #[test]

@@ -76,8 +76,7 @@ fn a_degraded_server_says_once_that_its_neighbour_has_left_and_stays_up() {
     let world = |gib| beside(gib).fault(Fault::NvmlShowsServer(0.0));
     let rig = informed(&world(30.0));
     let mut server = rig.serve("serve MODEL --ladder-metrics metrics");
-    let gauge =
-        |value: u8| rig.read("metrics").contains(&format!("vllm_ladder_recoverable{{model=\"org/model\"}} {value}"));
+    let gauge = |value: u8| rig.metric("metrics", "recoverable") == Some(value.into());
     wait_until("the gauge is written", || gauge(0));
     for (count, (gib, value)) in (1..).zip([(0.0, 1), (30.0, 0), (0.0, 1)]) {
         rig.change_world(&world(gib));
@@ -86,4 +85,30 @@ fn a_degraded_server_says_once_that_its_neighbour_has_left_and_stays_up() {
     }
     assert_eq!((server.stop(), rig.launches().len()), (0, 1));
     assert_eq!(rig.told().matches("a restart would give up less").count(), 1, "{}", rig.told());
+}
+
+#[test]
+fn a_limit_that_nvml_never_shows_is_remembered_and_is_no_neighbour() {
+    let rig = informed(&World::roomy().fault(Fault::HiddenLimit(30.0)));
+    for most_launches in [3, 1] {
+        let server = rig.serve("serve MODEL --ladder-metrics metrics");
+        assert!(rig.launches().len() <= most_launches && !rig.steps().is_empty(), "{}", rig.told());
+        assert_eq!((server.stop(), rig.events("recoverable").len()), (0, 0));
+    }
+}
+
+#[test]
+fn a_cut_after_an_oom_while_serving_lapses_with_the_neighbour_that_caused_it() {
+    let world = |gib| beside(gib).with(|world| world.habits.request_gib = 14.0);
+    let rig = informed(&world(0.0));
+    let mut server = rig.serve("serve MODEL --ladder-runtime-backoff 10ms");
+    rig.change_world(&world(20.0));
+    rig.post("/test/demanding", "");
+    server.await_event("ready", 2);
+    assert_eq!(server.stop(), 0);
+    for (gib, is_cut) in [(20.0, true), (0.0, false)] {
+        rig.change_world(&world(gib));
+        assert_eq!((rig.serve("serve MODEL").stop(), rig.events("replay").len()), (0, 1));
+        assert_eq!(!rig.steps().is_empty(), is_cut, "{}", rig.told());
+    }
 }

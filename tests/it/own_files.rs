@@ -18,7 +18,7 @@ fn a_fifo_without_a_reader_holds_up_no_other_file_and_no_signal() {
     fifo(&rig, "unread");
     rig.write("termination-log", "");
     let running = rig.start("serve MODEL --ladder-events unread --ladder-metrics metrics");
-    wait_until("the metrics say so", || rig.read("metrics").contains("vllm_ladder_up{model=\"org/model\"} 1"));
+    wait_until("the metrics say so", || rig.metric("metrics", "up") == Some(1.0));
     assert_eq!(running.stop(), 0);
     assert_eq!(rig.read("termination-log"), "vllm-ladder: stopped\n");
     rig.assert_told("cannot write unread");

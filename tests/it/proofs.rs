@@ -67,14 +67,79 @@ fn a_step_that_spoils_the_answers_is_undone_and_never_taken_again_for_the_model(
 }
 
 #[test]
-fn a_climb_that_is_interrupted_after_nonsense_resumes_without_the_step() {
+fn an_interrupted_comparison_is_finished_at_the_next_boot() {
+    for (flag, step, notes) in [("kv-cache-dtype", "cap_context", 1), ("port", "fp8_cache", 0)] {
+        let rig = lossy(&spoiled_by(flag).with(|world| world.port_delay_ms = 300));
+        let mut running = rig.start(&format!("serve {LONG}"));
+        running.await_event("failed", 2);
+        running.signal(libc::SIGKILL);
+        running.await_all_gone();
+        serve(&rig, LONG);
+        assert!(!rig.launches()[0].contains("fp8") && !rig.journal("prompt").is_empty(), "{}", rig.told());
+        assert_eq!((rig.steps(), rig.files("state/spoiled").len()), (vec![step.into()], notes), "{}", rig.told());
+    }
+}
+
+#[test]
+fn a_note_follows_its_checkpoint_and_not_its_path() {
     let rig = lossy(&spoiled_by("kv-cache-dtype"));
-    let mut running = rig.start(&format!("serve {LONG}"));
-    running.await_event("failed", 2);
-    running.signal(libc::SIGKILL);
-    running.await_all_gone();
+    let tries = |path: &str, weights: &str| {
+        rig.write(path, weights);
+        serve(&rig, &LONG.replace("MODEL", &format!("{path} --host 127.0.0.1 --port PORT --ladder-fresh")));
+        tries_fp8(&rig)
+    };
+    assert_eq!([tries("a.gguf", "base"), tries("b.gguf", "base"), tries("a.gguf", "tune")], [true, false, true]);
+}
+
+#[test]
+fn a_step_that_crashes_the_first_request_is_undone() {
+    let rig = lossy(&World::default().fault(Fault::CrashesOnRequestWith("kv-cache-dtype".into())));
     serve(&rig, LONG);
-    assert_eq!((tries_fp8(&rig), rig.launches().len()), (false, 1), "{}", rig.told());
+    assert_eq!((tries_fp8(&rig), rig.steps()), (true, vec!["cap_context".into()]), "{}", rig.told());
+    serve(&rig, LONG);
+    assert_eq!((tries_fp8(&rig), rig.launches().len()), (false, 1));
+}
+
+#[test]
+fn a_step_that_crashed_a_users_request_is_checked_and_undone_at_the_next_boot() {
+    let rig = rig(&World::default().fault(Fault::CrashesOnRequestWith("cpu-offload-gb".into())));
+    rig.write("lossy.yaml", "steps: [cpu_offload, cap_context]");
+    let running = rig.serve(&format!("serve {LONG}"));
+    rig.post("/v1/completions", r#"{"model": "org/model", "prompt": "a"}"#);
+    assert_eq!((running.wait(), rig.steps()), (70, vec!["cpu_offload".into()]));
+    serve(&rig, LONG);
+    assert_eq!(rig.steps(), ["cap_context"], "{}", rig.told());
+}
+
+#[test]
+fn a_server_that_our_request_kills_gets_none_and_keeps_its_step() {
+    let rig = lossy(&World::default().fault(Fault::CrashesOnRequestWith("port".into())));
+    serve(&rig, &format!(r#"{LONG} --kv-transfer-config {{"kv_role":"kv_producer"}} --ladder-prove load"#));
+    assert_eq!((rig.steps(), rig.journal("prompt").len()), (vec!["fp8_cache".into()], 0));
+    for prompts in [2, 0] {
+        serve(&rig, LONG);
+        assert_eq!((rig.steps(), rig.journal("prompt").len()), (vec!["fp8_cache".into()], prompts), "{}", rig.told());
+    }
+    assert_eq!(rig.run(&format!("find {LONG}")), 70);
+}
+
+#[test]
+fn a_verdict_that_ends_the_turn_does_not_cost_the_only_step_that_fits() {
+    for text in ["safe", "Safety: Safe. Categories: None"] {
+        let reply = json!({ "choices": [{ "text": text, "finish_reason": "stop" }] });
+        let rig = lossy(&World::default().fault(Fault::Replies(200, reply.to_string())));
+        serve(&rig, &format!("{LONG} --ladder-min-context 50000"));
+        assert_eq!((rig.steps(), rig.files("state/spoiled").len()), (vec!["fp8_cache".into()], 0));
+    }
+}
+
+#[test]
+fn a_model_is_checked_whatever_its_class_is_called() {
+    let rig = informed(&spoiled_by("port"));
+    let config = ".cache/huggingface/hub/models--org--model/snapshots/c0ffee/config.json";
+    rig.write(config, rig.read(config).replace("LlamaForCausalLM", "UnheardOfModel"));
+    serve(&rig, "MODEL --max-model-len 4096 --ladder-prove answer");
+    rig.assert_told("the answers look like nonsense");
 }
 
 #[test]
@@ -91,7 +156,9 @@ fn nonsense_that_is_no_steps_doing_is_served_with_a_warning_and_held_against_non
     let rig = lossy(&spoiled_by("port"));
     serve(&rig, LONG);
     rig.assert_told("no step of ours is to blame");
-    assert_eq!(rig.files("state/spoiled").len(), 0);
+    assert_eq!((rig.steps(), rig.files("state/spoiled").len()), (vec!["fp8_cache".into()], 0), "{}", rig.told());
+    serve(&rig, LONG);
+    assert_eq!((rig.steps(), rig.launches().len()), (vec!["fp8_cache".into()], 1));
     rig.output("find MODEL --max-model-len 4096");
     rig.assert_told("no step of ours is to blame");
 }
@@ -123,7 +190,7 @@ fn a_pooling_model_gets_the_load_and_no_answer_check() {
 fn a_reply_that_cannot_be_had_or_read_changes_nothing() {
     let replies = [(500, "{}"), (403, ""), (200, "<html>"), (200, r#"{"choices":[{"text":""}]}"#)];
     let faults = replies.map(|(status, body)| Fault::Replies(status, body.into()));
-    for fault in faults.into_iter().chain([Fault::HoldsPrompts(0)]) {
+    for fault in faults.into_iter().chain([Fault::HoldsPrompts(0), Fault::BreaksOff]) {
         let rig = lossy(&World::default().fault(fault));
         serve(&rig, &format!("{LONG} --ladder-stall-timeout 3s"));
         assert_eq!(rig.steps(), ["fp8_cache"]);
@@ -197,11 +264,22 @@ fn preemption_is_a_miss_only_of_a_target() {
 }
 
 #[test]
+fn preemption_beside_users_traffic_is_no_miss() {
+    let rig = rig(&World::default().fault(Fault::PreemptsWithout("kv-cache-dtype".into())).fault(Fault::HasTraffic));
+    serve(&rig, "MODEL --max-model-len 8192 --ladder-prove load --ladder-target 3x8K");
+    assert_eq!(rig.launches().len(), 1);
+    rig.assert_told("others used the server too");
+}
+
+#[test]
 fn a_load_that_is_slow_or_refused_is_a_warning_and_one_that_fails_is_exit_70() {
     let line = "MODEL --max-model-len 4096 --ladder-prove load --ladder-stall-timeout 3s";
-    for (fault, told) in
-        [(Fault::HoldsPrompts(2048), "still waiting for the load"), (Fault::Replies(400, "no".into()), "400")]
-    {
+    for (fault, told) in [
+        (Fault::HoldsPrompts(2048), "still waiting for the load"),
+        (Fault::Replies(400, "no".into()), "400"),
+        (Fault::Replies(503, "the queue is full".into()), "503"),
+        (Fault::BreaksOff, "POST /v1/completions failed"),
+    ] {
         let rig = rig(&World::default().fault(fault));
         serve(&rig, line);
         rig.assert_told("the load is not proved");

@@ -119,3 +119,24 @@ torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.";
     running.await_event("ready", 1);
     assert_eq!((running.stop(), rig.launches()), (0, vec![String::new()]));
 }
+
+#[test]
+fn a_launch_that_only_repeats_a_line_has_stalled() {
+    let mut rig = rig(&World::roomy());
+    // Builtins only, since starting a program is I/O.
+    let repeat = r#"while :; do printf "INFO %(%T)T Waiting for a worker\n"; read -t 0.02 <>idle; done"#;
+    rig.script("stuck", &format!("mkfifo idle; exec bash -c '{repeat}'"));
+    rig.set("VLLM_LADDER_VLLM", rig.path("stuck"));
+    assert_eq!(rig.run("serve MODEL --ladder-stall-timeout 1s --ladder-spin-timeout 2s"), 70);
+    rig.assert_told("the launch stalled");
+}
+
+#[test]
+fn one_node_of_several_is_never_launched_twice() {
+    let refuses = Fault::RaisesWith("gpu-memory-utilization".into(), "ValueError: no".into());
+    for world in [World::roomy(), World::roomy().fault(refuses)] {
+        let rig = rig(&world.with(|world| world.port_delay_ms = 300));
+        rig.run("find MODEL --nnodes 2 --max-model-len 4096 --ladder-budget 30GiB");
+        assert!(rig.launches().len() <= 1, "{}", rig.told());
+    }
+}

@@ -228,3 +228,18 @@ fn an_export_outlasts_its_boot_only_on_the_same_hardware() {
         assert_eq!(value_of(&rig.launches()[0], "--max-model-len") < 50_000.0, is_kept, "{}", rig.told());
     }
 }
+
+#[test]
+fn a_cut_is_not_carried_over_to_files_that_its_replay_downloaded() {
+    let rig = rig(&World::default());
+    let line = "find model.gguf --host 127.0.0.1 --port PORT";
+    rig.write("model.gguf", "a large one");
+    rig.output(line);
+    rig.change_world(&World::default().fault(Fault::Gate(testkit::world::Pastime::Sleep)));
+    let replay = rig.start(line);
+    rig.await_journal("gate", 1);
+    rig.write("model.gguf", "small");
+    rig.write("gate", "");
+    assert_eq!(replay.wait(), 0);
+    assert!(!replays(&rig, line));
+}

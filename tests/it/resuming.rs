@@ -1,8 +1,9 @@
 //! A climb that is interrupted goes on at the next boot.
 
-use testkit::{Rig, World};
+use testkit::world::{Model, Pastime};
+use testkit::{Fault, Rig, World};
 
-use crate::{informed, rig};
+use crate::{informed, rig, value_of};
 
 const TYPED: &str = "MODEL --max-model-len 42000";
 
@@ -52,4 +53,37 @@ fn a_saved_climb_lapses_as_a_record_does() {
     rig.output(&format!("find {TYPED}"));
     rig.assert_told("more memory is free");
     assert_eq!(rig.launches()[0], "--max-model-len 42000");
+}
+
+#[test]
+fn a_launch_in_which_boots_keep_being_killed_is_not_made_for_ever() {
+    let world = World::default().with(|world| world.model = Model::billions(14)).fault(Fault::Gate(Pastime::Sleep));
+    let rig = informed(&world);
+    rig.write("offload.yaml", "steps: [cpu_offload]");
+    let line = "serve MODEL --max-model-len 4096 --ladder-config offload.yaml";
+    let mut offload = 0.0;
+    // A stop that was asked for leaves no trace.
+    for (signal, is_told) in [(libc::SIGTERM, false), (libc::SIGKILL, false), (libc::SIGKILL, true)] {
+        let mut running = rig.start(line);
+        rig.await_journal("gate", 1);
+        running.signal(signal);
+        running.await_all_gone();
+        assert_eq!(rig.told().contains("was killed during this launch"), is_told, "{}", rig.told());
+        offload = value_of(&rig.launches()[0], "--cpu-offload-gb");
+    }
+    rig.write("gate", "");
+    rig.run(&line.replace("serve", "find"));
+    rig.assert_told("2 earlier boots were killed");
+    assert!(rig.launches().iter().all(|launch| value_of(launch, "--cpu-offload-gb") < offload), "{}", rig.told());
+}
+
+#[test]
+fn a_find_that_is_stopped_prints_nothing_and_does_not_exit_with_0() {
+    for (signal, code) in [(libc::SIGTERM, 143), (libc::SIGINT, 130)] {
+        let rig = rig(&World::roomy().fault(Fault::Gate(Pastime::Sleep)));
+        let running = rig.start("find MODEL");
+        rig.await_journal("gate", 1);
+        running.signal(signal);
+        assert_eq!((running.wait(), rig.read("stdout")), (code, String::new()));
+    }
 }

@@ -139,3 +139,16 @@ fn a_second_hangup_is_the_same_request() {
     running.signal(SIGHUP);
     assert_eq!((running.wait(), rig.journal("drained").len()), (0, 1));
 }
+
+#[test]
+fn the_slurm_recipe_passes_on_a_stop_and_the_exit_code_and_outlives_its_filter() {
+    let rig = rig(&World::default());
+    std::os::unix::fs::symlink(crate::LADDER, rig.path("venv/bin/vllm-ladder")).unwrap();
+    let script = crate::repository("configs/deploy/slurm.sbatch");
+    let job = |line: &str| rig.spawn(rig.program("bash").arg(&script).args(rig.words(line)));
+    assert_eq!(job("MODEL --ladder-max-launches 1").wait(), 69);
+    assert!(rig.read("stderr").starts_with("error: vllm-ladder: giving up"));
+    let mut running = job("MODEL");
+    running.await_event("ready", 1);
+    assert_eq!((running.stop(), rig.journal("drained").len()), (0, 1));
+}

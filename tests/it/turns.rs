@@ -7,6 +7,8 @@ use testkit::{Fault, Rig, World, wait_until};
 use crate::systemd::Manager;
 use crate::{informed, rig};
 
+const OOM: &str = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 96.00 MiB.";
+
 fn two_cards() -> World {
     World::roomy().with(|world| world.gpu.count = 2)
 }
@@ -103,7 +105,8 @@ fn a_holder_that_is_suspended_or_never_done_is_passed() {
     let mut waiter = second.start("serve MODEL --ladder-stall-timeout 3s --ladder-spin-timeout 3s");
     waiter.await_event("launch", 1);
     wait_until("it says why", || second.told().contains("has kept its turn for 3s"));
-    assert_eq!(waiter.stop(), 0);
+    assert_eq!((waiter.stop(), holder.stop()), (0, 0));
+    let holder = hold(&first, "");
     holder.signal(libc::SIGSTOP);
     second.start("serve MODEL --ladder-stall-timeout 2s").await_event("launch", 1);
     assert!(second.read("events").contains("has shown no life for 2s"), "{}", second.told());
@@ -128,4 +131,49 @@ fn a_relaunch_after_an_oom_while_serving_waits_its_turn() {
     assert_eq!(first.launches().len(), 1);
     second.write("gate", "");
     server.await_event("ready", 2);
+}
+
+#[test]
+fn servers_on_other_makers_cards_do_not_wait() {
+    for variable in ["ZE_AFFINITY_MASK", "HABANA_VISIBLE_MODULES", "TPU_VISIBLE_CHIPS"] {
+        let mut first = rig(&gated());
+        let mut second = beside(&first, rig(&two_cards()));
+        first.set(variable, "0");
+        second.set(variable, "1");
+        let _holder = hold(&first, "");
+        starts_at_once(&second, "");
+    }
+}
+
+#[test]
+fn those_that_pass_a_holder_start_one_at_a_time() {
+    let first = rig(&gated());
+    let others = [(); 2].map(|()| beside(&first, rig(&gated())));
+    let holder = hold(&first, "");
+    holder.signal(libc::SIGSTOP);
+    let _waiters = others.each_ref().map(|rig| rig.start("serve MODEL --ladder-stall-timeout 6s"));
+    let waits_anew = |rig: &&Rig| rig.events("waiting").len() == 2;
+    wait_until("one waits for the other", || others.iter().any(|rig| waits_anew(&rig)));
+    assert!(others.iter().find(waits_anew).unwrap().events("launch").is_empty());
+}
+
+#[test]
+fn nobody_waits_for_a_download_and_the_launch_that_was_overtaken_cuts_nothing() {
+    let downloading = two_cards().fault(Fault::Gate(Pastime::Download));
+    let first = rig(&downloading.fault(Fault::RaisesWith("port".into(), OOM.into())));
+    let second = beside(&first, rig(&two_cards()));
+    let mut downloader = hold(&first, "--ladder-stall-timeout 8s");
+    let _server = second.serve("serve MODEL");
+    first.change_world(&two_cards());
+    first.write("gate", "");
+    downloader.await_event("ready", 1);
+    assert_eq!(first.launches(), [""; 2], "{}", first.told());
+}
+
+#[test]
+fn nobody_waits_for_a_node_that_is_left_running() {
+    let first = rig(&gated().with(|world| world.is_quiet = true));
+    let second = beside(&first, rig(&two_cards()));
+    let _node = hold(&first, "--headless --ladder-stall-timeout 1s");
+    assert_eq!(second.serve("serve MODEL").stop(), 0);
 }

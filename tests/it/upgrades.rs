@@ -1,5 +1,7 @@
 //! What an upgrade of vLLM has cost, and what a launch that serves leaves for later.
 
+mod released;
+
 use testkit::world::Model;
 use testkit::{Fault, Rig, World};
 

@@ -1,24 +1,38 @@
-//! Takes back the steps that a proof has shown to do harm.
+//! Takes back the steps that a proof has put under suspicion, and brings back those that it has cleared.
 
 use super::Climb;
 use crate::detect::Diagnosis;
-use crate::ladder::Decision;
 use crate::ladder::situation::Ban;
+use crate::ladder::{Decision, Rung};
 
 impl Climb {
     /// The cheapest of our steps in force that changes the answers. It is the easiest to do without.
     pub fn lossy_step(&self) -> Option<&str> {
-        self.lossy_rung().map(|rung| self.ladder.rungs[rung].name())
+        self.own_rungs().find(|rung| rung.about.is_lossy).map(Rung::name)
     }
 
-    fn lossy_rung(&self) -> Option<usize> {
-        self.plan.rungs().find(|rung| self.ladder.rungs[*rung].about.is_lossy && self.is_our_doing(*rung))
+    /// The likeliest of our steps in force to make a request crash. The lossy ones bring kernels of their own.
+    pub fn risky_step(&self) -> Option<&str> {
+        self.lossy_step().or_else(|| self.own_rungs().filter(|rung| rung.about.is_risky).last().map(Rung::name))
     }
 
-    /// The launch started, and answered nonsense. Its lossy step is undone, and the climb goes on without it.
-    pub fn after_nonsense(&mut self, log: &Diagnosis) -> Decision {
+    fn own_rungs(&self) -> impl Iterator<Item = &Rung> {
+        self.plan.rungs().filter(|rung| self.is_our_doing(*rung)).map(|rung| &self.ladder.rungs[rung])
+    }
+
+    /// The launch of this log started, and failed its proof. The climb goes on without the step.
+    pub fn undo_step(&mut self, step: &str, why: &str, log: &Diagnosis) -> Decision {
         self.record(log);
-        self.lossy_rung().into_iter().for_each(|rung| self.ban(rung, Ban::Harmful, "it spoiled the answers"));
+        let rung = self.plan.rungs().find(|rung| self.ladder.rungs[*rung].name() == step && self.is_our_doing(*rung));
+        rung.into_iter().for_each(|rung| self.ban(rung, Ban::Harmful, why));
+        self.within_launch_limit(log, |climb| climb.replan(log))
+    }
+
+    /// The launch of this log started without these steps, and has shown that they are not to blame.
+    pub fn bring_back(&mut self, steps: &[String], log: &Diagnosis) -> Decision {
+        self.record(log);
+        self.banned.retain(|rung, _| !steps.iter().any(|step| step == self.ladder.rungs[*rung].name()));
+        self.facts.spoiling_steps.retain(|step| !steps.contains(step));
         self.within_launch_limit(log, |climb| climb.replan(log))
     }
 }

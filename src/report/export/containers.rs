@@ -1,12 +1,15 @@
 //! Compose and Kubernetes, on vLLM's own image. Both read `$$` as one dollar sign.
 
-use super::{Export, Word, comments, yaml_string};
+use super::{Export, Word, comments, word, yaml_string};
 use crate::vllm::Form;
+
+const DEVICE_IDS: &str = "device-ids";
 
 struct Container {
     image: String,
     /// The items of a YAML list.
     program: String,
+    args: Vec<String>,
     port: u64,
     gpus: u64,
     notes: String,
@@ -22,7 +25,11 @@ impl Container {
         let is_tag =
             |version: &&str| version.chars().all(|c| c.is_ascii_alphanumeric() || c == '.') && !version.contains("dev");
         let is_loopback = flags.text("host").is_some_and(|host| ["127.0.0.1", "localhost", "::1"].contains(&host));
+        // A container has only its own cards, and numbers them from 0.
+        let own_cards = (0..flags.ranks().min(1024)).map(|index| index.to_string()).collect::<Vec<_>>().join(",");
+        let renumbered = flags.has(DEVICE_IDS).then(|| command.with(&[format!("--{DEVICE_IDS}"), own_cards]));
         let notes = [
+            renumbered.is_some().then(|| "--device-ids counts the container's own cards, not the host's.".to_owned()),
             is_loopback
                 .then(|| "--host is a loopback address, which nothing outside the container can reach.".to_owned()),
             flags
@@ -36,11 +43,17 @@ impl Container {
                 version.filter(is_tag).map_or("latest".into(), |version| format!("v{version}"))
             ),
             program: form.program().into_iter().map(yaml_string).collect::<Vec<_>>().join(", "),
+            args: renumbered.as_ref().unwrap_or(&command).text_words(),
             port: flags.count("port").unwrap_or(8000),
             gpus: flags.ranks(),
             notes: comments(notes.into_iter().flatten()),
         }
     }
+}
+
+/// The variables, without those that choose among the host's cards.
+fn env<'a>(export: &'a Export) -> impl Iterator<Item = (&'a str, Word<'a>)> {
+    export.env().filter(|(name, _)| !name.ends_with("_VISIBLE_DEVICES"))
 }
 
 fn text(text: &str) -> String {
@@ -53,14 +66,15 @@ fn block(indent: usize, heading: &str, items: impl Iterator<Item = String>) -> S
 }
 
 pub fn compose(export: &Export) -> String {
-    let Container { image, program, port, gpus, notes } = Container::of(export);
+    let Container { image, program, args, port, gpus, notes } = Container::of(export);
     let value = |word| match word {
         Word::Text(plain) => text(plain),
         Word::Secret(name) => format!("\"${{{name}:?}}\""),
     };
-    let command = block(4, "command", export.args().map(|word| format!("- {}", value(word))));
+    let command =
+        block(4, "command", args.iter().map(|text| word(export.set, text)).map(|word| format!("- {}", value(word))));
     let environment =
-        block(4, "environment", export.env().map(|(name, word)| format!("{}: {}", yaml_string(name), value(word))));
+        block(4, "environment", env(export).map(|(name, word)| format!("{}: {}", yaml_string(name), value(word))));
     format!(
         r#"{notes}services:
   vllm:
@@ -81,12 +95,12 @@ volumes:
 }
 
 pub fn kubernetes(export: &Export) -> String {
-    let Container { image, program, port, gpus, notes } = Container::of(export);
-    let args = export.args().map(|word| match word {
+    let Container { image, program, args, port, gpus, notes } = Container::of(export);
+    let args = args.iter().map(|text| word(export.set, text)).map(|word| match word {
         Word::Text(plain) => format!("- {}", text(plain)),
         Word::Secret(name) => format!("- \"$({name})\""),
     });
-    let plain = export.env().filter_map(|(name, word)| match word {
+    let plain = env(export).filter_map(|(name, word)| match word {
         Word::Text(plain) => Some(format!("- {{ name: {}, value: {} }}", yaml_string(name), text(plain))),
         Word::Secret(_) => None,
     });

@@ -31,8 +31,16 @@ impl Driver<'_> {
     }
 
     async fn decide(&mut self, log: &Diagnosis, launch: &Launch) -> Step {
+        let was_overtaken = self.take_turn_again().await?;
         let was_released = self.await_memory(Some(log)).await?;
-        let decision = self.after_wait_for_card(log, was_released).await?;
+        let decision = if was_overtaken && log.cause.is_device_memory() && self.may_repeat() {
+            self.around
+                .reporter
+                .note("another server started during the download, so this launch's figures do not count");
+            self.boot.climb.start_again(log)
+        } else {
+            self.after_wait_for_card(log, was_released).await?
+        };
         self.follow(decision, launch).await
     }
 
@@ -75,7 +83,7 @@ impl Driver<'_> {
 
     /// Waits for the dead launch's memory and looks at the host again. Returns whether a neighbour has freed some.
     pub(super) async fn await_memory(&mut self, failure: Option<&Diagnosis>) -> ControlFlow<u8, bool> {
-        let (flags, Boot { host, climb, .. }) = (self.flags(), &mut self.boot);
+        let (flags, Boot { host, climb, hidden_limit, .. }) = (self.flags(), &mut self.boot);
         let before = host.free_gib(&flags);
         let cause = failure.map_or(Cause::None, |log| log.cause);
         let Surroundings { reporter, signals, has_served, .. } = &mut *self.around;
@@ -103,12 +111,17 @@ impl Driver<'_> {
             failure.filter(|_| cause == Cause::GpuBusy).and_then(|log| Some(log.figure(Figure::FreeGib)? + 1.0));
         let beside_neighbour =
             failure.and_then(|log| Some(log.figure(Figure::TotalGib)? - log.neighbour_gib()? + NOISE_GIB));
-        let then = while_busy.or(beside_neighbour).or(before);
-        Continue(then.zip(host.free_gib(&flags)).is_some_and(|(then, now)| now > then + 2.0 * NOISE_GIB))
+        let now = host.free_gib(&flags);
+        let has_risen_from = |then: f64| now.is_some_and(|now| now > then + 2.0 * NOISE_GIB);
+        let nvml_has_risen = before.is_some_and(has_risen_from);
+        Continue(match while_busy.or(beside_neighbour) {
+            Some(found) => has_risen_from(found) && (nvml_has_risen || !hidden_limit.explains(found)),
+            None => nvml_has_risen,
+        })
     }
 
-    /// `what` names the proof, and says how it went wrong.
-    pub(super) async fn on_failed_proof(&mut self, mut launch: Launch, what: &str) -> Step {
+    /// `what` names the proof, and says how it went wrong. `start` is the log until the server was up.
+    pub(super) async fn on_failed_proof(&mut self, mut launch: Launch, start: &Diagnosis, what: &str) -> Step {
         if let Some(client) = &launch.client
             && probe::health(client).await != probe::Health::Good
         {
@@ -120,8 +133,7 @@ impl Driver<'_> {
         if log.cause.is_device_memory() {
             return self.decide(&log, &launch).await;
         }
-        let reason = format!("the server started, but failed {}", self.redactor(&launch).redact(what));
-        Break(self.give_up(exit::SERVER_DIED, reason, vec![]))
+        self.after_crash(&launch, start, what).await
     }
 
     pub(super) async fn on_death(&mut self, mut launch: Launch) -> Step {
@@ -130,6 +142,9 @@ impl Driver<'_> {
         let log = self.tell_failure(&launch, &while_serving(launch.post_mortem())).await;
         let (recent, allowed) = (self.boot.remembered.recent_ooms(), self.around.settings.runtime_relaunches);
         if log.cause != Cause::RuntimeOom {
+            if self.boot.climb.risky_step().is_some() && !log.cause.is_memory() {
+                self.boot.remembered.ask_for_check();
+            }
             let is_host_oom = log.cause == Cause::HostMemory && log.shows(Sign::KilledByKernel);
             let (code, reason) = if is_host_oom {
                 (exit::TRY_LATER, "host memory ran out while serving")

@@ -1,6 +1,8 @@
 //! Carries out the climb: launches, watches, tells, and asks the ladder what comes next.
 
+mod comparison;
 mod failed;
+mod killed;
 mod proof;
 mod ready;
 
@@ -10,6 +12,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use self::comparison::Suspect;
 use super::boot::Boot;
 use super::launch::{Launch, Surroundings};
 use super::signals::{self, Signals};
@@ -45,7 +48,7 @@ pub async fn drive(
     let (code, found) = match or_stopped(signals, reporter, preparing).await {
         Break(code) => (code, None),
         Continue(boot) => {
-            let attempt = boot.climb.attempt();
+            let (attempt, suspects) = (boot.climb.attempt(), Suspect::left_over(&boot));
             let mut driver = Driver {
                 goal,
                 boot,
@@ -54,7 +57,7 @@ pub async fn drive(
                 began,
                 launches: 0,
                 tried: vec![],
-                accused: None,
+                suspects,
                 found: None,
             };
             let code = driver.run().await;
@@ -71,7 +74,9 @@ pub async fn drive(
     };
     Surroundings::await_reader(&mut around.signals, &around.sinks, around.reporter.flush()).await;
     signals::reap();
-    (code, found)
+    // A script must not go on as if `find` had found something.
+    let is_cut_short = goal == Goal::Find && code == exit::OK && found.is_none();
+    (around.signals.stopped_by().filter(|_| is_cut_short).map_or(code, |(_, signal)| exit::killed_by(signal)), found)
 }
 
 /// Runs `work` while no launch is alive. A request to stop ends the boot instead.
@@ -89,7 +94,7 @@ async fn or_stopped<T>(
 }
 
 fn announce_stop(signals: &Signals, reporter: &Reporter) {
-    if let Some(name) = signals.stopped_by() {
+    if let Some((name, _)) = signals.stopped_by() {
         reporter.tell(Event::Stopping { reason: format!("got {name}") });
     }
 }
@@ -107,8 +112,7 @@ struct Driver<'a> {
     /// Of this boot. A relaunch after the server has served begins another.
     launches: u32,
     tried: Vec<Tried>,
-    /// Until the next answer check shows whether undoing it helped.
-    accused: Option<proof::Accused>,
+    suspects: Vec<Suspect>,
     found: Option<Record>,
 }
 
@@ -129,6 +133,10 @@ impl Driver<'_> {
     }
 
     async fn launch(&mut self, attempt: Attempt) -> Step {
+        if self.is_one_node() && !self.tried.is_empty() {
+            return Break(self.refuse_relaunch(&attempt));
+        }
+        let attempt = self.mind_kills(attempt)?;
         // A step may have added cards.
         self.take_turn(&attempt.command).await?;
         let endpoint = Endpoint::of(attempt.command.flags()).filter(|_| self.boot.host.knows_command);
@@ -137,9 +145,11 @@ impl Driver<'_> {
             return Break(self.give_up(exit::TRY_LATER, obstacle, vec![hint.into()]));
         }
         self.announce(attempt);
+        self.note_start().await;
         let mut launch = match Launch::spawn(self.launches, &self.boot.host, &self.attempt, self.around).await {
             Ok(launch) => launch,
             Err(error) => {
+                self.boot.remembered.folder.drop_start();
                 let is_passing = [ErrorKind::WouldBlock, ErrorKind::OutOfMemory].contains(&error.kind());
                 let (code, hint) = if is_passing {
                     (exit::TRY_LATER, "the host is short of memory or of processes; free some, or raise the limit")
@@ -150,9 +160,11 @@ impl Driver<'_> {
                 return Break(self.give_up(code, reason, vec![hint.into()]));
             }
         };
-        let start = starting::watch(&mut launch, &self.boot.climb, self.around).await;
+        let start = starting::watch(&mut launch, &self.boot.climb, &mut self.boot.turn, self.around).await;
+        self.boot.remembered.folder.drop_start();
+        launch.relay.observed().output.stop_reading();
         match start {
-            Start::Ready(client) => self.on_ready(launch, client).await,
+            Start::Ready(client) => Box::pin(self.on_ready(launch, client)).await,
             Start::Stop(signal) => self.stop(launch, signal, false).await,
             Start::Failed => self.on_failure(launch, None).await,
             Start::Missed(failure) => self.on_failure(launch, Some(*failure)).await,
@@ -177,8 +189,36 @@ impl Driver<'_> {
         self.boot.climb = better;
         self.save_climb(None).await;
         self.end(&mut launch).await?;
+        self.take_turn_again().await?;
         self.await_memory(None).await?;
         Continue(Decision::Launch(self.boot.climb.attempt()))
+    }
+
+    fn is_one_node(&self) -> bool {
+        self.boot.climb.typed().flags().is_one_node_of_several()
+    }
+
+    /// Whether a launch that showed nothing may be made again.
+    fn may_repeat(&self) -> bool {
+        self.launches < self.around.settings.ladder.max_launches && !self.is_one_node()
+    }
+
+    /// The other nodes have died with this one, and would not join it again.
+    fn refuse_relaunch(&mut self, next: &Attempt) -> u8 {
+        let settings: Vec<_> = next.changes.iter().map(Change::setting).collect();
+        let flags = if settings.is_empty() { "your own flags".into() } else { format!("`{}`", settings.join(" ")) };
+        let reason = "this is one node of several, and cannot be relaunched alone";
+        self.give_up(exit::SERVER_DIED, reason.into(), vec![format!("restart every node with {flags}")])
+    }
+
+    /// Waits for a server that began to start while our launch was downloading. Returns whether there was one.
+    async fn take_turn_again(&mut self) -> ControlFlow<u8, bool> {
+        let was_overtaken = self.boot.turn.was_overtaken().await;
+        if was_overtaken {
+            self.boot.turn.release();
+            self.take_turn(&self.attempt.command.clone()).await?;
+        }
+        Continue(was_overtaken)
     }
 
     async fn take_turn(&mut self, command: &Command) -> ControlFlow<u8> {
@@ -189,8 +229,8 @@ impl Driver<'_> {
 
     /// The decision after a failure, once a neighbour that caused it has had its time to leave.
     async fn after_wait_for_card(&mut self, log: &Diagnosis, was_released: bool) -> Step {
+        let may_wait = !was_released && self.may_repeat() && !self.boot.hidden_limit.is_known;
         let Surroundings { settings, reporter, signals, has_served, .. } = &mut *self.around;
-        let may_wait = !was_released && self.launches < settings.ladder.max_launches;
         let wait = async { may_wait && self.boot.wait_for_card(Some(log), settings, reporter).await };
         let has_left =
             or_stopped(signals, reporter, reporter.systemd.keeping_alive(*has_served, Box::pin(wait))).await?;
@@ -265,6 +305,7 @@ impl Driver<'_> {
 
     fn pronounce(&mut self, verdict: Verdict, vllms_code: u8) -> u8 {
         self.tell_notes();
+        self.drop_suspects();
         self.boot.remembered.drop_climb();
         let exit_code = match verdict.ending {
             Ending::TryLater => exit::TRY_LATER,

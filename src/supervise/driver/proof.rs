@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use tokio::time::{Instant, interval_at, sleep};
 
+use super::comparison::Retrial;
 use super::{Driver, Goal, Step};
 use crate::config::Proof;
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
-use crate::ladder::{Decision, Rung};
 use crate::memory::Target;
+use crate::records::AnswerCheck;
 use crate::report::Load;
 use crate::supervise::answer::{self, Answer};
 use crate::supervise::http::Client;
 use crate::supervise::launch::{Launch, Surroundings};
-use crate::supervise::load::Workload;
+use crate::supervise::load::{Outcome, Workload};
 use crate::supervise::probe::{self, Health};
 use crate::supervise::prove::{self, Complaint};
 use crate::supervise::signals::Request;
@@ -30,22 +31,17 @@ pub(super) enum Unproved {
     Stopped(i32),
     /// With what it failed, in words.
     Failed(String),
-    /// With the lossy step to blame, and the reply.
-    Nonsense(String, String),
+    Retry(Box<Retrial>),
     Preempted(Target),
-}
-
-/// A step that was undone for nonsense.
-pub(super) struct Accused {
-    step: String,
-    model: String,
-    /// Every step that was in force then.
-    among: Vec<String>,
 }
 
 impl Driver<'_> {
     fn proof(&self) -> Proof {
-        let is_in_doubt = self.boot.climb.lossy_step().is_some() || self.accused.is_some();
+        let is_in_doubt = match self.boot.answer_check {
+            AnswerCheck::AlwaysCrashes => false,
+            AnswerCheck::Due => true,
+            _ => self.boot.climb.lossy_step().is_some() || !self.suspects.is_empty(),
+        };
         let by_default = if self.goal == Goal::Find || is_in_doubt { Proof::Answer } else { Proof::None };
         self.around.settings.prove.unwrap_or(by_default)
     }
@@ -60,64 +56,65 @@ impl Driver<'_> {
             self.around.reporter.warn("this server takes no plain HTTP requests, so only its start is proved");
             return Ok(None);
         };
+        if prove::takes_only_proxied_requests(launch.flags()) {
+            self.around.reporter.warn("this server takes requests only from its proxy, so only its start is proved");
+            return Ok(None);
+        }
         let listed = self.attend(launch, "the model's name", limit, prove::name(&client)).await?.flatten();
         let model =
             listed.unwrap_or_else(|| flags.text(flag::SERVED_NAME).or(flags.model()).unwrap_or_default().into());
-        let known = self.boot.climb.facts.model.as_ref();
-        let mut generates = known.map_or(!flags.asks_for_pooling(), |model| model.generates_text);
+        let mut may_generate = !flags.asks_for_pooling();
+        let mut generates = may_generate && self.boot.climb.facts.model.as_ref().is_none_or(|it| it.generates_text);
         if self.goal == Goal::Find {
             let outcome =
-                self.attend(launch, "a first request", limit, prove::prove(&client, &model, generates)).await?;
+                self.attend(launch, "a first request", limit, prove::prove(&client, &model, may_generate)).await?;
             let path = outcome.unwrap_or_else(|| Err("it gave no answer in time".into()));
             let path = path.map_err(|complaint| Unproved::Failed(format!("its first request: {complaint}")))?;
             self.around.reporter.note(format!("proved with a request to {path}"));
-            generates = path == prove::COMPLETIONS;
+            may_generate = path == prove::COMPLETIONS;
+            generates = may_generate;
         }
-        if generates && launch.flag("load-format") != Some("dummy") {
-            self.check_answer(launch, &client, &model).await?;
+        let mut is_sound = false;
+        // A class's name does not always tell that it generates text, so the server is asked in any case.
+        if may_generate && launch.flag("load-format") != Some("dummy") {
+            let answer = self.check_answer(launch, &client, &model, generates).await?;
+            generates |= !matches!(answer, Answer::Unknown(_));
+            is_sound = answer == Answer::Sound;
+            if let Answer::Nonsense(reply) = answer {
+                retry_if(self.after_nonsense(&reply, log))?;
+            }
         }
-        if proof < Proof::Load {
-            return Ok(None);
+        let load =
+            if proof == Proof::Load { self.prove_load(launch, &client, model, generates, log).await? } else { None };
+        if is_sound || self.boot.answer_check != AnswerCheck::AlwaysFails {
+            self.boot.answer_check = AnswerCheck::Usual;
         }
-        let Some(workload) = self.workload(model, generates, log) else {
-            self.around.reporter.warn("the load is not proved, because the server does not state its context");
-            return Ok(None);
-        };
-        self.prove_load(launch, &client, &workload).await
+        retry_if(self.after_pass(is_sound, log))?;
+        Ok(load)
     }
 
-    async fn check_answer(&mut self, launch: &mut Launch, client: &Client, model: &str) -> Result<(), Unproved> {
+    async fn check_answer(
+        &mut self,
+        launch: &mut Launch,
+        client: &Client,
+        model: &str,
+        is_expected: bool,
+    ) -> Result<Answer, Unproved> {
         let limit = self.around.settings.stall_timeout;
         let answer = self.attend(launch, "the answer check", limit, answer::check(client, model)).await?;
-        let accused = self.accused.take();
-        match answer.unwrap_or_else(|| Answer::Unknown(format!("no reply came in {}", text::duration(limit)))) {
+        let answer = answer.unwrap_or_else(|| Answer::Unknown(format!("no reply came in {}", text::duration(limit))));
+        match &answer {
             Answer::Sound => self.around.reporter.note("the answers are sound: it continued a text that repeats"),
             Answer::Unknown(why) if is_dead(client).await => {
                 return Err(Unproved::Failed(format!("its first request: {why}")));
             }
-            Answer::Unknown(why) => {
-                let why = self.redactor(launch).redact(&why);
+            Answer::Unknown(why) if is_expected => {
+                let why = self.redactor(launch).redact(why);
                 self.around.reporter.note(format!("the answers are not checked: {why}"));
             }
-            Answer::Nonsense(reply) => {
-                let reply = format!("{:?}", text::shorten(&reply, 80));
-                let step = self.boot.climb.lossy_step().map(str::to_owned);
-                // Where a new lossy step has taken its place, both may be at fault.
-                let is_cleared = |accused: &Accused| step.as_ref().is_none_or(|step| accused.among.contains(step));
-                if let Some(Accused { step, model, .. }) = accused.filter(is_cleared) {
-                    self.around.reporter.note(format!("the answers are no better without {step}, so it is not blamed"));
-                    self.boot.remembered.folder.drop_spoiling_step(model, step);
-                }
-                if let Some(step) = step {
-                    return Err(Unproved::Nonsense(step, reply));
-                }
-                self.around.reporter.warn(format!(
-                    "the answers look like nonsense, and no step of ours is to blame: a text that repeats was \
-                     continued with {reply}; check the checkpoint and your own flags"
-                ));
-            }
+            _ => {}
         }
-        Ok(())
+        Ok(answer)
     }
 
     fn workload(&self, model: String, generates: bool, log: &Diagnosis) -> Option<Workload> {
@@ -133,8 +130,14 @@ impl Driver<'_> {
         &mut self,
         launch: &mut Launch,
         client: &Client,
-        workload: &Workload,
+        model: String,
+        generates: bool,
+        log: &Diagnosis,
     ) -> Result<Option<Load>, Unproved> {
+        let Some(workload) = self.workload(model, generates, log) else {
+            self.around.reporter.warn("the load is not proved, because the server does not state its context");
+            return Ok(None);
+        };
         let (limit, at_once) = (self.around.settings.stall_timeout, workload.at_once);
         self.around.reporter.note(format!(
             "proving the load, for at most {}: a prompt of {} tokens, then {at_once} at once",
@@ -145,10 +148,12 @@ impl Driver<'_> {
         let progress = || format!("the load ({} of {} requests answered)", answered.get(), at_once.requests + 1);
         let outcome = self.attend_with(launch, progress, limit, workload.run(client, &answered)).await?;
         let why = match outcome {
-            Some(Ok((load, preemptions))) => {
-                let is_preempted = preemptions.map_or(launch.diagnosis().shows(Sign::Preempted), |count| count > 0.0);
-                let missed = self.around.settings.ladder.demands.target.filter(|_| is_preempted);
-                return missed.map_or(Ok(Some(load)), |target| Err(Unproved::Preempted(target)));
+            Some(Ok(Outcome { load, was_preempted, had_traffic })) => {
+                match self.around.settings.ladder.demands.target.filter(|_| was_preempted) {
+                    None => return Ok(Some(load)),
+                    Some(_) if had_traffic => "requests were preempted while others used the server too".into(),
+                    Some(target) => return Err(Unproved::Preempted(target)),
+                }
             }
             Some(Err(Complaint::Failed(why))) => return Err(Unproved::Failed(format!("the load: {why}"))),
             Some(Err(Complaint::Refused(why) | Complaint::Unanswered(why))) => why,
@@ -207,7 +212,7 @@ impl Driver<'_> {
     pub(super) async fn on_unproved(&mut self, launch: Launch, log: &Diagnosis, why: Unproved) -> Step {
         match why {
             Unproved::Stopped(signal) => self.stop(launch, signal, true).await,
-            Unproved::Failed(what) => self.on_failed_proof(launch, &what).await,
+            Unproved::Failed(what) => self.on_failed_proof(launch, log, &what).await,
             Unproved::Preempted(target) => {
                 let mut miss = Diagnosis { cause: Cause::KvCapacity, phase: Phase::FinalSizing, ..log.clone() };
                 miss.signs.insert(Sign::MissedTarget);
@@ -215,33 +220,13 @@ impl Driver<'_> {
                 miss.evidence = Some(Evidence { line: 0, text });
                 self.on_failure(launch, Some(miss)).await
             }
-            Unproved::Nonsense(step, reply) => self.on_nonsense(launch, log, step, &reply).await,
+            Unproved::Retry(retrial) => self.retry(launch, log, *retrial).await,
         }
     }
+}
 
-    /// `log` is that of a good start, and the climb takes it as one.
-    async fn on_nonsense(&mut self, mut launch: Launch, log: &Diagnosis, step: String, reply: &str) -> Step {
-        let model = self.attempt.command.model_name();
-        // Stored first, since we may be ended at any moment.
-        self.boot.remembered.folder.save_spoiling_step(model.clone(), step.clone());
-        self.boot.remembered.folder.flush().await;
-        launch.end(self.around).await;
-        let text = format!("with {step} the answers are nonsense: a text that repeats was continued with {reply}");
-        let evidence = Some(Evidence { line: 0, text });
-        let failure = Diagnosis { cause: Cause::Other, phase: Phase::Serving, evidence, ..log.clone() };
-        self.tell_failure(&launch, &failure).await;
-        self.await_memory(None).await?;
-        let among: Vec<_> = self.attempt.changes.iter().map(|change| change.step.clone()).collect();
-        let is_suspect = |rung: &&Rung| rung.about.is_lossy && among.iter().any(|step| step == rung.name());
-        let suspects = self.around.settings.ladder.rungs.iter().filter(is_suspect).count();
-        let decision = self.boot.climb.after_nonsense(log);
-        if suspects > 1 && matches!(decision, Decision::Stop(_)) {
-            // No launch will show which of them it was.
-            self.boot.remembered.folder.drop_spoiling_step(model.clone(), step.clone());
-        }
-        self.accused = Some(Accused { step, model, among });
-        self.follow(decision, &launch).await
-    }
+fn retry_if(retrial: Option<Retrial>) -> Result<(), Unproved> {
+    retrial.map_or(Ok(()), |retrial| Err(Unproved::Retry(Box::new(retrial))))
 }
 
 /// A server that is only slow to answer is not.

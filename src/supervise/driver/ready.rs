@@ -11,7 +11,7 @@ use crate::detect::{Diagnosis, Figure, Sign};
 use crate::exit;
 use crate::host::files;
 use crate::ladder::{Change, Layout};
-use crate::records::{self, FlagSet, Hardware, Record, SCHEMA, Served, Time};
+use crate::records::{self, FlagSet, Hardware, Key, Record, SCHEMA, Served, Time};
 use crate::report::{Event, Load};
 use crate::supervise::boot::Boot;
 use crate::supervise::card_use;
@@ -21,7 +21,7 @@ use crate::supervise::liveness::Node;
 use crate::supervise::prove;
 use crate::supervise::scrape::Metrics;
 use crate::supervise::serving::{self, End};
-use crate::supervise::starting::seconds_since;
+use crate::supervise::starting::{self, seconds_since};
 use crate::vllm::{Context, Flags, flag, secrets};
 
 /// With less cache than this many full-length requests, two long ones preempt each other.
@@ -52,7 +52,7 @@ impl Driver<'_> {
         }
         // What `find` starts has no traffic.
         if self.goal == Goal::Find
-            && let Some(better) = self.boot.climb.refit(&log)
+            && let Some(better) = starting::refit(&self.boot.climb, &log)
         {
             return self.refit(launch, better).await;
         }
@@ -85,7 +85,7 @@ impl Driver<'_> {
             kv_tokens: log.figures.count(Figure::KvTokens),
             concurrency: log.figure(Figure::Concurrency),
         };
-        let better = self.boot.climb.refit(log).filter(|_| self.boot.climb.lapse(log).is_none());
+        let better = starting::refit(&self.boot.climb, log).filter(|_| self.boot.climb.lapse(log).is_none());
         let gain = better.and_then(|mut better| better.take_notes().into_iter().next());
         let Boot { climb, remembered, .. } = &mut self.boot;
         let hints = climb.way_out(served.context);
@@ -145,9 +145,10 @@ impl Driver<'_> {
         boot.host.identify_files(boot.climb.typed()).await;
         boot.host.release_driver();
         let (typed, install, basis) = (boot.climb.typed(), &boot.host.install, boot.basis(None));
+        let key = boot.key(settings);
         let record = Record {
             schema: SCHEMA,
-            key: records::key(typed, &boot.host, &settings.ladder),
+            key: key.current.clone(),
             model: typed.model_name(),
             served_at: Time::now(),
             vllm: install.sure_version().map(str::to_owned).or(log.version.clone()),
@@ -162,9 +163,11 @@ impl Driver<'_> {
             after_oom: None,
             ooms_while_serving: vec![],
             basis,
+            basis_after_oom: None,
+            answer_check: boot.answer_check,
         };
-        let key_on = |release: &str| records::key_on(release, typed, &boot.host, &settings.ladder);
-        let earlier = boot.remembered.take_last_on_any_release(&record.key, key_on);
+        let key_on = |release: &str| Key::on(release, typed, &boot.host, settings);
+        let earlier = boot.remembered.take_last_on_any_release(&key, key_on);
         let loss = earlier.and_then(|earlier| records::loss_by_upgrade(&earlier, &record));
         let record = boot.remembered.note_served(record, boot.is_from_record && boot.climb.is_replay());
         if has_gain {

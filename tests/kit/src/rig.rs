@@ -314,6 +314,12 @@ impl Rig {
         self.journal("launch").iter().map(args).collect()
     }
 
+    /// The value of one of our metrics in this file, whatever its labels.
+    pub fn metric(&self, file: &str, name: &str) -> Option<f64> {
+        let (text, start) = (self.read(file), format!("vllm_ladder_{name}{{"));
+        text.lines().find(|line| line.starts_with(&start))?.rsplit(' ').next()?.parse().ok()
+    }
+
     pub fn causes(&self) -> Vec<String> {
         self.events("failed").iter().map(|event| event["cause"].as_str().unwrap().to_owned()).collect()
     }

@@ -73,6 +73,8 @@ pub enum Fault {
     Alternates(u32),
     /// A neighbour holds this much during the first launch, unseen by NVML before and after.
     PassingNeighbour(f64),
+    /// CUDA has this much less than NVML shows, as under an MPS limit.
+    HiddenLimit(f64),
     /// Dies with this text and code before loading anything.
     Crashes(String, i32),
     /// The engine raises this once loading is done, if the command has this word.
@@ -88,6 +90,14 @@ pub enum Fault {
     EveryRequestIsDemanding,
     /// Answers nonsense if the command has this flag.
     NonsenseWith(String),
+    /// The engine dies of a completion if the command has this flag.
+    CrashesOnRequestWith(String),
+    /// `/metrics` shows requests of other clients.
+    HasTraffic,
+    /// Ends each completion's body early.
+    BreaksOff,
+    /// While the file `busy` exists, `/health` takes this many seconds.
+    SlowHealth(f64),
     /// Gives every completion this status and body.
     Replies(u16, String),
     /// Holds a completion of this many prompt tokens or more, until the file `gate` exists.

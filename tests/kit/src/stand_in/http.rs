@@ -83,9 +83,9 @@ impl Server<'_> {
             if is_refused { (401, json!({ "error": "Unauthorized" })) } else { self.route(path, &body) };
         journal(&json!({ "event": "request", "path": path, "status": status }));
         let body = body.as_str().map_or_else(|| body.to_string(), str::to_owned);
+        let length = body.len() + usize::from(path == "/v1/completions" && self.log.world.has(&Fault::BreaksOff));
         stream.get_mut().write_all(
-            format!("HTTP/1.1 {status} X\r\ncontent-length: {}\r\nconnection: close\r\n\r\n{body}", body.len())
-                .as_bytes(),
+            format!("HTTP/1.1 {status} X\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n{body}").as_bytes(),
         )?;
         stream.get_mut().flush()
     }
@@ -96,7 +96,7 @@ impl Server<'_> {
         let task = if self.log.world.model.is_pooling { "/v1/embeddings" } else { "/v1/completions" };
         let status = match path {
             "/health" if self.state.has_failed.load(SeqCst) => 503,
-            "/health" => 200,
+            "/health" => self.good_health(),
             "/v1/models" => return (200, json!({ "data": [{ "id": name, "max_model_len": self.context }] })),
             "/metrics" if !self.log.world.has(&Fault::NoMetrics) => return (200, self.metrics().into()),
             _ if path == task && request["model"] == json!(name) => return self.complete(&request),
@@ -120,10 +120,21 @@ impl Server<'_> {
         (status, json!({}))
     }
 
+    fn good_health(&self) -> u16 {
+        for fault in self.log.world.faults.iter().filter(|_| World::file("busy").exists()) {
+            if let Fault::SlowHealth(seconds) = fault {
+                std::thread::sleep(std::time::Duration::from_secs_f64(*seconds));
+            }
+        }
+        200
+    }
+
     fn metrics(&self) -> String {
         let (blocks, preemptions) = (self.cache_tokens / 16, self.state.preemptions.load(SeqCst));
+        let running = if self.log.world.has(&Fault::HasTraffic) { 30 } else { 0 };
         format!(
-            "vllm:num_preemptions_total{{engine=\"0\"}} {preemptions}.0\n\
+            "vllm:num_requests_running{{engine=\"0\"}} {running}.0\n\
+             vllm:num_preemptions_total{{engine=\"0\"}} {preemptions}.0\n\
              vllm:cache_config_info{{block_size=\"16\",engine=\"0\",num_gpu_blocks=\"{blocks}\"}} 1.0\n"
         )
     }
@@ -145,6 +156,12 @@ impl Server<'_> {
             match fault {
                 Fault::Replies(status, body) => return (*status, body.as_str().into()),
                 Fault::NonsenseWith(flag) if self.words.has(flag) => words = " pe 0".repeat(reply / 2),
+                Fault::CrashesOnRequestWith(flag) if self.words.has(flag) => {
+                    let error = super::log::traceback("run_engine_core run_busy_loop", "ValueError: no such kernel");
+                    self.log.record("ERROR", &format!("EngineCore encountered a fatal error.\n{error}"));
+                    self.state.has_failed.store(true, SeqCst);
+                    return (500, json!({}));
+                }
                 Fault::HoldsPrompts(least) if length >= *least => {
                     crate::rig::holds_within(std::time::Duration::from_secs(600), || World::file("gate").exists());
                 }

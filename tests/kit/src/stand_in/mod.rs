@@ -29,19 +29,19 @@ pub fn main() {
     };
     let world = World::load();
     if std::env::var_os(ENGINE_VARIABLE).is_some() {
-        engine::run(&with_passing_neighbour(world), &words);
+        engine::run(&with_unseen_use(world), &words);
     } else {
         api::run(&world, &words, args);
     }
 }
 
-fn with_passing_neighbour(mut world: World) -> World {
+fn with_unseen_use(mut world: World) -> World {
     for fault in &world.faults {
-        if let Fault::PassingNeighbour(gib) = fault
-            && std::fs::File::create_new(World::file("neighbour-left")).is_ok()
-        {
-            world.gpu.neighbour_gib += gib;
-        }
+        world.gpu.neighbour_gib += match fault {
+            Fault::PassingNeighbour(gib) if std::fs::File::create_new(World::file("neighbour-left")).is_ok() => *gib,
+            Fault::HiddenLimit(gib) => *gib,
+            _ => 0.0,
+        };
     }
     world
 }
