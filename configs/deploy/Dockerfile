@@ -1,5 +1,6 @@
 # From the repository's root:
 #   docker build -f configs/deploy/Dockerfile -t vllm-ladder .                      vLLM's image, with our entry point
+#   docker build -f configs/deploy/Dockerfile --target linked -t vllm-ladder .      the same, with its own entry point
 #   docker build -f configs/deploy/Dockerfile --target init -t vllm-ladder-init .   for an init container
 #   docker build -f configs/deploy/Dockerfile --target file -o configs/deploy .     the file alone, to mount
 ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
@@ -7,16 +8,23 @@ ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
 # Debian 11 has an older glibc than any of vLLM's images.
 FROM rust:1-bullseye AS build
 COPY . /source
-RUN cargo install --locked --path /source --root /installed
+RUN cargo install --locked --path /source --root /installed && /installed/bin/vllm-ladder install /opt/vllm-ladder
 
 FROM scratch AS file
 COPY --from=build /installed/bin/vllm-ladder /
 
 FROM gcr.io/distroless/cc-debian12 AS init
 COPY --from=build /installed/bin/vllm-ladder /usr/local/bin/
+# A pod with `runAsNonRoot` accepts only a user that is a number.
+USER 65532
 ENTRYPOINT ["/usr/local/bin/vllm-ladder"]
 
+# vLLM's non-root image needs the script that is its entry point. Here our options are given as variables.
+FROM ${VLLM_IMAGE} AS linked
+COPY --from=build /opt/vllm-ladder /opt/vllm-ladder
+ENV PATH=/opt/vllm-ladder:$PATH
+
+# The records go into whichever cache is mounted, unless VLLM_LADDER_STATE_DIR names a folder.
 FROM ${VLLM_IMAGE}
 COPY --from=build /installed/bin/vllm-ladder /usr/local/bin/
-ENV VLLM_LADDER_STATE_DIR=/var/lib/vllm-ladder
 ENTRYPOINT ["vllm-ladder", "serve"]

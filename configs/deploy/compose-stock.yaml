@@ -11,7 +11,7 @@ x-vllm: &vllm
     - models:/root/.cache/huggingface
     - ladder:/var/lib/vllm-ladder
   ipc: host
-  restart: on-failure:3
+  restart: unless-stopped
   stop_grace_period: 30s
   healthcheck:
     test: ["CMD", "python3", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]

@@ -6,6 +6,9 @@ metadata:
   name: chat
 spec:
   predictor:
+    # Knative fails a revision at this deadline, whatever the start-up probe allows. Without Knative the deadline is
+    # ten minutes: a longer climb goes on, but marks the rollout as failed, so turn off automatic rollback.
+    annotations: { serving.knative.dev/progress-deadline: 7500s }
     initContainers:
       - name: vllm-ladder
         image: vllm-ladder-init:0.1.0

@@ -40,6 +40,8 @@ spec:
           readinessProbe:
             httpGet: { path: /health, port: http }
             periodSeconds: 5
+            # A loaded vLLM can take 40 s to answer.
+            timeoutSeconds: 60
           resources:
             limits: { nvidia.com/gpu: 1 }
           volumeMounts:

@@ -1,5 +1,6 @@
 # helm install vllm vllm/vllm-stack -f production-stack-values.yaml
 # The chart always runs `vllm serve`, so vllm-ladder goes first on PATH under that name.
+# The chart marks a rollout as failed after 20 minutes. A longer climb goes on, so do not roll back on that (`--atomic`).
 servingEngineSpec:
   # Two hours: a download, and ten launches of ten minutes.
   startupProbe:

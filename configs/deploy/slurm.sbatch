@@ -10,7 +10,8 @@
 
 # A launch that fails prints a traceback, which a launcher that watches the .err file takes for the end of the job.
 # So everything goes to the .out file, and the .err file gets only the line that says the server is up, or the verdict.
-exec 3>&2 2> >(
+exec 3>&2 4> >(
+  trap '' TERM
   while IFS= read -r line; do
     printf '%s\n' "$line"
     case $line in
@@ -19,4 +20,15 @@ exec 3>&2 2> >(
     esac
   done
 )
-exec vllm-ladder serve "$@"
+filter=$!
+vllm-ladder serve "$@" 2>&4 3>&- 4>&- &
+server=$!
+exec 4>&-
+# SIGHUP asks it to stop too, and does not count as a second request if Slurm has signalled it already.
+trap 'kill -HUP "$server"' TERM INT
+while kill -0 "$server" 2>/dev/null; do wait "$server"; done
+wait "$server"
+code=$?
+# Slurm ends whatever outlives this script, and the filter may not have written the verdict yet.
+wait "$filter"
+exit "$code"
