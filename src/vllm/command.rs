@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 
+use super::secrets::Redactor;
 use super::{Flags, Form, Use, flag, grammar};
 
 #[derive(Clone, Debug, Default)]
@@ -86,11 +87,12 @@ impl Command {
 
     /// The model, without a password that its URL may hold.
     pub fn model_name(&self) -> String {
-        let redactor = super::secrets::Redactor::new([self], []);
-        self.flags.model().map_or_else(
-            || "(vLLM's default model)".into(),
-            |model| if model.contains("://") { redactor.redact(model) } else { model.into() },
-        )
+        let Some(model) = self.flags.model() else { return "(vLLM's default model)".into() };
+        if model.contains("://") || model.contains('=') {
+            Redactor::new([self], []).redact(model)
+        } else {
+            model.into()
+        }
     }
 
     /// The file that vLLM will load: only the exact two-word form counts.

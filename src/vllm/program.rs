@@ -14,6 +14,14 @@ pub fn is_shell(word: &str) -> bool {
     SHELLS.contains(&name_of(word))
 }
 
+/// The variable that a shell would set for this word, if it stood before a command.
+pub fn assigned_name(word: &str) -> Option<&str> {
+    let (name, _) = word.split_once('=')?;
+    let is_name =
+        name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    is_name.then_some(name)
+}
+
 /// How many of the first words name vLLM, as `vllm`, `python …/vllm` or `python -m vllm.…` do.
 pub fn length(words: &[String]) -> Option<usize> {
     let first = words.first()?;

@@ -103,6 +103,26 @@ fn secrets_become_references_and_are_masked_in_logs() {
 }
 
 #[test]
+fn a_wrappers_connection_string_becomes_one_reference() {
+    let wrapper = words("env 'STORE=Protocol=https;AccountName=a;AccountKey=hunter2==' vllm");
+    assert_eq!(secrets::wrapper_with_references(&wrapper), (words("env 'STORE=${STORE}' vllm"), words("STORE")));
+}
+
+#[test]
+fn a_secret_that_we_were_never_given_is_masked_by_its_name() {
+    for (text, masked) in [
+        ("`AWS_SESSION_TOKEN=hunter2` was not found", "`AWS_SESSION_TOKEN=***` was not found"),
+        (
+            "extra={'sessionToken': 'hunter2', 'n': 2}, hf_token=None",
+            "extra={'sessionToken': '***', 'n': 2}, hf_token=None",
+        ),
+        ("KeyError: 'lm_head', eos_token='</s>'", "KeyError: 'lm_head', eos_token='</s>'"),
+    ] {
+        assert_eq!(secrets::mask(text), masked);
+    }
+}
+
+#[test]
 fn data_parallelism_across_machines_is_one_node_of_several() {
     for (line, is_one_of_several, gpus) in [
         ("m -dp 4", false, 4),

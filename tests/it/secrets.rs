@@ -98,3 +98,23 @@ fn text_that_is_no_secret_is_left_whole() {
     assert!(rig.output(&format!("find MODEL --hf-overrides {overrides}")).contains(overrides));
     assert!(std::fs::read_to_string(&rig.files("state/logs")[0]).unwrap().contains("it is true that /run/keys exists"));
 }
+
+#[test]
+fn a_connection_string_and_a_key_in_camel_case_are_hidden() {
+    let rig = rig(&World::roomy().fault(Fault::Says("using hunter2-account and hunter2-session".into())));
+    let mut command =
+        rig.command(r#"find MODEL --model-loader-extra-config {"sessionToken":"hunter2-session"} --ladder-vllm"#);
+    let wrapper = "env 'STORAGE=AccountName=a;AccountKey=hunter2-account' vllm";
+    assert_eq!(rig.spawn(command.arg(wrapper)).wait(), 0, "{}", rig.told());
+    assert_nowhere(&rig, "hunter2");
+}
+
+#[test]
+fn an_assignment_in_front_of_a_pasted_command_is_not_repeated() {
+    for command in ["vllm serve MODEL", "python3 -m vllm.entrypoints.openai.api_server --model MODEL", "serve MODEL"] {
+        let rig = rig(&World::roomy());
+        assert_eq!(rig.run(&format!("MY_SETTING=hunter2 {command}")), 2);
+        let told = rig.read("stderr");
+        assert!(told.contains("MY_SETTING=... vllm-ladder") && !told.contains("hunter2"), "{told}");
+    }
+}
