@@ -1,90 +1,68 @@
 //! What is common to every YAML file that we read: its limits, and the slips that break it.
 
-use std::collections::HashMap;
-use std::ffi::{CStr, CString};
-use std::mem::MaybeUninit;
+use serde::de::DeserializeSeed;
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::options::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
+use serde_saphyr::{Error, MessageFormatter, UserMessageFormatter};
 
-use libyaml_rs as libyaml;
+use crate::text::shorten;
 
 pub const MOST_BYTES: u64 = 256 * 1024;
 const MOST_DEPTH: usize = 64;
+/// With every alias written out.
 const MOST_EXPANDED_BYTES: usize = 2 << 20;
-/// What a value takes besides its text, so that many small ones count too.
-const BYTES_PER_VALUE: usize = 8;
+const MOST_VALUES: usize = MOST_EXPANDED_BYTES / 8;
 
-/// Refuses a text that would take too long to read: the parser needs quadratic time in the depth of brackets, and
-/// aliases can multiply a file. Mistakes of syntax are left to the reading that follows.
-pub fn check_limits(text: &str) -> Result<(), String> {
-    let mut anchors: HashMap<CString, usize> = HashMap::new();
-    // For each open list or map: its anchor, and the size when it began.
-    let mut open: Vec<(Option<CString>, usize)> = Vec::new();
-    let mut size = 0;
-    each_event(text, |event, line| {
-        match event {
-            Event::Open(anchor) => open.push((anchor, size)),
-            Event::Close => {
-                size += BYTES_PER_VALUE;
-                anchors.extend(open.pop().and_then(|(anchor, start)| Some((anchor?, size - start))));
-            }
-            Event::Scalar(anchor, length) => {
-                size += BYTES_PER_VALUE + length;
-                anchors.extend(anchor.map(|anchor| (anchor, BYTES_PER_VALUE + length)));
-            }
-            // An alias inside its own anchor has no end.
-            Event::Alias(name) if open.iter().any(|(anchor, _)| *anchor == name) => size += MOST_EXPANDED_BYTES,
-            Event::Alias(name) => size += name.and_then(|name| anchors.get(&name)).unwrap_or(&0),
-        }
-        if open.len() > MOST_DEPTH {
-            return Err(format!("line {line} is nested more than {MOST_DEPTH} levels deep"));
-        }
-        if size > MOST_EXPANDED_BYTES {
-            return Err(format!("by line {line} its aliases expand to more than 2 MiB"));
-        }
-        Ok(())
+/// Why a text was refused, and where.
+#[derive(Debug)]
+pub struct Mistake {
+    pub line: usize,
+    pub column: usize,
+    pub message: String,
+}
+
+/// Reads one document within our limits. A repeated key is left to `seed`.
+pub fn read<'de, S: DeserializeSeed<'de>>(text: &'de str, seed: S) -> Result<S::Value, Mistake> {
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_depth: MOST_DEPTH,
+            flow_nesting_limit: MOST_DEPTH,
+            max_nodes: MOST_VALUES,
+            max_total_scalar_bytes: MOST_EXPANDED_BYTES,
+            enforce_alias_anchor_ratio: false,
+        },
+        duplicate_keys: DuplicateKeyPolicy::PassThrough,
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        strict_booleans: true,
+        null_as_string: true,
+        leading_zero_numbers_as_strings: true,
+        with_snippet: false,
+    };
+    let mut track = serde_path_to_error::Track::new();
+    let read = serde_saphyr::with_deserializer_from_str_with_options(text, options, |document| {
+        seed.deserialize(serde_path_to_error::Deserializer::new(document, &mut track))
+    });
+    read.map_err(|error| {
+        let (line, column) = error.location().map_or((1, 1), |place| (place.line() as usize, place.column() as usize));
+        let path = track.path().to_string();
+        let path = path.trim_end_matches(['.', '?']);
+        let path = if path.is_empty() { String::new() } else { format!("{}: ", shorten(path, 80)) };
+        Mistake { line, column, message: format!("{path}{}{}", shorten(&describe(&error), 400), slip_in(text)) }
     })
 }
 
-enum Event {
-    Open(Option<CString>),
-    Close,
-    Scalar(Option<CString>, usize),
-    Alias(Option<CString>),
-}
-
-/// `serde_yaml` parses a whole document before it shows any of it, so this goes to the parser below it.
-fn each_event(text: &str, mut visit: impl FnMut(Event, u64) -> Result<(), String>) -> Result<(), String> {
-    let (mut parser, mut event) = (MaybeUninit::uninit(), MaybeUninit::<libyaml::yaml_event_t>::uninit());
-    let (parser, event) = (parser.as_mut_ptr(), event.as_mut_ptr());
-    let mut outcome = Ok(());
-    // SAFETY: the parser is initialised before use, does not move, and is deleted before `text` goes. An event is read
-    // only after it was parsed, through the member of its union that its type names, and is deleted once.
-    unsafe {
-        if libyaml::yaml_parser_initialize(parser).fail {
-            return Ok(());
-        }
-        libyaml::yaml_parser_set_input_string(parser, text.as_ptr(), text.len() as u64);
-        let name = |anchor: *mut u8| (!anchor.is_null()).then(|| CStr::from_ptr(anchor.cast()).to_owned());
-        while outcome.is_ok() && !libyaml::yaml_parser_parse(parser, event).fail {
-            let libyaml::yaml_event_t { type_, data, start_mark, .. } = *event;
-            let read = match type_ {
-                libyaml::YAML_SEQUENCE_START_EVENT => Some(Event::Open(name(data.sequence_start.anchor))),
-                libyaml::YAML_MAPPING_START_EVENT => Some(Event::Open(name(data.mapping_start.anchor))),
-                libyaml::YAML_SEQUENCE_END_EVENT | libyaml::YAML_MAPPING_END_EVENT => Some(Event::Close),
-                libyaml::YAML_SCALAR_EVENT => {
-                    Some(Event::Scalar(name(data.scalar.anchor), data.scalar.length as usize))
-                }
-                libyaml::YAML_ALIAS_EVENT => Some(Event::Alias(name(data.alias.anchor))),
-                _ => None,
-            };
-            libyaml::yaml_event_delete(event);
-            if type_ == libyaml::YAML_STREAM_END_EVENT {
-                break;
-            }
-            outcome = read.map_or(Ok(()), |read| visit(read, start_mark.line + 1));
-        }
-        libyaml::yaml_parser_delete(parser);
+/// The parser's own words, where they are not those of its internals.
+fn describe(error: &Error) -> String {
+    let too_deep = format!("it is nested more than {MOST_DEPTH} levels deep");
+    let message = UserMessageFormatter.format_message(error.original_error());
+    match (error.budget_breach(), &*message) {
+        (Some(BudgetBreach::Depth { .. }), _) | (_, "recursion limit exceeded") => too_deep,
+        (Some(_), _) => "its aliases expand to more than 2 MiB".into(),
+        (_, "expected string scalar") => "expected one value, without brackets or items below it".into(),
+        (_, "expected sequence start") => "expected a list, such as `[one, another]`".into(),
+        (_, "expected mapping start") => "expected a map, with lines such as `key: value`".into(),
+        _ => message.into_owned(),
     }
-    outcome
 }
 
 /// A clause to follow the error of a file that was refused, since the parser's own words never name these.
@@ -106,17 +84,23 @@ pub fn slip_in(text: &str) -> String {
 mod tests {
     use super::*;
 
+    fn value(text: &str) -> Result<serde_json::Value, Mistake> {
+        read(text, std::marker::PhantomData)
+    }
+
     #[test]
     fn depth_is_the_parsers_own_whatever_is_quoted() {
-        assert!(check_limits(&format!("a: {}", "[\"]\", ".repeat(40_000))).unwrap_err().contains("nested"));
-        assert_eq!(check_limits(&format!("a: '{}'", "[".repeat(1000))), Ok(()));
+        let mistake = value(&format!("a: {}", "[\"]\", ".repeat(40_000))).unwrap_err();
+        assert!(mistake.message.contains("nested"), "{mistake:?}");
+        assert!(value(&format!("a: '{}'", "[".repeat(1000))).is_ok());
     }
 
     #[test]
     fn aliases_count_at_their_expanded_size() {
         let repeated = |times| format!("a: &a {}\nb: &b [{}]\nc: [*b, *b]", "x".repeat(1000), "*a,".repeat(times));
-        assert_eq!(check_limits(&repeated(600)), Ok(()));
-        assert!(check_limits(&repeated(700)).unwrap_err().contains("by line 3"));
-        assert!(check_limits("a: &a [1, *a]").is_err());
+        assert!(value(&repeated(600)).is_ok());
+        let mistake = value(&repeated(800)).unwrap_err();
+        assert!(mistake.line == 3 && mistake.message.contains("2 MiB"), "{mistake:?}");
+        assert!(value("a: &a [1, *a]").is_err());
     }
 }

@@ -28,7 +28,8 @@ fn every_preset_parses_and_keeps_its_promise() {
 
 #[test]
 fn the_default_file_states_the_built_in_defaults() {
-    assert_eq!(format!("{:?}", settings(presets::DEFAULT)), format!("{:?}", settings("")));
+    let unnamed = Settings { preset: None, ..settings("") };
+    assert_eq!(format!("{:?}", settings(presets::DEFAULT)), format!("{unnamed:?}"));
 }
 
 #[test]
@@ -63,7 +64,7 @@ fn mistakes_name_their_line_and_cure() {
         ("steps:\n  - fewer_seqs:\n    min: 4", 3, "indented under"),
         ("steps:\n  - raise_share: {max: 1.5}", 2, "at most 1"),
         ("\nmax_launches: 0", 2, "from 1 to"),
-        ("min_context: [1]", 1, "expected a whole number"),
+        ("min_context: [1]", 1, "min_context: expected one value"),
         ("steps: eager", 1, "expected a list"),
         ("version: 2", 1, "write `1`"),
         ("patterns:\n  - {regex: '(', cause: weights}", 2, "unclosed group"),
@@ -72,7 +73,7 @@ fn mistakes_name_their_line_and_cure() {
         (&format!("patterns: [{}]", "{regex: '\\w{90}', cause: weights},".repeat(40)), 1, "more than 16 MiB"),
         ("target: 8", 1, "such as `8x32K`"),
         ("budget: 0.4", 1, "such as `40%`"),
-        (bomb, 1, "expected a step"),
+        (bomb, 2, "expected a step"),
         ("min_context:\n", 1, "the value is missing"),
         ("```yaml\nversion: 1\n```", 1, "line 1 is a Markdown fence"),
         ("version:\u{a0}1", 1, "line 1 has a no-break space"),
@@ -81,4 +82,10 @@ fn mistakes_name_their_line_and_cure() {
         let error = file::parse("f.yaml", text.as_bytes()).unwrap_err();
         assert!(error.starts_with(&format!("f.yaml:{line}:")) && error.contains(problem), "{text}\n{error}");
     }
+}
+
+#[test]
+fn a_line_with_a_secret_is_not_shown_beside_its_mistake() {
+    let error = file::parse("f.yaml", b"steps:\n  - custom: {nam: a, env: {HF_TOKEN: hunter2}}").unwrap_err();
+    assert!(error.contains("did you mean `name`?") && !error.contains("hunter2"), "{error}");
 }

@@ -16,9 +16,8 @@ pub fn expand(bytes: &[u8]) -> Result<Vec<String>, String> {
     let text =
         str::from_utf8(bytes).map_err(|_| "vLLM reads only UTF-8, not UTF-16 or a code page; save it as UTF-8")?;
     let text = text.trim_start_matches('\u{feff}');
-    yaml::check_limits(text)?;
-    let document = AsPython.deserialize(serde_yaml::Deserializer::from_str(text));
-    match document.map_err(|error| format!("{error}{}", yaml::slip_in(text)))? {
+    let document = yaml::read(text, AsPython);
+    match document.map_err(|mistake| format!("line {}: {}", mistake.line, mistake.message))? {
         Value::Object(settings) => {
             let words: Vec<_> = settings.iter().flat_map(|(key, value)| words(key, value)).collect();
             if words.len() > MOST_WORDS {
