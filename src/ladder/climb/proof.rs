@@ -24,7 +24,9 @@ impl Climb {
     pub fn undo_step(&mut self, step: &str, why: &str, log: &Diagnosis) -> Decision {
         self.record(log);
         let rung = self.plan.rungs().find(|rung| self.ladder.rungs[*rung].name() == step && self.is_our_doing(*rung));
-        rung.into_iter().for_each(|rung| self.ban(rung, Ban::Harmful, why));
+        if let Some(rung) = rung {
+            self.ban(rung, Ban::Harmful, why);
+        }
         self.within_launch_limit(log, |climb| climb.replan(log))
     }
 
