@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::vllm::secrets;
+
 pub const OK: u8 = 0;
 /// A result could not be written, or vLLM failed without a code of its own.
 pub const FAILED: u8 = 1;
@@ -27,8 +29,9 @@ pub struct Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    /// The message may quote what the user typed, so its secrets are masked.
     pub fn new(code: u8, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), hint: None }
+        Self { code, message: secrets::mask(&message.into()), hint: None }
     }
 
     pub fn usage(message: impl Into<String>) -> Self {
