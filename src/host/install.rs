@@ -76,6 +76,10 @@ pub fn find(given: Option<&str>) -> Result<Install> {
     let mut words = shell_words::split(given.unwrap_or("vllm"))
         .map_err(|error| Error::usage(format!("cannot split `--ladder-vllm`: {error}")))?;
     words.pop_if(|last| last == "serve");
+    // A shell would take `NAME=value vllm` for a variable and a program.
+    if words.first().is_some_and(|word| program::assigned_name(word).is_some()) {
+        words.insert(0, "env".into());
+    }
     locate(&words, given.is_some())
 }
 

@@ -65,3 +65,12 @@ fn a_cut_lapses_when_the_log_shows_another_release() {
     rig.output(&line);
     assert_eq!(rig.launches(), ["--max-model-len 42000"], "{}", rig.told());
 }
+
+#[test]
+fn a_variable_in_front_of_the_named_vllm_is_set_and_kept_secret() {
+    let rig = crate::rig(&World::roomy());
+    rig.script("check", "[ \"$HF_TOKEN\" = hf_sesame0123456789 ] && exec vllm \"$@\"");
+    let mut command = rig.command("find MODEL");
+    assert_eq!(rig.spawn(command.args(["--ladder-vllm", "HF_TOKEN=hf_sesame0123456789 ./check"])).wait(), 0);
+    assert!(!(rig.told() + &rig.read("stdout")).contains("sesame"));
+}
