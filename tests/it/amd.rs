@@ -35,18 +35,20 @@ fn free_gib(rig: &Rig) -> Value {
 
 #[test]
 #[ignore = "needs a mount namespace"]
-fn a_record_that_was_made_without_seeing_the_card_is_still_found() {
+fn a_released_record_that_was_made_without_seeing_the_card_is_still_found() {
     let mut rig = crate::rig(&World::default());
     rig.install_version("0.11.2+rocm700");
     rig.set("HIP_VISIBLE_DEVICES", "0");
-    let blind = rig.json("find MODEL");
-    assert!(blind["gpus"] == json!([]) && rig.launches().len() > 1, "{blind}");
+    // fb61668 wrote it while it saw no card, under the key that 554e454 gave every AMD card.
+    let record = include_str!("amd/record-without-cards.json");
+    let blind: Value = record.parse().unwrap();
+    rig.write(&format!("state/records/{}.json", blind["key"].as_str().unwrap()), record);
     add_card(&rig, 1, 110_000, [24, 0, 60]);
     let seeing = json_with_cards(&rig, "plan MODEL");
     rig.assert_told("replaying what served");
     assert_eq!(
         (&seeing["changes"][0]["args"], &seeing["gpus"][0]["free_gib"]),
-        (&blind["changes"][0]["args"], &json!(24.0))
+        (&blind["flag_set"]["changes"][0]["args"], &json!(24.0))
     );
 }
 
