@@ -52,8 +52,8 @@ fn of_quantization(stated: &Value, flags: &Flags) -> Option<String> {
         return Some(format!("we do not know the quantization `{}`", shorten(&method, 40)));
     }
     // vLLM then quantizes the modules that the checkpoint left alone.
-    let is_online = |asked: &&str| asked.starts_with("fp8_per") || *asked == "mxfp4" && method != "mxfp4";
-    if flags.text(flag::QUANTIZATION).filter(is_online).is_some() {
+    let is_online = |asked: &str| asked.starts_with("fp8_per") || asked == "mxfp4" && method != "mxfp4";
+    if flags.text(flag::QUANTIZATION).is_some_and(is_online) {
         return Some("we do not follow `--quantization` on a checkpoint that is quantized already".into());
     }
     // It replaces the checkpoint's own, where we merge the two.

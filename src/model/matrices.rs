@@ -26,6 +26,8 @@ pub enum Role {
     Embedding,
     /// Computed at load, and not in the files.
     Rotary,
+    /// A 16-bit copy of a layer's quantized matrix, which is not in the files either.
+    Dequantized,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -161,6 +163,9 @@ impl<'a> Builder<'a> {
                 add("kv_b_proj", Shard::Outputs, latent.kv_rank, latent.heads * latent.nope + values, 1.0);
                 add("g_proj", Shard::Outputs, hidden, if is_gated { values } else { 0.0 }, 1.0);
                 add("o_proj", Shard::Inputs, values, hidden, 1.0);
+                add("indexer.wq_b", Shard::Whole, latent.q_rank, latent.index_queries, 1.0);
+                add("indexer.wk", Shard::Whole, hidden, latent.index_size, 1.0);
+                self.add_dequantized("self_attn.kv_b_proj", latent.kv_rank, latent.heads * latent.nope + values);
             }
             Attention::Compressed(compressed) => {
                 let width = compressed.heads * compressed.head_size;
@@ -169,6 +174,14 @@ impl<'a> Builder<'a> {
                 add("wo_a", Shard::Inputs, width, compressed.output_rank, 1.0);
                 add("wo_b", Shard::Inputs, compressed.output_groups * compressed.output_rank, hidden, 1.0);
             }
+        }
+    }
+
+    /// Decoding multiplies by this matrix itself, and so needs it unquantized (`W_UK_T` and `W_UV`).
+    fn add_dequantized(&mut self, name: &str, inputs: f64, outputs: f64) {
+        if self.quantization.is_some_and(|quantization| quantization.bytes(&self.named(name)).is_some()) {
+            let copy = self.plain(Role::Dequantized, Shard::Outputs, inputs, outputs);
+            self.push(Matrix { stored_bytes: 0.0, fewest_bytes: 0.0, ..copy });
         }
     }
 

@@ -175,7 +175,7 @@ impl Model {
             value_bytes,
             weights,
             draft: draft.map(|draft| draft.weights),
-            towers: Towers::read(&config, vision, files.stored, value_bytes, release),
+            towers: Towers::read(&config, vision, files.stored, value_bytes, flags, release),
             gpu_tables_gib: if are_tables_on_host { 0.0 } else { tables_gib },
             cache,
             is_checked: config.is_checked(),

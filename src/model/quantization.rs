@@ -54,10 +54,9 @@ impl Quantization {
         let Some(stated) = stated(config) else { return Ok(None) };
         let method = method(stated);
         let groups = stated["config_groups"].as_object().into_iter().flatten();
-        let mut schemes = match stated["quantized_layers"].as_object() {
-            Some(layers) if stated["quant_algo"] == "MIXED_PRECISION" => mixed_schemes(layers)?,
-            _ => groups.filter_map(|(_, group)| group_scheme(group)).collect(),
-        };
+        let mixed = stated["quantized_layers"].as_object().filter(|_| stated["quant_algo"] == "MIXED_PRECISION");
+        let mut schemes = mixed.map(mixed_schemes).transpose()?.unwrap_or_default();
+        schemes.extend(groups.filter_map(|(_, group)| group_scheme(group)));
         if schemes.is_empty() {
             schemes.push((None, uniform_bytes(&method, stated).ok_or_else(|| unknown(&method))?));
         }

@@ -463,3 +463,26 @@ fn mistrals_params_bring_their_windows_experts_and_quantization() {
     assert_near(request(windowed, 65_536, PAGING), (65_536.0 + 3.0 * 6160.0) / 32_768.0, 1e-9);
     assert_eq!(config(json!({"model_type": "mamba"})), None);
 }
+
+#[test]
+fn latent_attention_holds_its_indexer_whole_and_a_copy_of_what_it_expands_with() {
+    let on_two = |more| {
+        let load = Load { split: tensor_parallel(2), ..Load::default() };
+        model(with(with(deepseek_v2_lite(), json!({"q_lora_rank": 1536})), more), "").weights(&load).unwrap().likely
+            * GIB
+    };
+    let indexer = json!({"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128});
+    assert_near(on_two(indexer) - on_two(json!({})), 27.0 * 2.0 * (1536.0 * 8192.0 + 2048.0 * 128.0), 1e-6);
+    let fp8 = |skipped| json!({"quantization_config": {"quant_method": "fp8", "ignored_layers": skipped}});
+    // Each GPU has half of it at 8 bits beside the copy at 16, or only at 16.
+    assert_near(on_two(fp8(json!([]))) - on_two(fp8(json!(["kv_b_proj"]))), 27.0 * 512.0 * 2048.0, 1e-6);
+}
+
+#[test]
+fn a_tower_in_data_parallel_mode_is_whole_on_every_gpu() {
+    let config = testkit::model::Model::vision(testkit::model::Tower::Qwen25).config();
+    let load = Load { split: tensor_parallel(2), ..Load::default() };
+    let [sharded, whole] =
+        ["", "--mm-encoder-tp-mode data"].map(|line| model(config.clone(), line).weights(&load).unwrap());
+    assert_near(whole.likely - sharded.likely, 1.26 / 2.0, 0.01);
+}

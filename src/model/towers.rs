@@ -4,7 +4,7 @@ use super::config::Config;
 use super::{Load, Stored, Vision, media};
 use crate::amount::Amount;
 use crate::text::GIB;
-use crate::vllm::{Feature, Release};
+use crate::vllm::{Feature, Flags, Release};
 
 /// A config describes a tower only roughly, and a quantized checkpoint may have quantized it too.
 const FROM_CONFIG: Amount = Amount::new(0.2, 1.0, 1.3);
@@ -16,6 +16,8 @@ pub struct Towers {
     vision_gib: Amount,
     audio_gib: Amount,
     are_skipped_when_unused: bool,
+    /// Otherwise each GPU holds them whole.
+    are_sharded: bool,
 }
 
 impl Towers {
@@ -24,6 +26,7 @@ impl Towers {
         vision: Option<Vision>,
         stored: Option<Stored>,
         value_bytes: f64,
+        flags: &Flags,
         release: Release,
     ) -> Self {
         let derived = |parameters: Option<f64>| FROM_CONFIG * (parameters.unwrap_or(0.0) * value_bytes / GIB);
@@ -33,7 +36,10 @@ impl Towers {
             }
             _ => (derived(vision.map(|vision| vision.parameters)), derived(media::audio_parameters(config))),
         };
-        Self { vision, vision_gib, audio_gib, are_skipped_when_unused: release.has(Feature::SkipsUnusedTowers) }
+        // Gemma 4's towers are those of `transformers`, which know nothing of ranks.
+        let are_sharded = config.family != "gemma4" && flags.text("mm-encoder-tp-mode") != Some("data");
+        let are_skipped_when_unused = release.has(Feature::SkipsUnusedTowers);
+        Self { vision, vision_gib, audio_gib, are_skipped_when_unused, are_sharded }
     }
 
     pub fn gib(&self, load: &Load) -> Amount {
@@ -47,6 +53,7 @@ impl Towers {
         let whole = tower(self.vision_gib, sees) + tower(self.audio_gib, load.media.audio != Some(0));
         // Some models let their towers be quantized on load too.
         let low = whole.low * load.quantized_bytes.map_or(1.0, |bytes| bytes / 2.0);
-        Amount { low, ..whole } / load.split.tensor as f64
+        let ranks = load.split.tensor as f64;
+        Amount { low: low / ranks, ..whole / if self.are_sharded { ranks } else { 1.0 } }
     }
 }

@@ -167,7 +167,9 @@ impl Weights {
 
     fn copies(&self, matrix: &Matrix, split: Split) -> f64 {
         match matrix.role {
-            Role::Layer | Role::Expert => matrix.count * (self.layers / split.pipeline as f64).ceil() / self.layers,
+            Role::Layer | Role::Expert | Role::Dequantized => {
+                matrix.count * (self.layers / split.pipeline as f64).ceil() / self.layers
+            }
             Role::Embedding | Role::Rotary => matrix.count,
         }
     }

@@ -179,7 +179,7 @@ fn a_mistake_in_the_settings_goes_to_the_termination_log_that_was_named() {
 fn a_config_file_that_we_cannot_read_is_left_to_vllm() {
     let rig = crate::informed(&World::default().with(|world| world.gpu.neighbour_gib = 20.0));
     let many_keys = (0..2000).map(|number| format!("k{number}: 1\n")).collect::<Vec<_>>().concat();
-    for text in [r#"{"chat-template": "\ud83d\ude00"}"#, &many_keys] {
+    for text in ["chat-template: [unclosed", &many_keys] {
         rig.write("vllm.yaml", text);
         let plan = rig.json("plan MODEL --config vllm.yaml");
         assert_eq!(

@@ -20,6 +20,8 @@ pub struct Latent {
     pub is_sparse: bool,
     /// Zero in a layer that has no indexer of its own.
     pub index_size: f64,
+    /// The width of its indexer's queries, over all heads.
+    pub index_queries: f64,
 }
 
 impl Latent {
@@ -36,6 +38,11 @@ impl Latent {
             value: config.need(&["v_head_dim"])?,
             is_sparse,
             index_size: if has_indexer { config.get(&["index_head_dim"]) / pooled } else { 0.0 },
+            index_queries: if has_indexer {
+                config.get(&["index_n_heads"]) * config.get(&["index_head_dim"])
+            } else {
+                0.0
+            },
         })
     }
 
