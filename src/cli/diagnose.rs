@@ -13,6 +13,7 @@ use super::inputs;
 use crate::config::Settings;
 use crate::detect::{Cause, Detector, Diagnosis, Figure, Phase, Sign, Stream};
 use crate::exit::{Error, Result};
+use crate::ladder::figures::ledger_rows;
 use crate::ladder::{Change, Climb, Decision, Facts, Layout, advice};
 use crate::memory::Row;
 use crate::records::FlagSet;
@@ -100,8 +101,7 @@ impl Report {
         let regime = log.regime(None, command.flags());
         // The log may come from any machine, so nothing is taken from this one.
         let facts = Facts { host_free_gib: settings.host_memory_gib, ..Facts::default() };
-        let mut climb = Climb::new(settings.ladder.clone(), command, facts);
-        climb.first();
+        let mut climb = Climb::from_log(settings.ladder.clone(), command, facts);
         let (share_then, flags) = (climb.share(), climb.typed().flags().clone());
         let is_sized_by_name = log.shows(Sign::Unquantized) && log.figure(Figure::WeightsGib).is_none();
         climb.facts.named_weights_gib = flags.model().filter(|_| is_sized_by_name).and_then(model::weights_by_name);
@@ -112,7 +112,7 @@ impl Report {
             next: vec![],
             missing_gib: None,
             hints: advice::beyond_the_ladder(&log),
-            ledger: if log.cause.is_device_memory() { climb.ledger() } else { vec![] },
+            ledger: if log.cause.is_device_memory() { ledger_rows(&climb.situation(), climb.plan()) } else { vec![] },
             command: None,
             left_out: vec![],
             log,

@@ -106,6 +106,8 @@ options! {
     min_context: Count<1, { 1 << 32 }> = "4096", "N", WITH_DIAGNOSE;
     /// When the context is cut, leave cache for this many full-length requests
     min_concurrency: Positive<4096> = "1", "N", WITH_DIAGNOSE;
+    /// Take no plan whose offload bounds one request to fewer tokens a second
+    min_speed: Positive<100_000>, "N", WITH_DIAGNOSE;
     /// Never change this vLLM flag, such as `max-model-len`; repeatable
     keep: FlagNames, "FLAG", WITH_DIAGNOSE;
     /// Launches allowed for one boot

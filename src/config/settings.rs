@@ -59,6 +59,7 @@ impl Settings {
                     keep: values.keep.unwrap_or_default().0.into_iter().map(|name| name.0).collect(),
                     target: values.target,
                     budget: values.budget,
+                    min_speed: values.min_speed.map(|speed| speed.0),
                 },
                 max_launches: values.max_launches.unwrap_or_default().0 as u32,
             },

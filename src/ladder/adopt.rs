@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::plan::{Plan, Reason, Reasons};
-use super::situation::Known;
+use super::situation::Situation;
 use super::step::{Effect, Move};
-use super::{Change, Facts, Ladder, Rung};
+use super::{Change, Ladder, Rung};
 use crate::detect::{Cause, Sign};
+use crate::memory::Facts;
 use crate::vllm::{Flags, flag};
 
 #[derive(Default)]
@@ -17,17 +18,19 @@ pub struct Adopted {
     pub left_out: Vec<String>,
 }
 
-pub fn adopt(known: Known, changes: &[Change], are_own: bool) -> Adopted {
+pub fn adopt(situation: &Situation, changes: &[Change], are_own: bool) -> Adopted {
     let mut adopted = Adopted::default();
     for change in changes {
-        let index = known.ladder.rungs.iter().rposition(|rung| rung.name() == change.step);
+        // A custom step may have the name of one that is on every ladder.
+        let named = situation.ladder.rungs.iter().enumerate().filter(|(_, rung)| rung.name() == change.step);
+        let index = named.max_by_key(|(_, rung)| rung.is_implied == change.is_asked_for()).map(|(index, _)| index);
         let stored = Move { args: change.args.clone(), env: change.env.clone() };
-        let is_typed = !stored.args.is_empty() && stored.is_in(known.typed);
+        let is_typed = !stored.args.is_empty() && stored.is_in(situation.typed);
         let taken = |index: usize| {
             // A record's key covers the ladder and the command. Only a custom step is stored without its secrets.
-            let is_whole = are_own && known.ladder.rungs[index].step.custom_words().0.is_none();
+            let is_whole = are_own && situation.ladder.rungs[index].step.custom_words().0.is_none();
             // Where an export supplies the whole command, its changes are in that already, and still have their price.
-            (is_whole || is_typed).then(|| stored.clone()).or_else(|| allowed_move(known, index, change))
+            (is_whole || is_typed).then(|| stored.clone()).or_else(|| allowed_move(situation, index, change))
         };
         match index.and_then(|index| Some((index, taken(index)?))) {
             Some((index, taken)) => {
@@ -55,15 +58,17 @@ fn presumed(facts: &Facts, theirs: &Flags) -> Facts {
     facts
 }
 
-fn allowed_move(known: Known, index: usize, change: &Change) -> Option<Move> {
-    let (rung, theirs) = (&known.ladder.rungs[index], Flags::parse(&change.args));
-    let known = Known { facts: &presumed(known.facts, &theirs), ..known };
-    let scope = known.scope(&Plan::default());
-    let furthest = known.moves(index, &scope).ok()?.pop()?;
+fn allowed_move(situation: &Situation, index: usize, change: &Change) -> Option<Move> {
+    let (rung, theirs) = (&situation.ladder.rungs[index], Flags::parse(&change.args));
+    let presumed = presumed(situation.facts, &theirs);
+    let mut situation = situation.clone();
+    situation.facts = &presumed;
+    let scope = situation.scope(&Plan::default());
+    let furthest = situation.moves(index, &scope).ok()?.pop()?;
     let depth = |taken: &Move| {
         let mut plan = Plan::default();
         plan.insert(index, taken.clone());
-        rung.step.depth(&known.knobs(&plan))
+        rung.step.depth(&situation.knobs(&plan))
     };
     let wanted = Move { args: theirs.iter().flat_map(|(flag, _)| theirs.words(flag)).collect(), ..Move::default() };
     let Some((ours, limit)) = depth(&wanted).zip(depth(&furthest)).filter(|_| rung.about.effect != Effect::Unknown)
@@ -72,7 +77,7 @@ fn allowed_move(known: Known, index: usize, change: &Change) -> Option<Move> {
         return Some(furthest);
     };
     let sets = |flag| rung.about.flags.contains(&flag) || Flags::parse(&furthest.args).has(flag);
-    let is_own = theirs.iter().all(|(flag, _)| sets(flag)) && !known.touches_kept(&wanted.args);
+    let is_own = theirs.iter().all(|(flag, _)| sets(flag)) && !situation.touches_kept(&wanted.args);
     let is_milder_than_typed = rung.step.depth(&scope.knobs).is_some_and(|typed| ours < typed - 1e-9 && typed < limit);
     (is_own && !is_milder_than_typed && ours <= limit + 1e-9).then_some(wanted)
 }
@@ -96,6 +101,7 @@ impl Change {
                 evidence: "the export has it".into(),
                 why: "the export has it".into(),
                 price: None,
+                loss: rung.about.loss,
             })
         };
         let mut changes: Vec<Self> = ladder.listed().filter_map(change).collect();

@@ -1,10 +1,12 @@
 //! Cures that no step applies, and the hardware that would need none.
 
+use super::Loss;
 use super::plan::Plan;
-use super::search::Candidate;
+use super::search::{Candidate, Found, search};
 use super::situation::Situation;
 use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign, Site};
-use crate::memory::{Budget, Stage};
+use crate::memory::policy::NEIGHBOUR_GIB;
+use crate::memory::{Budget, Part, Stage};
 use crate::text::thousands;
 use crate::vllm::{Flags, flag};
 
@@ -65,27 +67,27 @@ pub fn users_ceiling(typed: &Flags, cause: Cause, log: &Diagnosis) -> Option<Str
 }
 
 pub(super) fn what_would_fit(situation: &Situation, utmost: &Candidate, log: &Diagnosis) -> Vec<String> {
-    let (known, ledger) = (situation.known, &utmost.prediction.ledger);
-    let demands = &known.ladder.demands;
-    let short = utmost.prediction.slacks().find(|(_, slack)| slack.likely < 0.0).map(|(stage, _)| stage);
+    let ledger = &utmost.prediction.ledger;
+    let demands = &situation.ladder.demands;
+    let short = utmost.prediction.stages().find(|(_, headroom)| headroom.likely < 0.0).map(|(stage, _)| stage);
     let cause = if log.cause == Cause::None { short.map_or(Cause::None, Stage::cause) } else { log.cause };
-    let mut hints = Vec::from_iter(users_ceiling(known.typed, cause, log));
+    let mut hints = Vec::from_iter(users_ceiling(situation.typed, cause, log));
     if !demands.keep.is_empty() {
         let kept: Vec<_> = demands.keep.iter().map(|flag| format!("`--{flag}`")).collect();
         hints.push(format!("let the ladder change {}", kept.join(", ")));
     }
-    let is_at_floor = utmost.prediction.knobs.context == demands.min_context;
-    if short == Some(Stage::Capacity) && is_at_floor && utmost.missing_gib() < ledger.request.gib.likely {
+    let is_at_floor = utmost.prediction.knobs.max_len == demands.min_context;
+    if short == Some(Stage::Capacity) && is_at_floor && utmost.prediction.missing_gib() < ledger.likely(Part::Request) {
         let floor = thousands(demands.min_context);
         hints.push(format!("a context below the floor of {floor} may fit: lower `--ladder-min-context`"));
     }
-    let is_cache_fixed = known.knobs(&Plan::default()).fixed_cache_gib.is_some();
-    if is_cache_fixed && cause == Cause::KvCapacity || known.facts.shows(Sign::Cpu) {
+    let is_cache_fixed = situation.knobs(&Plan::default()).fixed_cache_gib.is_some();
+    if is_cache_fixed && cause == Cause::KvCapacity || situation.facts.shows(Sign::Cpu) {
         return hints;
     }
     hints.extend(other_hardware(situation, demands.context_floor()));
     let offload = utmost.prediction.knobs.offload_gib;
-    if let Some(free) = known.facts.host_free_gib.filter(|_| offload > 0.0) {
+    if let Some(free) = situation.facts.host_free_gib.filter(|_| offload > 0.0) {
         hints.push(format!("offload was counted up to {offload} GiB a GPU, with {free:.0} GiB of the host's RAM free"));
     }
     hints.push(
@@ -94,40 +96,75 @@ pub(super) fn what_would_fit(situation: &Situation, utmost: &Candidate, log: &Di
     hints
 }
 
+/// What would avoid a costly result: offload, or under a quarter of the context. `context` is the one served.
+pub(super) fn way_out(situation: &Situation, plan: &Plan, context: Option<u64>) -> Vec<String> {
+    let (typed, now) = (situation.knobs(&Plan::default()), situation.knobs(plan));
+    let context = context.or(now.knows_max_len.then_some(now.max_len)).filter(|_| typed.knows_max_len);
+    let is_short = context.is_some_and(|context| 4 * context < typed.max_len);
+    let wanted = if is_short { typed.max_len } else { context.unwrap_or(now.max_len) };
+    let is_costly = is_short || now.offload_gib > typed.offload_gib;
+    if is_costly && typed.fixed_cache_gib.is_none() && !situation.facts.shows(Sign::Cpu) {
+        other_hardware(situation, wanted)
+    } else {
+        vec![]
+    }
+}
+
+/// Says so if a step that the record lacks would now spare its most costly one, or all of them.
+pub(super) fn better_than_record(situation: &Situation, recorded: &Plan) -> Option<String> {
+    let rungs = &situation.ladder.rungs;
+    let (place, costly) =
+        situation.most_costly(recorded).filter(|(_, rung)| rungs[*rung].about.loss > Loss::Nothing)?;
+    let is_slow = rungs[costly].about.loss == Loss::MuchSpeed;
+    if !is_slow && !situation.facts.are_gpus_allotted {
+        return None;
+    }
+    let Found::Fits(best) = search(situation, |_| true) else { return None };
+    let (new_place, instead) = situation.most_costly(&best.plan)?;
+    let is_better =
+        new_place < place && !recorded.has(instead) && (is_slow || rungs[instead].about.loss == Loss::Nothing);
+    is_better.then(|| {
+        let (instead, costly) = (rungs[instead].name(), rungs[costly].name());
+        format!(
+            "a better server is within reach: by estimate {instead} would spare {costly}; `--ladder-fresh` tries it"
+        )
+    })
+}
+
 /// What would serve the user's own flags at this length without any step: a card, more of them, or a smaller checkpoint.
-pub(super) fn other_hardware(situation: &Situation, context: u64) -> Vec<String> {
-    let (known, typed) = (situation.known, situation.predict(&Plan::default()));
-    if known.ladder.demands.budget.is_some_and(|budget| budget != Budget::Needed) {
+fn other_hardware(situation: &Situation, context: u64) -> Vec<String> {
+    let typed = situation.predict(&Plan::default());
+    if situation.ladder.demands.budget.is_some_and(|budget| budget != Budget::Needed) {
         return vec!["a larger `--ladder-budget` would need fewer steps".into()];
     }
-    let (ledger, is_quantized) = (&typed.ledger, known.facts.is_quantized(known.typed));
-    if !ledger.weights.is_known() || !ledger.card.is_known() {
+    let (ledger, is_quantized) = (&typed.ledger, situation.facts.is_quantized(situation.typed));
+    if !ledger.knows_card_and_weights() {
         let hint =
             "use a quantized checkpoint (FP8 halves the weights; AWQ, GPTQ or NVFP4 leave under a third), or more GPUs";
         return vec![hint.into()];
     }
-    let context = context.min(typed.knobs.context);
-    let cache = situation.request_gib(context, &Plan::default()).unwrap_or(0.0).max(ledger.target.gib.likely);
-    let (weights, working) = (ledger.weights.gib.likely + ledger.offloaded.gib.likely, ledger.working().likely);
-    let room = USABLE * ledger.card.gib.likely - working;
+    let context = context.min(typed.knobs.max_len);
+    let cache = situation.request_gib(context, &Plan::default()).unwrap_or(0.0).max(ledger.likely(Part::Target));
+    let (weights, working) = (ledger.likely(Part::Weights), ledger.working().likely);
+    let room = USABLE * ledger.likely(Part::Card) - working;
     let ranks = typed.knobs.split.tensor * typed.knobs.split.pipeline;
     let card = ((weights + working + cache) / USABLE).ceil();
-    let card = (card > ledger.card.gib.likely).then(|| format!("a card of {card} GiB"));
+    let card = (card > ledger.likely(Part::Card)).then(|| format!("a card of {card} GiB"));
     let times = (1..=8).map(|power| 1_u64 << power).find(|times| (weights + cache) / *times as f64 <= room);
     let gpus = times.filter(|_| card.is_some()).map(|times| {
-        let (gpus, heads) = (times * ranks, known.facts.model.as_ref().map_or(0, |model| model.heads));
+        let (gpus, heads) = (times * ranks, situation.facts.model().map_or(0, |model| model.heads));
         let tensor = [8, 4, 2].into_iter().find(|size| *size <= gpus && heads.is_multiple_of(*size)).unwrap_or(1);
         let pipeline =
             if tensor < gpus { format!(" --{} {}", flag::PIPELINE_PARALLEL, gpus / tensor) } else { String::new() };
         format!("{gpus} such GPUs (`--{} {tensor}{pipeline}`)", flag::TENSOR_PARALLEL)
     });
-    let free_room = room - known.facts.others_gib();
+    let free_room = room - situation.facts.others_gib();
     let smaller = FORMATS.iter().find(|(_, part)| !is_quantized && weights * part + cache <= free_room);
     let smaller = smaller.map(|(name, part)| {
         format!("{name} quantized checkpoint of about {:.0} GiB", (weights * part * ranks as f64).ceil())
     });
     let alone =
-        (card.is_none() && known.facts.others_gib() >= super::NEIGHBOUR_GIB).then(|| "this card to itself".to_owned());
+        (card.is_none() && situation.facts.others_gib() >= NEIGHBOUR_GIB).then(|| "this card to itself".to_owned());
     let ways: Vec<_> = [alone, card, gpus, smaller].into_iter().flatten().collect();
     let hint = format!("by estimate, {} tokens need no other step with {}", thousands(context), ways.join(", or "));
     Vec::from_iter((!ways.is_empty()).then_some(hint))

@@ -33,7 +33,7 @@ pub fn is_not_ours(log: &Diagnosis) -> bool {
         || [Sign::PortTaken, Sign::Surroundings].into_iter().any(|sign| log.shows(sign))
 }
 
-/// The likeliest rung to have caused an error that names none: the dearest risky one, newest first.
+/// The likeliest rung to have caused an error that names none: the most costly risky one, newest first.
 pub fn suspect(
     ladder: &Ladder,
     plan: &Plan,

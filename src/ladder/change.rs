@@ -8,6 +8,22 @@ use crate::detect::{Cause, Diagnosis};
 use crate::shell;
 use crate::vllm::{Command, secrets};
 
+/// What a step costs the server, from the least to the most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Loss {
+    /// It only keeps to the user's own budget or target.
+    AskedFor,
+    Nothing,
+    /// Context, concurrency, a little accuracy or a little speed.
+    #[default]
+    Capacity,
+    /// Without graphs, one request keeps from an eighth to two thirds of its speed.
+    Speed,
+    /// Weights in the host's RAM leave from a thirtieth to a third of it.
+    MuchSpeed,
+}
+
 /// One step in force: what it sets, why, and at what price. Records and exports store these fields.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Change {
@@ -19,12 +35,14 @@ pub struct Change {
     pub gives_up: String,
     pub cause: Cause,
     pub evidence: String,
-    /// The figures that called for it. Records of earlier releases lack this and the next.
+    /// The figures that called for it. Records of earlier releases lack this and the fields below.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub why: String,
     /// What it gives up in figures, where that can be said.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub price: Option<String>,
+    #[serde(default)]
+    pub loss: Loss,
 }
 
 #[derive(Clone, Debug)]
@@ -48,9 +66,12 @@ impl Attempt {
 }
 
 impl Change {
-    /// What the user's own budget or target sets gives nothing up.
     pub fn is_sacrifice(&self) -> bool {
-        !["budget", "target"].contains(&self.step.as_str())
+        self.loss > Loss::Nothing
+    }
+
+    pub fn is_asked_for(&self) -> bool {
+        self.loss == Loss::AskedFor
     }
 
     /// The flags and variables as one would type them, without secrets.

@@ -2,12 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::memory::{Budget, Target};
-
-/// A quarter more context is worth one more launch.
-pub const WORTHWHILE_GAIN: f64 = 1.25;
-/// Nearly twice the context is worth one more move of a dearer step, or one more launch in a climb that is long already.
-pub const LARGE_GAIN: f64 = 1.8;
+use crate::memory::{Budget, Part, Prediction, Target};
+use crate::vllm::flag;
 
 #[derive(Clone, Debug)]
 pub struct Demands {
@@ -16,6 +12,8 @@ pub struct Demands {
     pub keep: BTreeSet<String>,
     pub target: Option<Target>,
     pub budget: Option<Budget>,
+    /// The fewest tokens a second to which an offload may bound one request.
+    pub min_speed: Option<f64>,
 }
 
 impl Demands {
@@ -26,5 +24,22 @@ impl Demands {
 
     pub fn seqs_floor(&self) -> u64 {
         self.target.map_or(1, |target| target.requests)
+    }
+
+    /// The cache that `--ladder-budget needed` stands for, where that is the budget and a request's size is known.
+    pub fn needed_gib(&self, prediction: &Prediction) -> Option<f64> {
+        let Prediction { knobs, ledger, .. } = prediction;
+        let request = ledger.likely(Part::Request);
+        if self.budget != Some(Budget::Needed) || !ledger[Part::Request].is_known() || request <= 0.0 {
+            return None;
+        }
+        let request = match self.target {
+            // A context that is longer than the whole target is cut to fit its cache.
+            Some(_) if knobs.max_len > self.context_floor() && !self.keep.contains(flag::CONTEXT) => 0.0,
+            // Under `auto` the ledger's request is only the shortest that we accept.
+            None if !knobs.knows_max_len => request * knobs.profiled_len? as f64 / knobs.max_len as f64,
+            _ => request,
+        };
+        Some(request.max(ledger.likely(Part::Target)).max(ledger.likely(Part::States)))
     }
 }

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::Facts;
 use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign};
+use crate::memory::Facts;
 use crate::text::round;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]

@@ -29,6 +29,14 @@ pub struct Launched {
     pub log: Diagnosis,
     /// What other processes held at the time, where that is known.
     pub others_gib: Option<f64>,
+    /// Whether it was ended because it took more than the user's budget.
+    pub is_over_budget: bool,
+}
+
+impl Launched {
+    pub fn has_failed(&self) -> bool {
+        self.log.cause != Cause::None || self.is_over_budget
+    }
 }
 
 impl Plan {

@@ -5,9 +5,9 @@ use serde::Serialize;
 use super::plan::{Plan, Reason, Reasons};
 use super::situation::Situation;
 use super::step::Effect;
-use super::steps::budget;
 use crate::detect::{Cause, Diagnosis};
-use crate::memory::{Budget, Prediction, Slack, Source, Stage, host_reserve_gib};
+use crate::memory::policy::{EPSILON, PRINTED_GIB};
+use crate::memory::{Budget, Headroom, Part, Prediction, Source, Stage, host_reserve_gib};
 use crate::text::thousands;
 
 #[derive(Clone, Debug, Serialize)]
@@ -22,39 +22,40 @@ pub fn evidence_of(log: &Diagnosis) -> String {
 
 /// For the moves that the search chose. One that was held keeps the reason that it has.
 pub fn of_plan(situation: &Situation, plan: &Plan) -> Reasons {
-    let is_new = |(rung, taken): &(usize, _)| situation.known.held.get(*rung) != Some(*taken);
+    let is_new = |(rung, taken): &(usize, _)| situation.held.get(*rung) != Some(*taken);
     plan.iter().filter(is_new).map(|(rung, _)| (rung, of_step(situation, plan, rung))).collect()
 }
 
 /// The stage that would be short without the step is the reason for it.
 fn of_step(situation: &Situation, plan: &Plan, rung: usize) -> Reason {
     let mut rest = plan.without(rung);
-    situation.known.held.get(rung).into_iter().for_each(|held| rest.insert(rung, held.clone()));
+    situation.held.get(rung).into_iter().for_each(|held| rest.insert(rung, held.clone()));
     // A step that sizes the cache to what is wanted can hide what the others are for.
-    let grows = |other: usize| other != rung && situation.known.ladder.rungs[other].about.effect == Effect::GrowsCache;
+    let grows = |other: usize| other != rung && situation.ladder.rungs[other].about.effect == Effect::GrowsCache;
     let comparisons = [
         (plan.clone(), rest.only(|other| !grows(other) || other < rung)),
         (plan.only(|other| !grows(other)), rest.only(|other| !grows(other))),
     ];
     let short_without = |(plan, rest): &(Plan, Plan)| {
         let (with, without) = (situation.predict(plan), situation.predict(rest));
-        let is_helped = |(stage, slack): &(Stage, Slack)| {
-            let is_better = with.slack(*stage).is_none_or(|now| now.likely > slack.likely + 1e-6);
-            slack.careful < 0.0 && (is_better || situation.is_trusted_for(rung, *stage))
+        let is_helped = |(stage, headroom): &(Stage, Headroom)| {
+            let is_better = with.headroom[*stage]
+                .is_none_or(|now| now.likely - now.margin > headroom.likely - headroom.margin + EPSILON);
+            headroom.is_short() && (is_better || situation.is_trusted_for(rung, *stage))
         };
-        let rank = |(stage, slack): &(Stage, Slack)| {
-            (!situation.treats(rung, *stage), slack.likely >= 0.0, slack.failures == 0, *stage as usize)
+        let rank = |(stage, headroom): &(Stage, Headroom)| {
+            (!situation.treats(rung, *stage), headroom.likely >= 0.0, !headroom.has_failed, *stage as usize)
         };
-        let (stage, slack) = without.slacks().filter(is_helped).min_by_key(rank)?;
-        Some((without, stage, slack))
+        let (stage, headroom) = without.stages().filter(is_helped).min_by_key(rank)?;
+        Some((without, stage, headroom))
     };
-    let Some((without, stage, slack)) = comparisons.iter().find_map(short_without) else {
+    let Some((without, stage, headroom)) = comparisons.iter().find_map(short_without) else {
         let why = demanded(situation, &situation.predict(plan), rung);
         return Reason { cause: Cause::None, evidence: why.clone(), why };
     };
-    let why = sentence(situation, &without, stage, slack);
+    let why = sentence(situation, &without, stage, headroom);
     match situation.failure_in(stage) {
-        Some((_, failed)) => Reason { cause: failed.log.cause, evidence: evidence_of(&failed.log), why },
+        Some(failed) => Reason { cause: failed.log.cause, evidence: evidence_of(&failed.log), why },
         None if stage == Stage::Budget => Reason { cause: Cause::None, evidence: why.clone(), why },
         None => Reason { cause: stage.cause(), evidence: why.clone(), why },
     }
@@ -62,22 +63,16 @@ fn of_step(situation: &Situation, plan: &Plan, rung: usize) -> Reason {
 
 /// For a move that no stage calls for.
 fn demanded(situation: &Situation, with: &Prediction, rung: usize) -> String {
-    let ladder = situation.known.ladder;
+    let ladder = situation.ladder;
     if ladder.rungs[rung].is_implied && ladder.demands.budget == Some(Budget::Needed) {
-        let needed = budget::needed_gib(&ladder.demands, with).unwrap_or(with.ledger.needed_cache().likely);
+        let needed = ladder.demands.needed_gib(with).unwrap_or(with.ledger.needed_cache().likely);
         return format!("the budget is what is needed, which is {needed:.2} GiB of cache");
     }
-    if let Some(gib) = with.ledger.limit_gib.filter(|_| ladder.rungs[rung].is_implied) {
-        return limit(situation, gib);
+    if let Some(most) = with.ledger.limit.filter(|_| ladder.rungs[rung].is_implied) {
+        return limit(with, most.gib);
     }
     match ladder.rungs[rung].about.effect {
         Effect::ShrinksCache => format!("the ladder file caps the share at {}", with.knobs.share),
-        Effect::Frees if situation.has_failed_often() => {
-            format!(
-                "{} launches ran out of memory, so it is kept as a margin for the dearer steps",
-                situation.failures()
-            )
-        }
         _ => {
             format!("with it the cache is about {:.2} GiB, which the other steps count on", with.ledger.cache().likely)
         }
@@ -85,105 +80,89 @@ fn demanded(situation: &Situation, with: &Prediction, rung: usize) -> String {
 }
 
 /// A stage's shortfall in figures.
-pub fn sentence(situation: &Situation, prediction: &Prediction, stage: Stage, slack: Slack) -> String {
+fn sentence(situation: &Situation, prediction: &Prediction, stage: Stage, headroom: Headroom) -> String {
     let (ledger, knobs) = (&prediction.ledger, &prediction.knobs);
-    let failure = situation.failure_in(stage).map(|(number, _)| format!(" (launch {number} fell short here)"));
+    let failure = situation.failure_in(stage).map(|launch| format!(" (launch {} fell short here)", launch.number));
     let failure = failure.unwrap_or_default();
-    if stage == Stage::Load && !ledger.weights.is_known() {
+    if stage == Stage::Load && !ledger[Part::Weights].is_known() {
         return format!(
             "nothing states the size of the weights, so we guess that they lack {:.2} GiB{failure}",
-            -slack.likely
+            headroom.shortfall()
         );
     }
-    if stage == Stage::Capacity && ledger.request.gib.high <= 0.0 {
-        let margin = slack.likely - slack.careful;
-        return format!(
-            "about {:.2} GiB would be left for the cache, with a margin of error of {margin:.2}{failure}",
-            slack.likely
-        );
+    if stage == Stage::Capacity && ledger.gib(Part::Request).high <= 0.0 {
+        return format!("the cache would lack about {:.2} GiB to exist at all{failure}", headroom.shortfall());
     }
-    let (name, needed) = match stage {
-        Stage::FreeCheck => (format!("a share of {} asks for", knobs.share), ledger.budget().likely),
-        Stage::Load => ("the weights need".into(), ledger.weights.gib.likely),
-        Stage::Encoder => ("the media encoder needs".into(), ledger.encoder.gib.likely),
-        Stage::Forward => {
-            let needed = ledger.forward.gib.max(ledger.compile.gib).likely;
-            (format!("a pass over {} tokens needs", thousands(knobs.batch)), needed)
-        }
-        Stage::Sampler => (format!("the sampler for {} sequences needs", knobs.seqs), ledger.sampler.gib.likely),
-        Stage::TrialCapture | Stage::Capture => ("the CUDA graphs need".into(), ledger.graphs.gib.likely),
-        Stage::Capacity => {
-            (format!("one request of {} tokens needs", thousands(knobs.context)), ledger.request.gib.likely)
-        }
-        Stage::States => (format!("the Mamba states of {} sequences need", knobs.seqs), ledger.states.gib.likely),
+    let name = match stage {
+        Stage::FreeCheck => format!("a share of {} asks for", knobs.share),
+        Stage::Load => "the weights need".into(),
+        Stage::Encoder => "the media encoder needs".into(),
+        Stage::Forward => format!("a pass over {} tokens needs", thousands(knobs.batch)),
+        Stage::Sampler => format!("the sampler for {} sequences needs", knobs.seqs),
+        Stage::TrialCapture | Stage::Capture => "the CUDA graphs need".into(),
+        Stage::Capacity => format!("one request of {} tokens needs", thousands(knobs.max_len)),
+        Stage::States => format!("the Mamba states of {} sequences need", knobs.seqs),
         Stage::Target => {
-            let target = situation.known.ladder.demands.target.map(|target| target.to_string());
-            (format!("the target of {} needs", target.unwrap_or_default()), ledger.target.gib.likely)
+            let target = situation.ladder.demands.target.map(|target| target.to_string());
+            format!("the target of {} needs", target.unwrap_or_default())
         }
-        Stage::Allocation => ("the cache needs".into(), ledger.cache().likely),
-        Stage::Warmup => ("the warm-up needs".into(), ledger.warmup.gib.likely),
-        Stage::Serve => ("the heaviest requests need".into(), ledger.serving.gib.likely),
-        Stage::Budget => ("the server would take".into(), ledger.footprint().likely),
+        Stage::Allocation => "the cache needs".into(),
+        Stage::Warmup => "the warm-up needs".into(),
+        Stage::Serve => "the heaviest requests need".into(),
+        Stage::Budget => "the server would take".into(),
     };
     let is_exact = stage == Stage::FreeCheck
-        || stage.needs_cache() && !matches!(ledger.request.source, Source::Unknown | Source::Logs);
-    let kind = if stage.needs_cache() { " of cache" } else { "" };
-    let need = format!("{name} {}{needed:.2} GiB{kind}", if is_exact { "" } else { "about " });
-    let left = needed + slack.likely;
+        || stage.needs_cache() && !matches!(ledger[Part::Request].source, Source::Unknown | Source::Logs);
+    let (about, kind) = (if is_exact { "" } else { "about " }, if stage.needs_cache() { " of cache" } else { "" });
+    let needed = ledger.need(stage).likely;
+    let left = needed + headroom.likely;
     let have = match stage {
-        _ if slack.likely >= -0.005 => {
-            format!(
-                "that is within {:.2} GiB of the limit, and the margin of error is {:.2}",
-                slack.likely.abs(),
-                slack.likely - slack.careful
-            )
+        _ if headroom.likely >= -PRINTED_GIB / 2.0 => {
+            format!("that leaves {:.2} GiB, and the margin is {:.2}", headroom.likely.abs(), headroom.margin)
         }
         Stage::FreeCheck => format!("{left:.2} are free"),
-        Stage::Budget => limit(situation, left),
-        _ if left < 0.0 => format!("the rest alone overflows by {:.2}", -left),
+        Stage::Budget => limit(prediction, left),
+        _ if left < 0.0 => format!("the card is already {:.2} GiB short without that", -left),
         _ => format!("about {left:.2} are left for it"),
     };
-    format!("{need}; {have}{failure}")
+    format!("{name} {about}{needed:.2} GiB{kind}; {have}{failure}")
 }
 
-fn limit(situation: &Situation, gib: f64) -> String {
-    let unified = situation.known.facts.card.as_ref().filter(|card| card.is_unified);
-    let reserve = unified.map(|card| (host_reserve_gib(card.total_gib), card.total_gib - card.others_gib));
-    match reserve.filter(|(reserve, free)| free - reserve <= gib + 0.01) {
-        Some((reserve, _)) => {
-            format!(
-                "this memory is the host's too, which hangs if it runs out, so it keeps {reserve:.1} and {gib:.2} remain"
-            )
-        }
-        None => format!("the budget is {gib:.2}"),
+fn limit(prediction: &Prediction, gib: f64) -> String {
+    if !prediction.ledger.limit.is_some_and(|limit| limit.is_for_host) {
+        return format!("the budget is {gib:.2}");
     }
+    let reserve = host_reserve_gib(prediction.ledger.likely(Part::Card));
+    format!("this memory is the host's too, which hangs if it runs out, so it keeps {reserve:.1} and {gib:.2} remain")
 }
 
-/// The steps that are cheaper than the dearest one taken, and were not taken.
+/// The steps that are cheaper than the most costly one taken, and were not taken.
 pub fn passed_over(situation: &Situation, plan: &Plan, is_dead_end: bool) -> Vec<PassedOver> {
-    let known = situation.known;
-    let end = if is_dead_end { known.ladder.rungs.len() } else { plan.rungs().next_back().unwrap_or(0) };
-    let scope = known.scope(known.held);
-    let typed = situation.predict(known.held);
+    let end = if is_dead_end { situation.ladder.rungs.len() } else { plan.rungs().next_back().unwrap_or(0) };
+    let scope = situation.scope(&situation.held);
+    let typed = situation.predict(&situation.held);
     let tightest = |prediction: &Prediction| {
-        let short = typed.slacks().filter(|(_, slack)| slack.likely < 0.0);
-        short.filter_map(|(stage, _)| prediction.slack(stage)).map(|slack| slack.likely).fold(f64::INFINITY, f64::min)
+        let short = typed.stages().filter(|(_, headroom)| headroom.likely < 0.0);
+        short
+            .filter_map(|(stage, _)| prediction.headroom[stage])
+            .map(|headroom| headroom.likely)
+            .fold(f64::INFINITY, f64::min)
     };
     let why = |index: usize| {
-        let rung = &known.ladder.rungs[index];
-        let moves = match known.moves(index, &scope) {
-            _ if !typed.slacks().any(|(stage, slack)| slack.likely < 0.0 && situation.treats(index, stage)) => {
+        let rung = &situation.ladder.rungs[index];
+        let moves = match situation.moves(index, &scope) {
+            _ if !typed.stages().any(|(stage, headroom)| headroom.likely < 0.0 && situation.treats(index, stage)) => {
                 return "it treats nothing that is short".into();
             }
             Err(why) => return why.into(),
             Ok(_) if rung.sizes_cache() => return "it would not make enough room to spare another step".into(),
             Ok(moves) => moves,
         };
-        if plan.rungs().any(|other| known.ladder.rungs[other].clashes_with(rung)) {
-            return "a dearer step takes its place".into();
+        if plan.rungs().any(|other| situation.ladder.rungs[other].clashes_with(rung)) {
+            return "a more costly step takes its place".into();
         }
         let mut furthest = plan.clone();
-        moves.last().into_iter().for_each(|last| furthest.take(known.ladder, index, last.clone()));
+        moves.last().into_iter().for_each(|last| furthest.take(situation.ladder, index, last.clone()));
         match tightest(&situation.predict(&furthest)) - tightest(&situation.predict(plan)) {
             gib if gib < -0.005 => format!("it would cost {:.2} GiB more than it frees", -gib),
             gib if gib >= 0.005 => format!("the {gib:.2} GiB that it would free are not needed, or too few to matter"),
@@ -191,15 +170,15 @@ pub fn passed_over(situation: &Situation, plan: &Plan, is_dead_end: bool) -> Vec
         }
     };
     let is_listed = |index: &usize| {
-        let rung = &known.ladder.rungs[*index];
+        let rung = &situation.ladder.rungs[*index];
         // At a dead end every step that could be used was, at its limit.
-        let was_used = plan.has(*index) || is_dead_end && known.moves(*index, &scope).is_ok();
+        let was_used = plan.has(*index) || is_dead_end && situation.moves(*index, &scope).is_ok();
         let frees_memory =
             !rung.about.flags.is_empty() && rung.about.causes.iter().any(|cause| cause.is_device_memory());
         frees_memory && !was_used && !rung.is_implied
     };
     (0..end)
         .filter(is_listed)
-        .map(|index| PassedOver { step: known.ladder.rungs[index].name().into(), why: why(index) })
+        .map(|index| PassedOver { step: situation.ladder.rungs[index].name().into(), why: why(index) })
         .collect()
 }

@@ -1,26 +1,19 @@
 //! Everything that one decision rests on, and the predictions that follow from it.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use super::Ladder;
 use super::plan::{Launched, Plan};
 use super::step::{Moves, Scope, unless};
-use super::{Facts, Ladder, NEIGHBOUR_GIB};
 use crate::detect::Cause;
-use crate::memory::{Calibration, Deployment, Knobs, MANY_FAILURES, Observed, Prediction, Stage};
-use crate::vllm::{Flags, flag};
+use crate::memory::policy::NEIGHBOUR_GIB;
+use crate::memory::{Calibration, Facts, Goal, Knobs, Observed, Part, Prediction, Stage};
+use crate::vllm::Flags;
 
-/// What a climb knows.
-#[derive(Clone, Copy)]
-pub struct Known<'a> {
-    pub ladder: &'a Ladder,
-    pub typed: &'a Flags,
-    pub facts: &'a Facts,
-    /// The moves that stay in every plan.
-    pub held: &'a Plan,
-    pub banned: &'a BTreeMap<usize, Ban>,
-}
+const KEPT: &str = "`--ladder-keep` keeps its flag";
 
-/// Why a rung has been undone for good.
+/// Why a step has been undone for good.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ban {
     /// The launches that had it ran as if they had not.
@@ -28,31 +21,91 @@ pub enum Ban {
     Harmful,
 }
 
-impl<'a> Known<'a> {
-    pub fn deployment(&self, flags: &Flags) -> Deployment<'a> {
-        let typed_ranks = self.typed.size(flag::TENSOR_PARALLEL) * self.typed.size(flag::PIPELINE_PARALLEL);
-        Deployment { typed_ranks: Some(typed_ranks), ..self.facts.deployment(flags, Some(&self.ladder.demands)) }
+#[derive(Clone)]
+pub struct Situation<'a> {
+    pub ladder: &'a Ladder,
+    pub typed: &'a Flags,
+    pub facts: &'a Facts,
+    /// The moves that stay in every plan.
+    pub held: Plan,
+    banned: &'a BTreeMap<usize, Ban>,
+    /// The launches of the model that is now in use.
+    pub launches: Vec<&'a Launched>,
+    pub calibration: Calibration,
+}
+
+impl<'a> Situation<'a> {
+    pub(super) fn new(
+        ladder: &'a Ladder,
+        typed: &'a Flags,
+        facts: &'a Facts,
+        held: Plan,
+        banned: &'a BTreeMap<usize, Ban>,
+        history: &'a [Launched],
+    ) -> Self {
+        let goal = Goal { target: ladder.demands.target, budget: ladder.demands.budget };
+        let flags = held.over(typed);
+        let launches = history.iter().filter(|launch| launch.plan.over(typed).model() == flags.model()).collect();
+        let blank = Self { ladder, typed, facts, held, banned, launches, calibration: Calibration::new(goal, &[]) };
+        let observed: Vec<_> = blank.launches.iter().map(|launch| blank.observe(launch)).collect();
+        Self { calibration: Calibration::new(goal, &observed), ..blank }
     }
 
-    fn read(&self, flags: &Flags) -> (Knobs, Deployment<'a>) {
-        let deployment = self.deployment(flags);
-        (Knobs::read(flags, &deployment, self.ladder.demands.context_floor()), deployment)
+    fn observe(&self, launch: &'a Launched) -> Observed<'a> {
+        let in_effect = launch.plan.only(|rung| self.banned.get(&rung) != Some(&Ban::NoEffect));
+        // A smaller difference is the error of one reading or the other.
+        let others = launch.others_gib.filter(|then| (then - self.facts.others_gib()).abs() >= NEIGHBOUR_GIB);
+        let cures = |index: usize| {
+            let rung = &self.ladder.rungs[index];
+            rung.is_trusted_for(launch.log.cause) || rung.step.cure(&self.scope(&launch.plan), &launch.log).is_some()
+        };
+        let mut taken_since = self.held.iter().filter(|(rung, taken)| launch.plan.get(*rung) != Some(*taken));
+        Observed {
+            number: launch.number,
+            knobs: self.knobs(&in_effect),
+            facts: others.map_or(Cow::Borrowed(self.facts), |gib| Cow::Owned(self.facts.with_others(gib))),
+            log: &launch.log,
+            is_cured: taken_since.any(|(rung, _)| cures(rung)),
+        }
     }
 
     pub fn knobs(&self, plan: &Plan) -> Knobs {
-        self.read(&plan.over(self.typed)).0
+        Knobs::read(&plan.over(self.typed), self.facts, self.ladder.demands.context_floor())
+    }
+
+    pub fn predict(&self, plan: &Plan) -> Prediction {
+        self.calibration.predict(&self.knobs(plan), self.facts)
+    }
+
+    /// The cache for one request of this length under a plan.
+    pub fn request_gib(&self, tokens: u64, plan: &Plan) -> Option<f64> {
+        let request = self.calibration.request(tokens, &self.knobs(plan), self.facts);
+        request.is_known().then_some(request.gib.likely)
+    }
+
+    /// How many requests of the target's length the cache holds under a plan.
+    pub(super) fn requests_held(&self, plan: &Plan) -> Option<f64> {
+        let (prediction, target) = (self.predict(plan), self.ladder.demands.target?);
+        let (needed, spare) = (prediction.ledger.likely(Part::Target), prediction.headroom[Stage::Target]?.likely);
+        (needed > 0.0).then(|| target.requests as f64 * (needed + spare) / needed)
     }
 
     /// What a step sees when `base` is already taken.
-    pub fn scope(&self, base: &Plan) -> Scope<'a> {
-        let flags = base.over(self.typed);
-        let (knobs, deployment) = self.read(&flags);
-        let demands = &self.ladder.demands;
-        Scope { flags, env: base.env(), knobs, deployment, facts: self.facts, demands, is_last_resort: false }
+    pub(super) fn scope(&self, base: &Plan) -> Scope<'a> {
+        let usable = self.ladder.rungs.iter().enumerate().filter(|(index, _)| self.check(*index).is_ok());
+        Scope {
+            flags: base.over(self.typed),
+            env: base.env(),
+            knobs: self.knobs(base),
+            facts: self.facts,
+            demands: &self.ladder.demands,
+            steps: usable.map(|(_, rung)| rung.about.name).collect(),
+            is_last_resort: false,
+        }
     }
 
     /// Why a rung may not be used at all.
-    pub fn check(&self, index: usize) -> Result<(), &'static str> {
+    pub(super) fn check(&self, index: usize) -> Result<(), &'static str> {
         let rung = &self.ladder.rungs[index];
         unless(self.banned.contains_key(&index), "it was tried and undone")?;
         unless(self.facts.spoiling_steps.contains(rung.name()), "it has spoiled this model's answers before")?;
@@ -62,13 +115,13 @@ impl<'a> Known<'a> {
         unless(clashes, "it does not work with a step that is in force")
     }
 
-    pub fn touches_kept(&self, args: &[String]) -> bool {
+    pub(super) fn touches_kept(&self, args: &[String]) -> bool {
         let keep = &self.ladder.demands.keep;
         !keep.is_empty() && Flags::parse(args).iter().any(|(name, _)| keep.contains(name))
     }
 
     /// The moves that a rung offers within the user's terms.
-    pub fn moves(&self, index: usize, scope: &Scope) -> Moves {
+    pub(super) fn moves(&self, index: usize, scope: &Scope) -> Moves {
         self.check(index)?;
         let (rung, keep) = (&self.ladder.rungs[index], &self.ladder.demands.keep);
         let mut moves = rung.step.moves(scope)?;
@@ -80,90 +133,52 @@ impl<'a> Known<'a> {
         }
         Ok(moves)
     }
-}
 
-const KEPT: &str = "`--ladder-keep` keeps its flag";
-
-pub struct Situation<'a> {
-    pub known: Known<'a>,
-    /// The launches of the model that is now in use, with their numbers.
-    pub launches: Vec<(u32, &'a Launched)>,
-    pub calibration: Calibration,
-}
-
-impl<'a> Situation<'a> {
-    pub fn new(known: Known<'a>, history: &'a [Launched]) -> Self {
-        let model = known.held.over(known.typed).model().map(str::to_owned);
-        let is_same_model = |(_, launch): &(u32, &Launched)| launch.plan.over(known.typed).model() == model.as_deref();
-        let launches: Vec<_> = history.iter().map(|launch| (launch.number, launch)).filter(is_same_model).collect();
-        // A smaller difference is the error of one reading or the other.
-        let has_changed = |then: &f64| (then - known.facts.others_gib()).abs() >= NEIGHBOUR_GIB;
-        let observe = |(number, launch): &(u32, &'a Launched)| {
-            let in_effect = launch.plan.only(|rung| known.banned.get(&rung) != Some(&Ban::NoEffect));
-            let (knobs, deployment) = known.read(&in_effect.over(known.typed));
-            let deployment = Deployment {
-                others_gib: launch.others_gib.filter(has_changed).or(deployment.others_gib),
-                ..deployment
-            };
-            Observed { number: *number, knobs, deployment, log: &launch.log, freed_gib: freed_since(known, launch) }
+    /// The rungs, cheapest first. After an OOM in capture, a step goes behind those that it yields to.
+    pub(super) fn order(&self) -> Vec<usize> {
+        let rungs = &self.ladder.rungs;
+        let has_failed = self.calibration.failures().flatten().any(|stage| stage.cause() == Cause::GraphCapture);
+        let place = |index: &usize| {
+            let others = rungs[*index].about.yields_in_capture;
+            let last = rungs.iter().rposition(|other| has_failed && others.contains(&other.about.name));
+            last.filter(|last| last > index).map_or((*index, false), |last| (last, true))
         };
-        let calibration = Calibration::new(&launches.iter().map(observe).collect::<Vec<_>>());
-        Self { known, launches, calibration }
+        let mut order: Vec<usize> = (0..rungs.len()).collect();
+        order.sort_by_key(place);
+        order
     }
 
-    pub fn predict(&self, plan: &Plan) -> Prediction {
-        self.predict_flags(&plan.over(self.known.typed))
+    /// The most costly step of a plan that the user's command lacks, with its place in that order.
+    pub(super) fn most_costly(&self, plan: &Plan) -> Option<(usize, usize)> {
+        let is_ours = |rung: usize| {
+            !self.ladder.rungs[rung].is_implied && plan.get(rung).is_some_and(|taken| !taken.is_in(self.typed))
+        };
+        self.order().into_iter().enumerate().rfind(|(_, rung)| is_ours(*rung))
     }
 
-    pub fn predict_flags(&self, flags: &Flags) -> Prediction {
-        let (knobs, deployment) = self.known.read(flags);
-        self.calibration.predict(&knobs, &deployment)
+    /// Whether a launch with the same flags and variables has failed.
+    pub(super) fn has_failed(&self, plan: &Plan) -> bool {
+        let (flags, env) = (plan.over(self.typed), plan.env());
+        let mut failures = self.launches.iter().filter(|launch| launch.has_failed());
+        failures.any(|launch| launch.plan.over(self.typed) == flags && launch.plan.env() == env)
     }
 
-    /// The cache for one request of this length under a plan.
-    pub fn request_gib(&self, tokens: u64, plan: &Plan) -> Option<f64> {
-        let (knobs, deployment) = self.known.read(&plan.over(self.known.typed));
-        let request = self.calibration.request(tokens, &knobs, &deployment);
-        request.is_known().then_some(request.gib.likely)
-    }
-
-    /// How many launches ran out of memory.
-    pub fn failures(&self) -> usize {
-        self.calibration.failures().iter().flatten().count()
-    }
-
-    /// Two OOMs that nothing places leave as much in doubt as three that the log explains.
-    pub fn has_failed_often(&self) -> bool {
-        let unplaced = self.launches.iter().filter(|(_, launch)| launch.log.cause == Cause::UnknownOom);
-        self.failures() >= MANY_FAILURES || unplaced.count() >= 2
-    }
-
-    /// The last launch that failed in this stage, with its number.
-    pub fn failure_in(&self, stage: Stage) -> Option<(u32, &'a Launched)> {
+    /// The last launch that failed in this stage.
+    pub(super) fn failure_in(&self, stage: Stage) -> Option<&'a Launched> {
         let failures = self.launches.iter().zip(self.calibration.failures());
-        failures.rev().find(|(_, failed)| **failed == Some(stage)).map(|(launch, _)| *launch)
+        failures.rev().find(|(_, failed)| *failed == Some(stage)).map(|(launch, _)| *launch)
     }
 
     /// What the stage's trouble is called: by the log, which may not have placed it, and by the stage itself.
-    pub fn causes(&self, stage: Stage) -> [Cause; 2] {
-        [self.failure_in(stage).map_or(stage.cause(), |(_, launch)| launch.log.cause), stage.cause()]
+    fn causes(&self, stage: Stage) -> [Cause; 2] {
+        [self.failure_in(stage).map_or(stage.cause(), |launch| launch.log.cause), stage.cause()]
     }
 
-    pub fn treats(&self, rung: usize, stage: Stage) -> bool {
-        self.causes(stage).iter().any(|cause| self.known.ladder.rungs[rung].treats(*cause))
+    pub(super) fn treats(&self, rung: usize, stage: Stage) -> bool {
+        self.causes(stage).iter().any(|cause| self.ladder.rungs[rung].treats(*cause))
     }
 
-    pub fn is_trusted_for(&self, rung: usize, stage: Stage) -> bool {
-        self.causes(stage).iter().any(|cause| self.known.ladder.rungs[rung].is_trusted_for(*cause))
+    pub(super) fn is_trusted_for(&self, rung: usize, stage: Stage) -> bool {
+        self.causes(stage).iter().any(|cause| self.ladder.rungs[rung].is_trusted_for(*cause))
     }
-}
-
-/// What the moves that were taken outside the ledger since a failure have freed for it.
-fn freed_since(known: Known, launch: &Launched) -> f64 {
-    let later = known.held.iter().filter(|(rung, taken)| launch.plan.get(*rung) != Some(*taken));
-    let freed = |(rung, _)| {
-        let rung: &super::Rung = &known.ladder.rungs[rung];
-        if rung.is_trusted_for(launch.log.cause) { f64::INFINITY } else { rung.step.frees(&launch.log) }
-    };
-    later.map(freed).sum()
 }

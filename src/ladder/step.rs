@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use super::{Demands, Facts};
+use super::{Demands, Loss};
 use crate::detect::{Cause, Diagnosis, Figure};
-use crate::memory::{Deployment, Knobs, Prediction};
+use crate::memory::policy::MARGIN_FLOOR_GIB;
+use crate::memory::{Facts, Knobs, Part, Prediction, Stage};
 use crate::vllm::{Feature, Flags, flag};
 
 /// One setting that a step can make.
@@ -67,14 +68,20 @@ pub struct About {
     /// The flags that it sets. `--ladder-keep` on any of them turns it off, or for the cache's size the moves that set it.
     pub flags: &'static [&'static str],
     pub effect: Effect,
+    pub loss: Loss,
     /// Steps that do not work together with this one.
     pub excludes: &'static [&'static str],
+    /// Steps that are tried before this one after an OOM in capture, wherever they stand.
+    pub yields_in_capture: &'static [&'static str],
     /// Whether it can break a model in ways that no message names.
     pub is_risky: bool,
     /// Whether it changes the answers, which must then be checked.
     pub is_lossy: bool,
     /// Whether it is so cheap that it is also taken for a quarter more context.
     pub joins_for_gain: bool,
+    /// Whether a launch with it must pass the load proof before it is recorded.
+    pub needs_load_proof: bool,
+    pub patience: Option<Patience>,
 }
 
 impl About {
@@ -84,10 +91,14 @@ impl About {
         causes: &[],
         flags: &[],
         effect: Effect::Frees,
+        loss: Loss::Capacity,
         excludes: &[],
+        yields_in_capture: &[],
         is_risky: true,
         is_lossy: false,
         joins_for_gain: false,
+        needs_load_proof: false,
+        patience: None,
     };
 }
 
@@ -98,20 +109,21 @@ pub struct Scope<'a> {
     /// The variables of those moves.
     pub env: BTreeMap<String, String>,
     pub knobs: Knobs,
-    pub deployment: Deployment<'a>,
     pub facts: &'a Facts,
     pub demands: &'a Demands,
+    /// The steps that this climb may use.
+    pub steps: Vec<&'static str>,
     /// Whether nothing fits otherwise, so that a step may go beyond what is safe to what is possible.
     pub is_last_resort: bool,
 }
 
 impl Scope<'_> {
     pub fn needs(&self, feature: Feature) -> Result<(), &'static str> {
-        unless(!self.deployment.has(feature), "this release of vLLM lacks it")
+        unless(!self.facts.has(feature), "this release of vLLM lacks it")
     }
 
     pub fn capability(&self) -> Option<(u32, u32)> {
-        self.deployment.card?.capability
+        self.facts.card()?.capability
     }
 
     pub fn variable(&self, name: &str) -> Option<&str> {
@@ -124,7 +136,7 @@ impl Scope<'_> {
         let mut valued = flags.iter().map(|(name, _)| name).filter(|name| !flags.values(name).is_empty());
         let name = valued.next().filter(|_| valued.next().is_none() && !taken.is_in(&self.flags))?;
         let default = match name {
-            flag::CONTEXT => knobs.knows_context.then(|| knobs.context.to_string()),
+            flag::CONTEXT => knobs.knows_max_len.then(|| knobs.max_len.to_string()),
             flag::SHARE => knobs.knows_share.then(|| knobs.share.to_string()),
             flag::SEQS => self.facts.knows_batch_defaults().then(|| knobs.seqs.to_string()),
             flag::BATCH => self.facts.knows_batch_defaults().then(|| knobs.batch.to_string()),
@@ -151,6 +163,19 @@ pub struct Room<'a> {
     pub wanted_gib: f64,
     /// Whether a stage that this step treats lacks memory which the cache or the share has.
     pub is_short: bool,
+}
+
+impl Room<'_> {
+    /// The highest share that vLLM's check of free memory accepts, with the margin unless that is dropped.
+    pub fn checked_share(&self, drops_margin: bool) -> f64 {
+        let ledger = &self.prediction.ledger;
+        // A step that fixes the cache brings the check in.
+        let by_estimate = ledger.free().likely - (ledger.free().likely - ledger.free().low).max(MARGIN_FLOOR_GIB);
+        let gib = self.prediction.headroom[Stage::FreeCheck].map_or(by_estimate, |check| {
+            ledger.requested().likely + check.likely - if drops_margin { 0.0 } else { check.margin }
+        });
+        gib / ledger.likely(Part::Card)
+    }
 }
 
 /// A move that cures a failure by itself, and then stays.
@@ -222,11 +247,6 @@ pub trait Step: fmt::Debug + Send + Sync {
         None
     }
 
-    /// The GiB that its cure would have given this failure.
-    fn frees(&self, _: &Diagnosis) -> f64 {
-        0.0
-    }
-
     /// How far these knobs have gone along the step; `None` if it is only on or off.
     fn depth(&self, _: &Knobs) -> Option<f64> {
         None
@@ -254,10 +274,6 @@ pub trait Step: fmt::Debug + Send + Sync {
 
     /// What it gives up, in figures.
     fn price(&self, _: &Scope, _: &Knobs) -> Option<String> {
-        None
-    }
-
-    fn patience(&self) -> Option<Patience> {
         None
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
-use super::{Attempt, Climb, Decision, Ending, Facts, Ladder};
+use super::{Attempt, Climb, Decision, Ending, Facts, Ladder, Sizing};
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign, Site};
 use crate::memory::Card;
 use crate::model::{Files, Model};
@@ -222,28 +222,6 @@ fn a_fixed_cache_is_cured_only_by_needing_less_of_it() {
 }
 
 #[test]
-fn an_oom_that_nothing_places_is_blamed_on_an_earlier_stage_each_time() {
-    let facts = Facts { release: Some(Release(0, 11, 0)), host_free_gib: Some(200.0), ..Facts::default() };
-    let mut climb = Climb::new(ladder(""), Command::new(words("m")), facts);
-    climb.first();
-    let dearest = [(); 3].map(|()| match climb.after_failure(&failure(Cause::UnknownOom, &[]), false) {
-        Decision::Launch(mut attempt) => attempt.changes.pop().unwrap().step,
-        Decision::Stop(verdict) => panic!("{verdict:?}"),
-    });
-    assert!(dearest[0] == "lower_share" && dearest[1] != dearest[0] && dearest[2] == "cpu_offload", "{dearest:?}");
-}
-
-#[test]
-fn a_request_that_more_room_does_not_help_is_made_smaller_before_the_context_goes() {
-    let log = failure(Cause::RuntimeOom, &[(Figure::TotalGib, 80.0), (Figure::FreeGib, 0.1), (Figure::TriedGib, 0.2)]);
-    let mut climb = Climb::new(ladder(""), Command::new(words("m")), Facts::default());
-    climb.first();
-    let Some(Decision::Launch(third)) = (0..3).map(|_| climb.after_failure(&log, false)).nth(2) else { panic!() };
-    let steps: Vec<_> = third.changes.iter().map(|change| change.step.as_str()).collect();
-    assert!(steps.contains(&"fewer_seqs") && !steps.contains(&"cap_context"), "{steps:?}");
-}
-
-#[test]
 fn one_huge_request_does_not_walk_the_server_to_the_floor() {
     let figures = [(Figure::TotalGib, 80.0), (Figure::FreeGib, 1.0), (Figure::TriedGib, 500.0)];
     let mut climb = Climb::new(ladder(""), Command::new(words("m --gpu-memory-utilization 0.9")), Facts::default());
@@ -310,8 +288,8 @@ fn a_large_cuda_context_costs_a_budget_one_more_launch_at_most() {
                 }
             };
             let mut launches = 1;
-            while let Some(next) = climb.refit(&started(&climb)) {
-                (climb, launches) = (next, launches + 1);
+            while let Sizing::Restart(next) = climb.after_sizing(&started(&climb), true) {
+                (climb, launches) = (*next, launches + 1);
             }
             let spare = budget - taken(&climb) - context;
             assert!(

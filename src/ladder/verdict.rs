@@ -4,9 +4,10 @@ use super::advice;
 use super::plan::Plan;
 use super::search::Candidate;
 use super::situation::Situation;
-use super::{Attempt, Change, NEIGHBOUR_GIB};
+use super::{Attempt, Change};
 use crate::detect::{Cause, Diagnosis, Sign};
-use crate::memory::{Stage, Target};
+use crate::memory::policy::NEIGHBOUR_GIB;
+use crate::memory::{Budget, Part, Stage, Target};
 use crate::text::{self, thousands};
 use crate::vllm::{Context, Flags, flag};
 
@@ -74,16 +75,33 @@ impl Verdict {
         }
     }
 
+    /// Why one node of several cannot be held to its budget in its only launch, which has this plan.
+    pub(super) fn for_budget_of_one_node(situation: &Situation, plan: &Candidate) -> Option<Self> {
+        let (budget, ledger) = (situation.ladder.demands.budget?, &plan.prediction.ledger);
+        let why = match budget {
+            Budget::Gib(_) if !ledger[Part::Card].is_known() => "the size of its cards is not known before that",
+            Budget::Needed if !ledger[Part::Request].is_known() => "what a request needs is not known before that",
+            _ => return None,
+        };
+        let reason = format!("one node of several must get `--ladder-budget` before its only launch, and {why}");
+        let hint = format!("give the budget as a percentage, or set `--{}` on every node in its place", flag::SHARE);
+        Some(Self::new(Ending::DoesNotFit, reason, vec![hint]))
+    }
+
     /// `utmost` is the plan that goes furthest.
     pub(super) fn out_of_steps(situation: &Situation, utmost: &Candidate, log: &Diagnosis) -> Self {
-        let (others, missing) = (situation.known.facts.others_gib(), utmost.missing_gib());
-        let is_over_budget = situation.known.ladder.demands.budget.is_some()
-            && utmost.prediction.ledger.limit_gib.is_some_and(|limit| limit < utmost.prediction.ledger.free().likely);
+        let (others, missing) = (situation.facts.others_gib(), utmost.prediction.missing_gib());
+        let is_over_budget = situation.ladder.demands.budget.is_some()
+            && utmost
+                .prediction
+                .ledger
+                .limit
+                .is_some_and(|limit| !limit.is_for_host && limit.gib < utmost.prediction.ledger.free().likely);
         // On a card that NVML shows idle, what vLLM finds in use is its own context and communicators.
-        let is_idle = situation.known.facts.card.is_some() && others < NEIGHBOUR_GIB;
+        let is_idle = situation.facts.card.is_some() && others < NEIGHBOUR_GIB;
         let blames_neighbour =
             log.cause == Cause::GpuBusy && !is_idle || others >= NEIGHBOUR_GIB && missing <= others && !is_over_budget;
-        let target = situation.known.ladder.demands.target;
+        let target = situation.ladder.demands.target;
         let subject = target.map_or("it".into(), |target| format!("the target of {target}"));
         let reason = match (blames_neighbour, situation.launches.len()) {
             (true, _) if others > 0.0 => {
@@ -95,8 +113,8 @@ impl Verdict {
             (false, _) => format!("{subject} does not fit, and no step is left that would help"),
         };
         let nearest = target.and_then(|target| nearest_target(situation, utmost, target));
-        let limit = utmost.prediction.ledger.limit_gib.filter(|_| is_over_budget);
-        let larger = limit.map(|gib| format!("raise `--ladder-budget` above {:.1}GiB", gib + missing));
+        let limit = utmost.prediction.ledger.limit.filter(|_| is_over_budget);
+        let larger = limit.map(|limit| format!("raise `--ladder-budget` above {:.1}GiB", limit.gib + missing));
         let hints = [
             larger.into_iter().chain(nearest).collect(),
             advice::what_would_fit(situation, utmost, log),
@@ -116,7 +134,8 @@ fn changed_flags(attempt: &Attempt) -> String {
 
 /// The most requests at the target's length, and the longest at its count, that the furthest plan's cache would hold.
 fn nearest_target(situation: &Situation, utmost: &Candidate, target: Target) -> Option<String> {
-    let cache = utmost.prediction.slack(Stage::Target)?.careful + utmost.prediction.ledger.target.gib.likely;
+    let headroom = situation.predict(&utmost.plan).headroom[Stage::Target]?;
+    let cache = headroom.likely - headroom.margin + utmost.prediction.ledger.likely(Part::Target);
     let plan: &Plan = &utmost.plan;
     let requests = (cache / situation.request_gib(target.tokens, plan)?) as u64;
     let is_held =

@@ -1,5 +1,5 @@
 //! Every figure that we assume. `docs/assumptions.md` says how they were found, and `scripts/assumptions.py`
-//! recomputes the measured ones.
+//! recomputes the measured ones. A low figure can cut a command, so it is half of the lowest that was seen.
 
 use super::{Amount, Item, Source};
 
@@ -32,9 +32,9 @@ const fn row(low: f64, likely: f64, high: f64, origin: &'static str) -> Assumpti
 // GiB outside the budget.
 /// The CUDA context grows with the card's multiprocessors, and so roughly with its size. But a small card may have
 /// the chip of a larger one, as the V100 of 16 GB has.
-pub const SMALL_CARD_CONTEXT: Assumption = row(0.08, 0.15, 0.45, GUESS);
-pub const CONTEXT: Assumption = row(0.1, 0.3, 0.5, BOTH);
-pub const LARGE_CARD_CONTEXT: Assumption = row(0.25, 0.51, 0.62, REAL);
+pub const SMALL_CARD_CONTEXT: Assumption = row(0.04, 0.15, 0.45, GUESS);
+pub const CONTEXT: Assumption = row(0.05, 0.3, 0.5, BOTH);
+pub const LARGE_CARD_CONTEXT: Assumption = row(0.125, 0.51, 0.62, REAL);
 pub const COMMUNICATORS: Assumption = row(0.0, 0.5, 0.9, BOTH);
 pub const DATA_CENTER_COMMUNICATORS: Assumption = row(0.0, 1.05, 1.55, REAL);
 
@@ -55,21 +55,21 @@ pub const FLASHINFER_GRAPHS: Assumption = row(0.0, 0.31, 0.35, SIMULATED);
 
 // Bytes for each logit: one sequence and one word of the vocabulary.
 /// Whether FlashInfer is installed decides between a sampler's low and likely figures.
-pub const SORTING_SAMPLER: Assumption = row(8.0, 37.5, 40.0, REAL);
-pub const SAMPLER: Assumption = row(5.0, 14.8, 15.0, REAL);
-pub const FULL_SAMPLER: Assumption = row(6.0, 14.2, 14.6, SIMULATED);
-pub const V2_SAMPLER: Assumption = row(5.0, 8.0, 14.0, REAL);
+pub const SORTING_SAMPLER: Assumption = row(4.0, 37.5, 40.0, REAL);
+pub const SAMPLER: Assumption = row(2.5, 14.8, 15.0, REAL);
+pub const FULL_SAMPLER: Assumption = row(3.0, 14.2, 14.6, SIMULATED);
+pub const V2_SAMPLER: Assumption = row(2.5, 8.0, 14.0, REAL);
 /// The V2 runner's counts for penalties, which stay.
-pub const SAMPLER_STATE: Assumption = row(3.5, 4.0, 4.4, BOTH);
+pub const SAMPLER_STATE: Assumption = row(1.75, 4.0, 4.4, BOTH);
 /// What an eager warm-up leaves in segments that torch cannot give back, up to 256 sequences.
 pub const EAGER_LEFTOVER: Assumption = row(0.0, 7.5, 8.1, SIMULATED);
 
 // Values alive for each batched token.
 /// Copies of the hidden state, beside the MLP's own values.
-pub const HIDDEN_COPIES: Assumption = row(1.0, 4.0, 5.5, BOTH);
-pub const COMPILED_HIDDEN_COPIES: Assumption = row(1.0, 3.1, 4.5, BOTH);
+pub const HIDDEN_COPIES: Assumption = row(0.5, 4.0, 5.5, BOTH);
+pub const COMPILED_HIDDEN_COPIES: Assumption = row(0.5, 3.1, 4.5, BOTH);
 /// A factor on the MLP's values. Compiled and quantized kernels fuse some away.
-pub const MLP_VALUES: Assumption = row(0.6, 1.0, 1.1, BOTH);
+pub const MLP_VALUES: Assumption = row(0.3, 1.0, 1.1, BOTH);
 /// A factor on the experts' workspace, which some kernels do without.
 pub const EXPERT_WORKSPACE: Assumption = row(0.0, 1.0, 1.3, BOTH);
 /// A factor on the embedding table, which a first compilation copies.
@@ -78,8 +78,8 @@ pub const COMPILE_COPY: Assumption = row(0.0, 1.03, 1.06, BOTH);
 pub const LATENT_WORKSPACE: Assumption = row(0.0, 1.0, 1.3, SOURCE);
 
 // The media encoder: values alive for each patch.
-pub const ENCODER_HIDDEN_COPIES: Assumption = row(4.0, 5.5, 6.5, BOTH);
-pub const ENCODER_MLP_COPIES: Assumption = row(1.6, 2.25, 2.75, BOTH);
+pub const ENCODER_HIDDEN_COPIES: Assumption = row(2.0, 5.5, 6.5, BOTH);
+pub const ENCODER_MLP_COPIES: Assumption = row(0.8, 2.25, 2.75, BOTH);
 /// A factor for a gated tower, whose fused kernels are turned off when the language model is compiled.
 pub const UNFUSED_ENCODER: Assumption = row(1.0, 1.17, 1.2, BOTH);
 /// A factor for a tower whose largest item we take from its family.
@@ -94,7 +94,7 @@ pub const AUDIO_ENCODER: Assumption = row(0.0, 0.3, 1.0, GUESS);
 pub const GRAPH_NODES: Assumption = row(0.0, 0.44, 1.0, REAL);
 pub const V2_GRAPH_NODES: Assumption = row(0.0, 0.22, 0.48, BOTH);
 /// A factor on the forward pass of the largest captured batch, for the graphs' pool.
-pub const GRAPH_POOL: Assumption = row(0.5, 1.2, 2.0, SIMULATED);
+pub const GRAPH_POOL: Assumption = row(0.25, 1.2, 2.0, SIMULATED);
 /// GiB for having any.
 pub const GRAPH_BASE: Assumption = row(0.0, 0.05, 0.15, BOTH);
 
@@ -107,6 +107,9 @@ pub const STATE_BUFFERS: Assumption = row(0.0, 1.0, 1.1, SIMULATED);
 pub const STATE_WARMUP: Assumption = row(0.0, 2.5, 2.7, SIMULATED);
 /// GiB for a prefill with sparse attention. Only one model's starts show it.
 pub const SPARSE_PREFILL: Assumption = row(0.0, 3.0, 5.0, GUESS);
+
+/// A factor on the start's own peak, for what requests take.
+pub const REQUESTS: Assumption = row(0.0, 1.0, 1.5, GUESS);
 
 // Without a model or a card.
 pub const UNKNOWN_CARD: Assumption = row(0.0, 24.0, 192.0, GUESS);

@@ -1,194 +1,278 @@
-//! Goes through the launches so far, correcting the ledger and noting the bounds that each has set on each stage.
+//! Predicts each stage from the one launch that is most like the next.
 
-use super::corrections::Corrections;
-use super::prediction::{Bound, Prediction, Variants};
-use super::shortfall::{self, GROWTH, LEAST_GIB};
-use super::{Deployment, Item, Knobs, Ledger, Observed, Stage, failed_stage};
+use enum_map::EnumMap;
+
+use super::headroom::{self, Errors};
+use super::observed::Outcome;
+use super::policy::{EPSILON, MOST_WHILE_SERVING, OF_FAILED_ALLOCATION, UNSTATED_OVERFLOW};
+use super::stated::Stated;
+use super::{
+    Amount, CacheFigure, Facts, Goal, Headroom, Item, Knobs, Ledger, Observed, Part, Prediction, Source, Stage,
+};
 use crate::detect::Figure;
 
-/// One request that asks for too much must not take more than this part of the card from all others.
-const MOST_WHILE_SERVING: f64 = 0.1;
-/// How often the measured caches are gone through again. More rounds would fit their jitter.
-const ROUNDS: usize = 3;
-/// A stage that is short by less than this has not failed for that.
-const ROUNDING_GIB: f64 = 0.001;
+/// A launch, and what it showed.
+#[derive(Clone, Debug)]
+struct Reference {
+    number: u32,
+    ledger: Ledger,
+    /// The cache that vLLM sized, or the bound that a failure put on it.
+    cache: Option<(CacheFigure, f64)>,
+    outcomes: EnumMap<Stage, Option<Outcome>>,
+}
 
-#[derive(Clone, Debug, Default)]
+impl Reference {
+    fn failed_stage(&self) -> Option<Stage> {
+        self.outcomes
+            .iter()
+            .find(|(_, outcome)| matches!(outcome, Some(Outcome::Failed { .. })))
+            .map(|(stage, _)| stage)
+    }
+}
+
+#[derive(Clone, Debug)]
 pub struct Calibration {
-    corrections: Corrections,
-    bounds: Vec<(Stage, Bound)>,
-    /// For each launch, the ledger that its bounds refer to.
-    launches: Vec<Variants>,
-    failures: Vec<Option<Stage>>,
-    /// For each stage, the allocation that failed last.
-    tried_gib: [Option<f64>; Stage::ALL.len()],
+    stated: Stated,
+    launches: Vec<Reference>,
 }
 
 impl Calibration {
-    pub fn new(launches: &[Observed]) -> Self {
-        let mut this = Self::default();
-        this.corrections.guessed_weights_gib = shortfall::guessed_weights(launches);
-        for index in 0..launches.len() {
-            this.take(launches, index);
+    /// One pass, oldest first. The stage in which a launch failed is never decided again.
+    pub fn new(goal: Goal, launches: &[Observed]) -> Self {
+        let mut this = Self { stated: Stated::new(goal), launches: vec![] };
+        for launch in launches {
+            let cache = this.stated.take(launch).filter(|_| launch.knobs.fixed_cache_gib.is_none());
+            let outcome = |stage: Stage| match cache {
+                Some(_) if stage.needs_cache() => Some(Outcome::Measured),
+                _ => launch.passed(stage).then_some(Outcome::Passed),
+            };
+            this.launches.push(Reference {
+                number: launch.number,
+                ledger: this.stated.ledger_of(launch),
+                cache: cache.map(|gib| (launch.cache_figure(), gib)),
+                outcomes: EnumMap::from_fn(outcome),
+            });
+            this.refresh(launches);
+            this.take_failure(launch);
+            this.refresh(launches);
         }
-        this.reconcile(launches);
-        this.revise_guesses(launches);
-        let variants = |launch: &Observed| {
-            let ledger = this.ledger(&launch.knobs, &launch.deployment);
-            Variants::of(&Ledger { weights: launch.weights().unwrap_or(ledger.weights), ..ledger })
-        };
-        this.launches = launches.iter().map(variants).collect();
         this
     }
 
     /// The stage in which each launch failed.
-    pub fn failures(&self) -> &[Option<Stage>] {
-        &self.failures
-    }
-
-    pub fn ledger(&self, knobs: &Knobs, deployment: &Deployment) -> Ledger {
-        self.corrections.ledger(knobs, deployment)
+    pub fn failures(&self) -> impl DoubleEndedIterator<Item = Option<Stage>> + ExactSizeIterator {
+        self.launches.iter().map(Reference::failed_stage)
     }
 
     /// The cache for one request of any length.
-    pub fn request(&self, tokens: u64, knobs: &Knobs, deployment: &Deployment) -> Item {
-        self.corrections.request(tokens, knobs, deployment)
+    pub fn request(&self, tokens: u64, knobs: &Knobs, facts: &Facts) -> Item {
+        self.stated.request(tokens, knobs, facts)
     }
 
-    pub fn predict(&self, knobs: &Knobs, deployment: &Deployment) -> Prediction {
-        let mut ledger = self.ledger(knobs, deployment);
+    pub fn predict(&self, knobs: &Knobs, facts: &Facts) -> Prediction {
+        let mut ledger = self.with_unexplained(self.stated.ledger(knobs, facts));
         // A guess at what a request needs is no reason to cut, until a cache has proved too small.
-        if !ledger.request.is_known() && !self.failures.contains(&Some(Stage::Capacity)) {
-            (ledger.request.gib, ledger.target.gib) = (Item::NOTHING.gib, Item::NOTHING.gib);
+        if !ledger[Part::Request].is_known() && !self.failures().any(|stage| stage == Some(Stage::Capacity)) {
+            (ledger[Part::Request].gib, ledger[Part::Target].gib) = (Amount::ZERO, Amount::ZERO);
         }
-        Prediction::new(knobs, &ledger, &self.bounds, &self.launches)
-    }
-
-    /// The last launch that told its cache.
-    fn last_measured(&self) -> Option<usize> {
-        self.bounds.iter().rev().find_map(|(_, bound)| match bound {
-            Bound::Measured { launch, .. } => Some(*launch),
-            _ => None,
-        })
-    }
-
-    fn take(&mut self, launches: &[Observed], index: usize) {
-        let launch = &launches[index];
-        let cache = self.corrections.take_figures(launch);
-        if let Some(gib) = cache.filter(|_| launch.knobs.fixed_cache_gib.is_none()) {
-            let bound = Bound::Measured { launch: index, figure: launch.cache_figure(), gib };
-            self.bounds.extend(Stage::NEED_CACHE.map(|stage| (stage, bound)));
-        }
-        let failed = failed_stage::likeliest(launches, index, &self.corrections);
-        for stage in Stage::ALL.into_iter().filter(|stage| launch.passed(*stage) && Some(*stage) != failed) {
-            let is_measured = stage.needs_cache() && cache.is_some();
-            let ledger = self.ledger(&launch.knobs, &launch.deployment);
-            if !ledger.has(stage) || is_measured || stage == Stage::Capacity && !ledger.request.is_known() {
-                continue;
-            }
-            if ledger.spare(stage).likely < 0.0 {
-                self.corrections.explain(launch, |ledger| ledger.spare(stage).likely, 0.0, stage.culprits());
-            }
-            self.bounds.push((stage, Bound::Passed { launch: index }));
-        }
-        let failed = failed.filter(|stage| self.take_failure(index, launch, *stage, cache));
-        if let Some(stage) = failed {
-            self.spread_blame(launch, stage);
-        }
-        self.failures.push(failed);
-    }
-
-    /// An OOM beside the cache that nothing places may have been in any such stage, so its cure must help them all.
-    fn spread_blame(&mut self, launch: &Observed, blamed: Stage) {
-        let ledger = self.ledger(&launch.knobs, &launch.deployment);
-        let Some((_, bound)) = self.bounds.last().copied().filter(|_| ledger.holds_cache(blamed)) else { return };
-        let is_open = |stage: &&Stage| **stage != blamed && ledger.has(**stage) && ledger.holds_cache(**stage);
-        self.bounds.extend(launch.suspects(0).iter().filter(is_open).map(|stage| (*stage, bound)));
-    }
-
-    /// One cache leaves open which item is off, and several may not. Explaining them again in turn brings the
-    /// ledger closer to all.
-    fn reconcile(&mut self, launches: &[Observed]) {
-        let cache = |(stage, bound): &(Stage, Bound)| match bound {
-            Bound::Measured { launch, gib, .. } if *stage == Stage::Capacity => Some((&launches[*launch], *gib)),
-            _ => None,
+        // An input that we do not understand may make any figure wrong, until a launch has got as far as the weights.
+        let is_trusted =
+            facts.doubts.is_empty() || self.launches.iter().any(|launch| launch.outcomes[Stage::Load].is_some());
+        let errors = Errors::of(&ledger);
+        let headroom = |stage: Stage| {
+            let headroom = self.headroom(&ledger, stage, &errors);
+            let is_sized = is_trusted && is_sized(stage, &ledger, knobs) || stage == Stage::Budget;
+            let is_shown = headroom.has_failed || stage.needs_cache() && self.nearest_cache(&ledger).is_some();
+            (ledger.has(stage) && (is_sized || is_shown)).then_some(headroom)
         };
-        let caches: Vec<_> = self.bounds.iter().filter_map(cache).collect();
-        if caches.len() < 2 {
-            return;
+        Prediction { knobs: *knobs, headroom: EnumMap::from_fn(headroom), ledger }
+    }
+
+    /// Brings the launches' ledgers up to what has been stated since.
+    fn refresh(&mut self, observed: &[Observed]) {
+        for (launch, observed) in self.launches.iter_mut().zip(observed) {
+            launch.ledger = self.stated.ledger_of(observed);
+            if let Some((figure, gib)) = launch.cache {
+                let unexplained = launch.ledger.cache_figure(figure).likely - gib;
+                launch.ledger[Part::Unexplained] =
+                    Item::new(Amount::exact(unexplained), Source::Measured(launch.number));
+            }
         }
-        for _ in 0..ROUNDS {
-            for (launch, gib) in &caches {
-                self.corrections.take_cache(launch, *gib);
+        for index in 0..self.launches.len() {
+            if self.launches[index].cache.is_none() {
+                self.launches[index].ledger = self.with_unexplained(self.launches[index].ledger);
             }
         }
     }
 
-    /// The last shortfall of this stage that was guessed, not foreseen.
-    fn last_guess(&self, stage: Stage) -> f64 {
-        let guess = |(failed, bound): &(Stage, Bound)| match bound {
-            Bound::Failed { likely, least, margin, .. } if *failed == stage && *margin > 0.0 => Some(likely - least),
-            _ => None,
+    /// Of the launches that sized a cache, the one whose estimate of it is nearest.
+    fn nearest_cache(&self, ledger: &Ledger) -> Option<&Reference> {
+        let estimate = |ledger: &Ledger| {
+            Ledger { fixed_cache_gib: None, ..*ledger }.cache().likely + ledger.likely(Part::Unexplained)
         };
-        self.bounds.iter().rev().find_map(guess).unwrap_or(0.0)
+        nearest(self.launches.iter().filter(|launch| launch.cache.is_some()), estimate, ledger)
     }
 
-    /// How many times the last guess this stage lacks at least, now that it has failed again.
-    fn growth(&self, launch: &Observed, stage: Stage, ledger: &Ledger) -> f64 {
-        let tried = launch.log.figure(Figure::TriedGib).zip(self.tried_gib[stage as usize]);
-        match tried.filter(|_| stage != Stage::Load && !ledger.holds_cache(stage)) {
-            // An encoder's allocation tells its whole peak.
-            Some(_) if stage == Stage::Encoder => 0.0,
-            // A profiling peak that fails in a smaller allocation is smaller, and so is what it may lack.
-            Some((now, before)) => GROWTH * (now / before).min(1.0),
-            None => GROWTH,
+    /// The row keeps its size under other flags, where it may also be nothing.
+    fn with_unexplained(&self, mut ledger: Ledger) -> Ledger {
+        if let Some(launch) = self.nearest_cache(&ledger) {
+            let Item { gib, source } = launch.ledger[Part::Unexplained];
+            let is_alike = Part::WORKING.into_iter().all(|part| launch.ledger.gib(part) == ledger.gib(part));
+            let range = Amount::new(gib.likely.min(0.0), gib.likely, gib.likely.max(0.0));
+            ledger[Part::Unexplained] = Item::new(if is_alike { gib } else { range }, source);
+        }
+        ledger
+    }
+
+    fn reference(&self, ledger: &Ledger, stage: Stage) -> Option<&Reference> {
+        let is_fixed = |ledger: &Ledger| ledger.fixed_cache_gib.is_some();
+        let stated = self.nearest_cache(ledger).filter(|_| stage.needs_cache() && !is_fixed(ledger));
+        let is_comparable = |launch: &&Reference| {
+            launch.outcomes[stage].is_some() && (!stage.needs_cache() || is_fixed(&launch.ledger) == is_fixed(ledger))
+        };
+        let estimate = |ledger: &Ledger| ledger.headroom(stage).likely;
+        stated.or_else(|| nearest(self.launches.iter().filter(is_comparable), estimate, ledger))
+    }
+
+    fn headroom(&self, ledger: &Ledger, stage: Stage, errors: &Errors) -> Headroom {
+        let (estimate, reference) = (ledger.headroom(stage).likely, self.reference(ledger, stage));
+        let then = reference.map_or(estimate, |launch| launch.ledger.headroom(stage).likely);
+        let outcome = reference.and_then(|launch| launch.outcomes[stage]);
+        let likely = estimate - then + outcome.map_or(then, |outcome| outcome.bound(then));
+
+        // An item that is as it was in a launch that stated the cache is part of that figure, and has no error.
+        let measured = reference.filter(|_| outcome.is_some_and(Outcome::states_cache));
+        let error = errors.sum(stage, |part| measured.is_none_or(|launch| !is_in_figure(launch, ledger, part)));
+        let failures: Vec<_> = self.launches.iter().filter(|launch| launch.failed_stage() == Some(stage)).collect();
+        let tried = failures.last().map_or(0.0, |launch| tried_gib(launch, ledger, stage));
+        let has_passed_with_less = outcome == Some(Outcome::Passed) && estimate >= then - EPSILON;
+        // The host's reserve is a margin already.
+        let is_reserve = stage == Stage::Budget && ledger.limit.is_some_and(|limit| limit.is_for_host);
+        let margin = headroom::margin(error, tried, headroom::floor_gib(ledger, stage), failures.len());
+        Headroom {
+            best: ledger.best_headroom(stage).max(likely),
+            likely,
+            margin: if has_passed_with_less || is_reserve { 0.0 } else { margin },
+            reference: reference.map(|launch| launch.number),
+            has_failed: !failures.is_empty(),
+            is_measured: measured.is_some() && error < EPSILON,
         }
     }
 
-    /// Once a later launch has measured the cache, the ledger knows a profiling run's shortfall better than our guess.
-    fn revise_guesses(&mut self, launches: &[Observed]) {
-        let measured = self.last_measured();
-        for (stage, bound) in &mut self.bounds {
-            if let Bound::Failed { launch, least, likely, margin, .. } = bound
-                && Some(*launch) < measured
-                && (*stage as usize) < Stage::Capacity as usize
-            {
-                let failed = &launches[*launch];
-                let lacking = -self.corrections.ledger(&failed.knobs, &failed.deployment).spare(*stage).likely;
-                (*likely, *margin) = (lacking.max(*least + LEAST_GIB).min(*likely), margin.min(LEAST_GIB));
-            }
-        }
+    /// Of the stages that the log leaves open, the one with the least headroom.
+    fn blame(&self, launch: &Observed, ledger: &Ledger) -> Option<Stage> {
+        let headroom = |ledger: &Ledger, stage| ledger.headroom(stage).likely;
+        let has_passed_with_less = |stage: Stage| {
+            let mut passes = self.launches.iter().filter(|other| other.outcomes[stage] == Some(Outcome::Passed));
+            passes.any(|other| headroom(&other.ledger, stage) <= headroom(ledger, stage) + EPSILON)
+        };
+        // A start does not get past its first short stage.
+        let rank =
+            |stage: &Stage| (!ledger.has(*stage), has_passed_with_less(*stage), headroom(ledger, *stage).max(0.0));
+        launch
+            .suspects()
+            .iter()
+            .copied()
+            .min_by(|a, b| rank(a).partial_cmp(&rank(b)).unwrap_or(std::cmp::Ordering::Equal))
     }
 
-    /// Returns whether the failure still stands, which it does not if enough has been freed since.
-    fn take_failure(&mut self, index: usize, launch: &Observed, stage: Stage, cache: Option<f64>) -> bool {
-        let ledger = self.ledger(&launch.knobs, &launch.deployment);
-        // An empty cache says nothing of what a request needs, so it bounds the cache alone.
-        let is_empty = stage.needs_cache() && launch.has_empty_cache();
-        let spare = if is_empty { ledger.cache() } else { ledger.spare(stage) }.likely;
-        let repeats = self.failures.iter().filter(|earlier| **earlier == Some(stage)).count();
-        let (least, guess) = shortfall::of_stage(launch, stage, &ledger);
-        let guess = guess.max(self.last_guess(stage) * self.growth(launch, stage, &ledger));
-        self.tried_gib[stage as usize] = launch.log.figure(Figure::TriedGib);
-        let guess = if stage == Stage::Serve { guess.min(MOST_WHILE_SERVING * ledger.card.gib.likely) } else { guess };
-        if launch.freed_gib >= f64::midpoint(least.min(guess), guess) {
-            return false;
-        }
-        let (least, guess) = ((least.min(guess) - launch.freed_gib).max(0.0), guess - launch.freed_gib);
-        let is_foreseen = spare < -least - ROUNDING_GIB && stage != Stage::Serve;
-        let is_measured = stage.needs_cache() && cache.is_some();
-        let is_known = ledger.card.is_known() && (ledger.weights.is_known() || stage == Stage::FreeCheck);
-        let bound = if is_foreseen && (is_measured || is_known && (repeats == 0 || spare < -guess)) {
-            Bound::Failed { launch: index, least, likely: -spare, margin: 0.0, is_measured, is_empty }
+    /// Gives the last launch the outcome of its failure, and makes the ledger agree with it.
+    fn take_failure(&mut self, launch: &Observed) {
+        let Some(mut last) = self.launches.last().cloned() else { return };
+        let Some(stage) = self.blame(launch, &last.ledger).filter(|_| !launch.is_cured) else { return };
+        let failure = if stage.needs_cache() {
+            small_cache(launch, stage, &mut last)
         } else {
-            if spare > -guess && !is_measured || stage == Stage::Serve {
-                let needed = spare - ledger.spare(stage).likely;
-                self.corrections.blame(launch, stage, needed + guess);
-            }
-            let margin = if stage == Stage::Serve || stage == Stage::Load { ROUNDING_GIB } else { guess / 2.0 };
-            Bound::Failed { launch: index, least, likely: guess, margin, is_measured: false, is_empty }
+            self.oom(launch, stage, &last.ledger)
         };
-        self.bounds.push((stage, bound));
-        true
+        last.outcomes[stage] = Some(failure);
+        self.launches.pop();
+        self.launches.push(last);
+    }
+
+    /// Raises the stage's item until the stage lacks what the failed allocation lacked.
+    fn oom(&mut self, launch: &Observed, stage: Stage, ledger: &Ledger) -> Outcome {
+        let (part, headroom, card) = (stage.item(), ledger.headroom(stage).likely, ledger.likely(Part::Card));
+        let mut lacked_gib = launch.log.lacked_gib().unwrap_or(0.0);
+        let mut tried_gib = launch.log.figure(Figure::TriedGib).unwrap_or(ledger.likely(part));
+        match stage {
+            Stage::Load if !ledger[part].is_known() => {
+                tried_gib = UNSTATED_OVERFLOW * card;
+                lacked_gib = if headroom < -EPSILON { 0.0 } else { tried_gib };
+            }
+            // The weights come in many allocations, and the check of free memory makes none.
+            Stage::Load if launch.log.figure(Figure::TriedGib).is_none() => tried_gib = 0.0,
+            Stage::FreeCheck => tried_gib = 0.0,
+            Stage::Serve => {
+                lacked_gib = lacked_gib.min(MOST_WHILE_SERVING * card);
+                tried_gib = tried_gib.min((MOST_WHILE_SERVING * card - lacked_gib) / OF_FAILED_ALLOCATION);
+            }
+            _ => {}
+        }
+        let mut raised = *ledger;
+        let hidden = if stage == Stage::Forward { ledger.need(stage).likely - ledger.likely(part) } else { 0.0 };
+        raised[part].gib.likely += hidden + headroom + lacked_gib;
+        // Where vLLM would take a larger item out of the cache, the stage gains nothing by it, and only its reference tells.
+        let is_explained = (raised.headroom(stage).likely + lacked_gib).abs() < EPSILON;
+        if is_explained && (headroom > -lacked_gib || stage == Stage::Serve) {
+            let source = if ledger[part].is_known() { Source::Raised(launch.number) } else { Source::Unknown };
+            self.stated.correct(launch, part, raised.likely(part).max(0.0), source);
+        }
+        Outcome::Failed { lacked_gib, tried_gib, states_cache: false }
+    }
+}
+
+/// A cache that was too small. Where the log does not state it, the failure bounds it.
+fn small_cache(launch: &Observed, stage: Stage, last: &mut Reference) -> Outcome {
+    let (ledger, states_cache) = (&last.ledger, last.cache.is_some());
+    let (need, cache) = (ledger.need(stage).likely, ledger.cache().likely);
+    if launch.log.has_cache_figure() && !launch.has_empty_cache() || launch.state_blocks().is_some() || states_cache {
+        return Outcome::Failed { lacked_gib: 0.0, tried_gib: 0.0, states_cache };
+    }
+    let most = if launch.has_empty_cache() { 0.0 } else { need };
+    if ledger.fixed_cache_gib.is_none() {
+        last.cache = Some((CacheFigure::Final, cache.min(most)));
+    }
+    Outcome::Failed {
+        lacked_gib: 0.0,
+        tried_gib: if launch.has_empty_cache() { cache.max(0.0) } else { need },
+        states_cache,
+    }
+}
+
+/// The later launch wins a tie.
+fn nearest<'a>(
+    launches: impl DoubleEndedIterator<Item = &'a Reference>,
+    estimate: impl Fn(&Ledger) -> f64,
+    ledger: &Ledger,
+) -> Option<&'a Reference> {
+    let distance = |launch: &Reference| ((estimate(&launch.ledger) - estimate(ledger)).abs() / EPSILON).round();
+    launches.rev().min_by(|a, b| distance(a).total_cmp(&distance(b)))
+}
+
+/// Whether the cache that this launch stated has taken in the item as it is in `ledger`.
+fn is_in_figure(launch: &Reference, ledger: &Ledger, part: Part) -> bool {
+    let is_later = matches!(part, Part::CudaContext | Part::LateBuffers | Part::Graphs | Part::Warmup | Part::Growth);
+    let is_first = matches!(launch.cache, Some((CacheFigure::First, _)));
+    let gib = |ledger: &Ledger| if part == Part::Weights { ledger.weights_on_card() } else { ledger.gib(part) };
+    gib(&launch.ledger) == gib(ledger) && !part.is_in_cache() && !(is_first && is_later)
+}
+
+/// The allocation that failed in this launch, which shrinks as its item does.
+fn tried_gib(failed: &Reference, ledger: &Ledger, stage: Stage) -> f64 {
+    let Some(Outcome::Failed { tried_gib, .. }) = failed.outcomes[stage] else { return 0.0 };
+    let (then, now) = (failed.ledger.likely(stage.item()), ledger.likely(stage.item()));
+    if then > 0.0 { tried_gib * (now / then).min(1.0) } else { tried_gib }
+}
+
+/// Whether the estimate alone says anything of the stage. What requests take is known only from an OOM.
+fn is_sized(stage: Stage, ledger: &Ledger, knobs: &Knobs) -> bool {
+    match (stage, ledger.fixed_cache_gib) {
+        (Stage::Serve, _) => false,
+        (Stage::FreeCheck, _) => ledger[Part::Card].is_known() && ledger[Part::Others].is_known() && knobs.knows_share,
+        (_, Some(gib)) if stage.needs_cache() => gib > 0.0,
+        // A share leaves the same beside the cache whatever the weights are.
+        (_, None) if ledger.holds_cache(stage) => ledger[Part::Card].is_known(),
+        _ => ledger.knows_card_and_weights(),
     }
 }

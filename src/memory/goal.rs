@@ -4,10 +4,27 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::policy::HOST_RESERVE;
+use super::{Facts, Limit};
 use crate::text::thousands;
 
-/// The host keeps this part of unified memory, within these bounds in GiB. It is a guess: a hang costs a reboot.
-const HOST_RESERVE: (f64, f64, f64) = (0.1, 1.5, 12.0);
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Goal {
+    pub target: Option<Target>,
+    pub budget: Option<Budget>,
+}
+
+impl Goal {
+    /// The tighter of the budget and what unified memory can spare, on a card of this size.
+    pub(super) fn limit(self, facts: &Facts, card_gib: f64) -> Option<Limit> {
+        let budget = self.budget.and_then(|budget| budget.gib(card_gib)).map(|gib| Limit { gib, is_for_host: false });
+        let spared = facts.card().filter(|card| card.is_unified).map(|card| Limit {
+            gib: card.total_gib - card.others_gib - host_reserve_gib(card.total_gib),
+            is_for_host: true,
+        });
+        budget.into_iter().chain(spared).min_by(|a, b| a.gib.total_cmp(&b.gib))
+    }
+}
 
 /// Requests that the cache must hold at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::Deployment;
+use super::Facts;
+use crate::detect::Sign;
 use crate::model::{self, CacheType, Load, Lora, MediaLimits, Paging, Speculation, Split};
 use crate::text::{GIB, thousands};
 use crate::vllm::{Context, Feature, Flags, Regime, flag, number};
@@ -24,10 +25,10 @@ pub struct Knobs {
     /// The size that the user fixed; zero where it is fixed in other terms.
     pub fixed_cache_gib: Option<f64>,
     /// The length that must fit. For `auto` and for an unknown length that is the floor.
-    pub context: u64,
-    pub knows_context: bool,
+    pub max_len: u64,
+    pub knows_max_len: bool,
     /// The length that the profiling run sees, which under `auto` is the model's own.
-    pub profiled_context: Option<u64>,
+    pub profiled_len: Option<u64>,
     pub cache_type: CacheType,
     pub block_tokens: u64,
     pub seqs: u64,
@@ -37,6 +38,8 @@ pub struct Knobs {
     pub capture_limit: u64,
     /// Whether whole decode steps are captured, and not only the pieces between attention layers.
     pub has_full_graphs: bool,
+    /// Whether nothing else is captured.
+    pub has_only_decode_graphs: bool,
     pub is_eager: bool,
     pub media: MediaLimits,
     pub profiles_media: bool,
@@ -60,28 +63,26 @@ pub struct Knobs {
 
 impl Knobs {
     /// `min_context` is the floor that stands for a length which vLLM will choose.
-    pub fn read(flags: &Flags, deployment: &Deployment, min_context: u64) -> Self {
-        let model = deployment.model;
-        let regime = deployment.regime.or(deployment.release.map(|release| release.regime(flags)));
-        let regime = regime.unwrap_or(Regime::GraphsEstimated);
-        let is_v0 = deployment.is_v0 || !deployment.has(Feature::V1Engine);
-        let (profiled_context, knows_context) = match (flags.context(), deployment.default_context()) {
+    pub fn read(flags: &Flags, facts: &Facts, min_context: u64) -> Self {
+        let model = facts.model();
+        let regime = facts.regime(flags);
+        let is_v0 = facts.shows(Sign::V0Engine) || !facts.has(Feature::V1Engine);
+        let (profiled_len, knows_max_len) = match (flags.context(), facts.model_context()) {
             (Context::Tokens(tokens), _) => (Some(tokens), true),
             (Context::Unset, default) => (default, default.is_some()),
             (Context::Auto, default) => (default, false),
         };
-        let context =
-            profiled_context.map_or(min_context, |full| if knows_context { full } else { full.min(min_context) });
-        let length = profiled_context.unwrap_or(context);
-        let is_chunked = !deployment.is_unchunked
-            && flags.switch(CHUNKED_PREFILL).unwrap_or_else(|| chunks_by_default(flags, deployment, is_v0, length));
+        let max_len = profiled_len.map_or(min_context, |full| if knows_max_len { full } else { full.min(min_context) });
+        let length = profiled_len.unwrap_or(max_len);
+        let is_chunked = !facts.shows(Sign::Unchunked)
+            && flags.switch(CHUNKED_PREFILL).unwrap_or_else(|| chunks_by_default(flags, facts, is_v0, length));
         let split = Split {
             tensor: flags.size(flag::TENSOR_PARALLEL),
             pipeline: flags.size(flag::PIPELINE_PARALLEL),
             data: flags.size(flag::DATA_PARALLEL),
             decode_context: flags.size("decode-context-parallel-size"),
         };
-        let (default_seqs, default_batch) = batch_defaults(flags, deployment, is_v0, split);
+        let (default_seqs, default_batch) = batch_defaults(flags, facts, is_v0, split);
         let seqs = flags.count(flag::SEQS).unwrap_or(default_seqs);
         let batch =
             flags.count(flag::BATCH).unwrap_or(if is_chunked { default_batch } else { length.max(default_batch) });
@@ -89,29 +90,30 @@ impl Knobs {
         let is_eager = flags.is_on(flag::EAGER);
         let graph_mode = graph_mode(flags);
         let has_graphs = !is_eager && regime != Regime::Cpu && graph_mode != "none";
-        let default_limit = default_capture_limit(deployment, seqs, draft_tokens).min(batch);
-        let share = flags.float(flag::SHARE).or(default_share(deployment, regime));
-        let is_async = flags.switch("async-scheduling").unwrap_or(true) && deployment.has(Feature::AsyncBatchInFlight);
+        let default_limit = default_capture_limit(facts, seqs, draft_tokens).min(batch);
+        let share = flags.float(flag::SHARE).or(default_share(facts, regime));
+        let is_async = flags.switch("async-scheduling").unwrap_or(true) && facts.has(Feature::AsyncBatchInFlight);
         Self {
             regime,
             is_v0,
             share: share.unwrap_or(0.9),
             knows_share: share.is_some(),
-            fixed_cache_gib: fixed_cache_gib(flags, deployment),
-            context,
-            knows_context,
-            profiled_context,
+            fixed_cache_gib: fixed_cache_gib(flags, facts),
+            max_len,
+            knows_max_len,
+            profiled_len,
             cache_type: match flags.text(flag::CACHE_DTYPE).unwrap_or("auto") {
                 "auto" if model.is_some_and(|model| model.has_fp8_cache) => CacheType::Fp8,
                 name => CacheType::parse(name),
             },
             block_tokens: (flags.count("block-size").filter(|tokens| *tokens > 0))
-                .unwrap_or(if deployment.surely_has(Feature::LargeBlocks) { 64 } else { 16 }),
+                .unwrap_or(if facts.surely_has(Feature::LargeBlocks) { 64 } else { 16 }),
             seqs: if flags.has(flag::SEQS) { seqs } else { seqs.min(batch) },
             batch,
             is_chunked,
-            capture_limit: if has_graphs { capture_limit(flags, deployment).unwrap_or(default_limit) } else { 0 },
+            capture_limit: if has_graphs { capture_limit(flags, facts).unwrap_or(default_limit) } else { 0 },
             has_full_graphs: has_graphs && graph_mode != "piecewise",
+            has_only_decode_graphs: graph_mode == "full_decode_only",
             is_eager,
             media: media_limits(flags, is_v0),
             profiles_media: !flags.is_on("skip-mm-profiling"),
@@ -133,11 +135,9 @@ impl Knobs {
                     _ => None,
                 }
             }),
-            prefix_states: prefix_states(flags, deployment),
-            frees_windows: !is_v0
-                && deployment.has(Feature::HybridCache)
-                && !flags.is_on("disable-hybrid-kv-cache-manager"),
-            batches_in_flight: if deployment.has(Feature::AsyncBatchInFlight) { split.pipeline } else { 1 }
+            prefix_states: prefix_states(flags, facts),
+            frees_windows: !is_v0 && facts.has(Feature::HybridCache) && !flags.is_on("disable-hybrid-kv-cache-manager"),
+            batches_in_flight: if facts.has(Feature::AsyncBatchInFlight) { split.pipeline } else { 1 }
                 + u64::from(is_async),
             allows_logprobs: flags.text("max-logprobs") != Some("0"),
         }
@@ -175,8 +175,8 @@ impl Knobs {
 }
 
 /// `engine/arg_utils.py`, `_set_default_args_v0`.
-fn chunks_by_default(flags: &Flags, deployment: &Deployment, is_v0: bool, length: u64) -> bool {
-    let model = deployment.model;
+fn chunks_by_default(flags: &Flags, facts: &Facts, is_v0: bool, length: u64) -> bool {
+    let model = facts.model();
     if !is_v0 {
         return !model.is_some_and(|model| model.is_bidirectional);
     }
@@ -186,52 +186,51 @@ fn chunks_by_default(flags: &Flags, deployment: &Deployment, is_v0: bool, length
     length > V0_CHUNKS_ABOVE && !is_model_excepted && !has_extras
 }
 
-fn default_share(deployment: &Deployment, regime: Regime) -> Option<f64> {
-    let by_release = deployment.release.map(|release| release.default_share(regime));
-    if regime == Regime::Extensible { Some(1.0) } else { deployment.default_share.or(by_release) }
+fn default_share(facts: &Facts, regime: Regime) -> Option<f64> {
+    let by_release = facts.release.map(|release| release.default_share(regime));
+    if regime == Regime::Extensible { Some(1.0) } else { facts.seen.default_share.or(by_release) }
 }
 
-fn prefix_states(flags: &Flags, deployment: &Deployment) -> u64 {
-    let is_on = flags.switch("enable-prefix-caching").unwrap_or(deployment.has(Feature::HybridPrefixCaching));
-    u64::from(is_on) * (1 + u64::from(deployment.has(Feature::PrefillCheckpoints)))
+fn prefix_states(flags: &Flags, facts: &Facts) -> u64 {
+    let is_on = flags.switch("enable-prefix-caching").unwrap_or(facts.has(Feature::HybridPrefixCaching));
+    u64::from(is_on) * (1 + u64::from(facts.has(Feature::PrefillCheckpoints)))
 }
 
-fn fixed_cache_gib(flags: &Flags, deployment: &Deployment) -> Option<f64> {
-    let is_fixed_on_cpu =
-        deployment.is_cpu && (deployment.has_cpu_cache_variable || !deployment.has(Feature::CpuShare));
+fn fixed_cache_gib(flags: &Flags, facts: &Facts) -> Option<f64> {
+    let is_fixed_on_cpu = facts.is_cpu() && (facts.has_cpu_cache_variable || !facts.has(Feature::CpuShare));
     let fixed_otherwise = (is_fixed_on_cpu || flags.has("num-gpu-blocks-override")).then_some(0.0);
     fixed_otherwise.or(flags.count(flag::CACHE_BYTES).map(|bytes| bytes as f64 / GIB))
 }
 
 /// The sequences and the batched tokens (`engine/arg_utils.py`, `get_batch_defaults`).
-fn batch_defaults(flags: &Flags, deployment: &Deployment, is_v0: bool, split: Split) -> (u64, u64) {
-    let is_large = !is_v0 && deployment.default_batch.map_or(deployment.has_large_defaults(), |batch| batch >= 8192);
+fn batch_defaults(flags: &Flags, facts: &Facts, is_v0: bool, split: Split) -> (u64, u64) {
+    let is_large = !is_v0 && facts.seen.default_batch.map_or(facts.has_large_defaults(), |batch| batch >= 8192);
     let (seqs, batch) = match () {
-        () if deployment.is_cpu => (128 * split.tensor * split.pipeline, 2048 * split.tensor * split.pipeline),
+        () if facts.is_cpu() => (128 * split.tensor * split.pipeline, 2048 * split.tensor * split.pipeline),
         () if !is_large => (256, 2048),
-        () if deployment.is_at_least(160.0) && deployment.has(Feature::HugeCardDefaults) => (1024, 16_384),
+        () if facts.is_at_least(160.0) && facts.has(Feature::HugeCardDefaults) => (1024, 16_384),
         () => (1024, 8192),
     };
     let factor = if flags.text("performance-mode") == Some("throughput") { 2 } else { 1 };
-    (deployment.default_seqs.unwrap_or(seqs * factor), deployment.default_batch.unwrap_or(batch * factor))
+    (facts.seen.default_seqs.unwrap_or(seqs * factor), facts.seen.default_batch.unwrap_or(batch * factor))
 }
 
-fn default_capture_limit(deployment: &Deployment, seqs: u64, draft_tokens: u64) -> u64 {
-    if deployment.is_gpt_oss() {
+fn default_capture_limit(facts: &Facts, seqs: u64, draft_tokens: u64) -> u64 {
+    if facts.is_gpt_oss() {
         return GPT_OSS_CAPTURE_LIMIT;
     }
     seqs.saturating_mul(2 * (1 + draft_tokens)).min(DEFAULT_CAPTURE_LIMIT)
 }
 
 /// The largest captured batch that the flags set, in any of their spellings.
-fn capture_limit(flags: &Flags, deployment: &Deployment) -> Option<u64> {
+fn capture_limit(flags: &Flags, facts: &Facts) -> Option<u64> {
     let names = [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES];
     let listed = names.into_iter().flat_map(|name| flags.values(name)).filter_map(|word| number::integer(word));
     let largest = |value: &Value| value.as_u64().or_else(|| value.as_array()?.iter().filter_map(Value::as_u64).max());
     let config = flags.json(flag::COMPILATION);
     let configured = config.iter().filter(|(key, _)| key.contains("cudagraph_capture_"));
     let (listed, configured) = (listed.max(), configured.filter_map(|(_, value)| largest(value)).max());
-    if !deployment.raises_lone_graph_size() {
+    if !facts.raises_lone_graph_size() {
         return listed.max(configured);
     }
     let is_list = flags.values(flag::OLD_CAPTURE_SIZES).len() > 1;
@@ -265,18 +264,18 @@ fn media_limits(flags: &Flags, is_v0: bool) -> MediaLimits {
 
 impl Knobs {
     /// A setting of the user's that vLLM is expected to refuse.
-    pub fn refusal(&self, deployment: &Deployment) -> Option<String> {
+    pub fn refusal(&self, facts: &Facts) -> Option<String> {
         if !(0.0..=1.0).contains(&self.share) {
             return Some(format!("a share of {} is not between 0 and 1", self.share));
         }
-        let (model, ranks) = (deployment.model?, self.split.tensor);
+        let (model, ranks) = (facts.model()?, self.split.tensor);
         if !model.heads.is_multiple_of(ranks) {
             return Some(format!(
                 "a tensor parallel size of {ranks} does not divide the model's {} heads",
                 model.heads
             ));
         }
-        let limit = Some(model.length?.limit).filter(|limit| self.context > *limit)?;
-        Some(format!("a context of {} is above the model's {}", thousands(self.context), thousands(limit)))
+        let limit = Some(model.length?.limit).filter(|limit| self.max_len > *limit)?;
+        Some(format!("a context of {} is above the model's {}", thousands(self.max_len), thousands(limit)))
     }
 }

@@ -1,14 +1,18 @@
 //! The named items of one GPU's memory, and what follows from them (`v1/worker/gpu_worker.py`).
 
-use super::Amount;
+use std::ops::{Index, IndexMut};
+
+use enum_map::EnumMap;
+
+use super::{Amount, Part};
 use crate::vllm::Regime;
 
 /// The extensible cache leaves the larger of these free, beside the transient peak (`measure_kv_cache_bytes`).
-const MARGIN_FLOOR_GIB: f64 = 1.0;
-const MARGIN_OF_PEAK: f64 = 0.75;
+const RESERVE_FLOOR_GIB: f64 = 1.0;
+const RESERVE_OF_PEAK: f64 = 0.75;
 
-pub fn margin_gib(peak_gib: f64) -> f64 {
-    (peak_gib * MARGIN_OF_PEAK).max(MARGIN_FLOOR_GIB)
+pub fn reserve_gib(peak_gib: f64) -> f64 {
+    (peak_gib * RESERVE_OF_PEAK).max(RESERVE_FLOOR_GIB)
 }
 
 /// Where a figure comes from.
@@ -22,10 +26,12 @@ pub enum Source {
     Computed,
     /// The table of assumptions, with that row's origin.
     Assumed(&'static str),
-    /// An earlier launch's log, carried over to other settings.
+    /// What the logs state in passing, or imply.
     Logs,
     /// The log of this launch, counted from 1.
     Measured(u32),
+    /// The OOM of this launch, which showed it to be at least so large.
+    Raised(u32),
     /// Nothing tells it. The range is wide, and its low is zero.
     Unknown,
 }
@@ -48,7 +54,22 @@ impl Item {
     }
 }
 
-/// Every method derives its figure from the fields alone, so a field may be overwritten with a measured value.
+/// The most that a server may take of the card.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Limit {
+    pub gib: f64,
+    /// Whether it is what unified memory can spare, and not the user's budget.
+    pub is_for_host: bool,
+}
+
+/// vLLM states the extensible cache twice: after profiling, and after the warm-up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheFigure {
+    First,
+    Final,
+}
+
+/// Every method derives its figure from the fields alone, so an item may be overwritten with a measured value.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ledger {
     pub regime: Regime,
@@ -59,104 +80,124 @@ pub struct Ledger {
     pub charges_others: bool,
     /// Whether vLLM refuses to start with less free than its share.
     pub checks_free_memory: bool,
-    /// The most that this server may take of the card: the user's budget, or what unified memory can spare.
-    pub limit_gib: Option<f64>,
+    pub limit: Option<Limit>,
+    pub items: EnumMap<Part, Item>,
+}
 
-    pub card: Item,
-    pub others: Item,
-    /// The CUDA context and the communicators, which exist before vLLM measures and so lie outside its budget.
-    pub context: Item,
-    /// On the card, after `offloaded` has left it.
-    pub weights: Item,
-    pub offloaded: Item,
-    /// Memory outside torch, and buffers that stay, as of the profiling run.
-    pub buffers: Item,
-    /// What stays from after the profiling run: more kernels, and the workspace that an fp8 cache's backend brings.
-    pub late_buffers: Item,
+impl Index<Part> for Ledger {
+    type Output = Item;
 
-    // The parts of the profiling run, which follow one another.
-    pub encoder: Item,
-    pub forward: Item,
-    /// What a first compilation takes. A relaunch that finds its compiled code does without it.
-    pub compile: Item,
-    pub sampler: Item,
+    fn index(&self, part: Part) -> &Item {
+        &self.items[part]
+    }
+}
 
-    pub graphs: Item,
-    /// The peak of the warm-up's real steps, which unlike the profiling run use attention.
-    pub warmup: Item,
-    /// How far torch's reserved memory grows in the heaviest of those steps. Only the extensible cache measures it.
-    pub growth: Item,
-
-    /// The cache for one request of [`super::Knobs::context`] tokens.
-    pub request: Item,
-    /// The cache that full graphs need for the Mamba states of all sequences. It overlaps `request`.
-    pub states: Item,
-    /// The cache for all the requests of the user's target.
-    pub target: Item,
-    /// What requests take at their peak. It is the start's own peak until an OOM shows otherwise.
-    pub serving: Item,
+impl IndexMut<Part> for Ledger {
+    fn index_mut(&mut self, part: Part) -> &mut Item {
+        &mut self.items[part]
+    }
 }
 
 impl Ledger {
-    pub fn budget(&self) -> Amount {
-        self.share * self.card.gib
+    pub fn gib(&self, part: Part) -> Amount {
+        self[part].gib
+    }
+
+    pub fn likely(&self, part: Part) -> f64 {
+        self[part].gib.likely
+    }
+
+    pub fn knows_card_and_weights(&self) -> bool {
+        self[Part::Card].is_known() && self[Part::Weights].is_known()
+    }
+
+    /// The share of the card, in GiB.
+    pub fn requested(&self) -> Amount {
+        self.share * self.gib(Part::Card)
     }
 
     /// What this process can really get.
     pub fn free(&self) -> Amount {
-        self.card.gib - self.others.gib - self.context.gib
+        self.gib(Part::Card) - self.gib(Part::Others) - self.gib(Part::CudaContext)
     }
 
+    pub fn weights_on_card(&self) -> Amount {
+        (self.gib(Part::Weights) - self.gib(Part::Offloaded)).max(Amount::ZERO)
+    }
+
+    /// What stays on the card from the profiling run on, besides the weights.
+    pub(super) fn buffers(&self) -> Amount {
+        self.gib(Part::Buffers) + self.gib(Part::Unexplained)
+    }
+
+    /// What joins it once the graphs are captured.
+    pub(super) fn captured(&self) -> Amount {
+        self.gib(Part::Graphs) + self.gib(Part::LateBuffers)
+    }
+
+    /// The highest part of the profiling run, whose parts follow one another.
     pub fn peak(&self) -> Amount {
-        self.encoder.gib.max(self.forward.gib).max(self.compile.gib).max(self.sampler.gib)
+        let parts = [Part::Encoder, Part::Forward, Part::Compile, Part::Sampler];
+        parts.into_iter().map(|part| self.gib(part)).fold(Amount::ZERO, Amount::max)
     }
 
     /// The highest peak of the whole start, which the extensible cache keeps free.
     pub fn transient(&self) -> Amount {
-        self.peak().max(self.warmup.gib).max(self.growth.gib)
+        self.peak().max(self.gib(Part::Warmup)).max(self.gib(Part::Growth))
     }
 
-    /// What the extensible cache leaves free beside the transient peak.
+    /// What the extensible cache leaves free beside the transient peak. vLLM calls it its margin.
     pub fn reserve(&self) -> Amount {
-        let allocated = self.peak().max(self.warmup.gib);
         match self.regime {
-            Regime::Extensible => allocated.map(margin_gib),
+            Regime::Extensible => self.peak().max(self.gib(Part::Warmup)).map(reserve_gib),
             _ => Amount::ZERO,
         }
     }
 
-    /// What vLLM takes out of its budget besides the weights and the cache.
+    /// What vLLM takes out of its share besides the weights and the cache.
     pub fn working(&self) -> Amount {
-        let later = self.graphs.gib + self.late_buffers.gib;
-        self.buffers.gib
+        let has_graphs = self.gib(Part::Graphs).high > 0.0;
+        self.buffers()
             + match self.regime {
                 // The estimate is a trial capture, and some model runners skip it.
-                Regime::GraphsEstimated if self.graphs.gib.high > 0.0 => self.peak() + later.or_nothing(),
+                Regime::GraphsEstimated if has_graphs => self.peak() + self.captured().or_nothing(),
                 Regime::GraphsOutside | Regime::GraphsEstimated | Regime::Cpu => self.peak(),
-                Regime::Extensible => self.transient() + later,
+                Regime::Extensible => self.transient() + self.captured(),
             }
     }
 
     /// The cache that the server ends up with. It is negative by as much as is missing for any.
     pub fn cache(&self) -> Amount {
-        let budget = match self.regime {
-            Regime::Extensible => self.budget().min(self.free() - self.reserve()),
-            _ if self.charges_others => self.budget() - self.others.gib - self.context.gib,
-            _ => self.budget(),
+        if let Some(gib) = self.fixed_cache_gib {
+            return Amount::exact(gib);
+        }
+        let usable = match self.regime {
+            Regime::Extensible => self.requested().min(self.free() - self.reserve()),
+            _ if self.charges_others => self.requested() - self.gib(Part::Others) - self.gib(Part::CudaContext),
+            _ => self.requested(),
         };
-        self.fixed_cache_gib.map_or(budget - self.weights.gib - self.working(), Amount::exact)
+        usable - self.weights_on_card() - self.working()
     }
 
-    /// The figure of `Available KV cache memory`. The extensible cache's ignores graphs, neighbours and the reserve.
-    pub fn first_cache(&self) -> Amount {
-        match self.regime {
-            Regime::Extensible => self.budget() - self.weights.gib - self.buffers.gib - self.peak(),
+    /// One of vLLM's figures for the cache. The extensible cache's first ignores graphs, neighbours and the reserve.
+    pub fn cache_figure(&self, figure: CacheFigure) -> Amount {
+        match (self.regime, figure) {
+            (Regime::Extensible, CacheFigure::First) => {
+                self.requested() - self.weights_on_card() - self.buffers() - self.peak()
+            }
             _ => self.cache(),
         }
     }
 
     /// The least cache that lets the server start.
     pub fn needed_cache(&self) -> Amount {
-        self.request.gib.max(self.states.gib).max(self.target.gib)
+        self.gib(Part::Request).max(self.gib(Part::States)).max(self.gib(Part::Target))
+    }
+
+    /// The share that is likely to give a cache of this size.
+    pub fn share_for(&self, cache_gib: f64) -> f64 {
+        let charged =
+            if self.charges_others { self.likely(Part::Others) + self.likely(Part::CudaContext) } else { 0.0 };
+        (cache_gib + charged + self.weights_on_card().likely + self.working().likely) / self.likely(Part::Card)
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{Amount, Card, Deployment, Knobs, Ledger};
+use super::{Amount, CacheFigure, Card, Facts, Knobs, Ledger, Part};
 use crate::model::{Files, Model};
 use crate::testing::words;
 use crate::vllm::{Flags, Release};
@@ -41,8 +41,8 @@ pub fn own_config(name: &str) -> Value {
 
 fn estimate(files: &Files, flags: &Flags, release: Option<Release>, card: &Card) -> Ledger {
     let model = Model::new(files, flags, release);
-    let deployment = Deployment { release, card: Some(card), model: Some(&model), ..Deployment::default() };
-    Ledger::estimate(&Knobs::read(flags, &deployment, 4096), &deployment)
+    let facts = Facts { release, card: Some(card.clone()), model: Some(model), ..Facts::default() };
+    Ledger::estimate(&Knobs::read(flags, &facts, 4096), &facts)
 }
 
 struct Start {
@@ -75,26 +75,27 @@ impl Start {
     }
 
     fn weights(&self) -> Option<(Amount, f64)> {
-        Some((self.ledger.weights.gib, self.figure("weights_gib")?)).filter(|_| self.ledger.weights.is_known())
+        Some((self.ledger.weights_on_card(), self.figure("weights_gib")?))
+            .filter(|_| self.ledger[Part::Weights].is_known())
     }
 
     /// Under pipeline parallelism the logged figure may be another stage's than the fullest.
     fn cache(&self) -> Option<(Amount, f64)> {
         let is_staged = self.row["args"].to_string().contains("pipeline");
         Some((self.ledger.cache(), self.figure("kv_available_gib")?))
-            .filter(|_| self.ledger.weights.is_known() && !is_staged)
+            .filter(|_| self.ledger[Part::Weights].is_known() && !is_staged)
     }
 
     fn requests(&self) -> Option<(f64, f64)> {
-        let held = self.ledger.cache().likely / self.ledger.request.gib.likely;
-        Some((held, self.figure("max_concurrency")?)).filter(|_| self.ledger.request.is_known())
+        let held = self.ledger.cache().likely / self.ledger.likely(Part::Request);
+        Some((held, self.figure("max_concurrency")?)).filter(|_| self.ledger[Part::Request].is_known())
     }
 
     /// By how much the lowest figures overstate what the start needed. Above zero, we could cut a command that works.
     fn overstated_gib(&self) -> Option<f64> {
         let (cache, real) = self.cache()?;
         let real_spare = real * (1.0 - 1.0 / self.figure("max_concurrency")?);
-        Some(real_spare - (cache.high - self.ledger.request.gib.low))
+        Some(real_spare - (cache.high - self.ledger.gib(Part::Request).low))
     }
 }
 
@@ -110,7 +111,8 @@ fn judge(starts: &[Start]) {
     let tokens: Vec<_> =
         starts.iter().filter_map(Start::requests).map(|(ours, real)| (ours / real - 1.0).abs()).collect();
     let overstated: Vec<_> = starts.iter().filter_map(|start| Some((start.line, start.overstated_gib()?))).collect();
-    let sized = starts.iter().filter(|start| start.ledger.weights.is_known() && start.ledger.request.is_known());
+    let sized =
+        starts.iter().filter(|start| start.ledger[Part::Weights].is_known() && start.ledger[Part::Request].is_known());
     let sized = sized.count() as f64 / starts.len() as f64;
     let weights_error = decile(weights.iter().map(|(ours, real)| (ours.likely / real - 1.0).abs()).collect(), 9);
     let cache_error = decile(caches.iter().map(|(ours, real)| (ours.likely - real).abs()).collect(), 9);
@@ -167,7 +169,8 @@ fn full_size_starts_on_the_simulated_card_are_met() {
         let card = Card { total_gib, capability: Some(capability), ..Card::default() };
         let files = Files { config: own_config(name), ..Files::default() };
         let ledger = estimate(&files, &Flags::parse(&words(line)), Some(Release(0, 35, 0)), &card);
-        let ours = [ledger.weights.gib, ledger.first_cache(), ledger.cache().max(Amount::ZERO)];
+        let ours =
+            [ledger.weights_on_card(), ledger.cache_figure(CacheFigure::First), ledger.cache().max(Amount::ZERO)];
         for (ours, real) in ours.into_iter().zip(real) {
             assert!(
                 (ours.low..=ours.high).contains(&real) && (ours.likely - real).abs() < 0.5,
@@ -195,11 +198,11 @@ fn the_sweep_on_the_simulated_card_is_met() {
             assert!(is_met, "{name} {line}: {what} is {real}, and we expect {ours:?}");
         };
         let request = real("cache") / real("concurrency");
-        check("one request", ledger.request.gib, request, 0.002 * request);
-        check("the weights", ledger.weights.gib, real("weights"), 0.03 * real("weights"));
-        check("the encoder", ledger.encoder.gib, real("encoder"), 0.15 * real("encoder"));
+        check("one request", ledger.gib(Part::Request), request, 0.002 * request);
+        check("the weights", ledger.weights_on_card(), real("weights"), 0.03 * real("weights"));
+        check("the encoder", ledger.gib(Part::Encoder), real("encoder"), 0.15 * real("encoder"));
         check("the transient peak", ledger.transient(), real("transient"), 0.15 + 0.2 * real("transient"));
-        check("the first figure", ledger.first_cache(), real("first_cache"), 0.45);
+        check("the first figure", ledger.cache_figure(CacheFigure::First), real("first_cache"), 0.45);
         check("the cache", ledger.cache(), real("cache"), 0.5);
         assert!(ledger.cache().high >= real("cache"), "{name} {line}");
     }

@@ -1,37 +1,38 @@
 //! What a launch takes of one GPU, item by item. Nothing here does I/O.
 //!
-//! [`Knobs`] are read from the flags, and the [`Ledger`] is estimated from them. Each [`Stage`] of a start has some
-//! of its items alive. The logs of launches correct the estimates, and a [`Calibration`] then predicts how much each
-//! stage has to spare under other knobs.
+//! [`Knobs`] are read from the flags, and the [`Ledger`] is estimated from them and the [`Facts`]. Each [`Stage`] of a
+//! start has some of its items alive. A [`Calibration`] takes in the logs of launches, and then predicts each stage's
+//! [`Headroom`] under other knobs.
 
 mod assumptions;
 mod calibration;
-mod corrections;
-mod deployment;
 mod estimate;
-mod failed_stage;
+mod facts;
 mod goal;
+mod headroom;
 mod knobs;
 mod ledger;
 mod observed;
 mod part;
-mod prediction;
+pub mod policy;
 mod profile;
-mod shortfall;
+mod rows;
+mod seen;
 mod stage;
-mod statement;
+mod stated;
 
 pub use crate::amount::Amount;
 pub use calibration::Calibration;
-pub use deployment::{Card, Deployment, LARGEST_PARAMETER, MostOffload};
 pub use estimate::offload;
-pub use goal::{Budget, Target, host_reserve_gib};
+pub use facts::{Card, Facts};
+pub use goal::{Budget, Goal, Target, host_reserve_gib};
+pub use headroom::{Headroom, Prediction};
 pub use knobs::{CHUNKED_PREFILL, Knobs, V0_CHUNKS_ABOVE};
-pub use ledger::{Item, Ledger, Source};
+pub use ledger::{CacheFigure, Item, Ledger, Limit, Source};
 pub use observed::Observed;
-pub use prediction::{JITTER_GIB, MANY_FAILURES, Prediction, Slack};
+pub use part::Part;
+pub use rows::{Row, StageRow};
 pub use stage::Stage;
-pub use statement::Row;
 
 #[cfg(test)]
 mod measured;

@@ -1,35 +1,49 @@
 //! What one launch's log says about the stages: which it passed, where it failed, and the cache that it measured.
 
-use super::ledger::margin_gib;
-use super::{Amount, Deployment, Item, Knobs, Ledger, Source, Stage};
+use std::borrow::Cow;
+
+use super::ledger::reserve_gib;
+use super::{CacheFigure, Facts, Knobs, Stage};
 use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign, Site};
 use crate::vllm::Regime;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Observed<'a> {
     /// Counted from 1.
     pub number: u32,
     pub knobs: Knobs,
-    /// As it was during this launch.
-    pub deployment: Deployment<'a>,
+    /// As they were during this launch.
+    pub facts: Cow<'a, Facts>,
     pub log: &'a Diagnosis,
-    /// What has since been freed for this failure, in ways that the ledger has no item for.
-    pub freed_gib: f64,
+    /// Whether its failure has since been treated in a way that the ledger has no item for.
+    pub is_cured: bool,
 }
 
-/// vLLM states the extensible cache twice: after profiling, and after the warm-up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CacheFigure {
-    First,
-    Final,
+/// What one log says of one stage.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    Passed,
+    /// The log states the cache, which the ledger then agrees with.
+    Measured,
+    Failed {
+        lacked_gib: f64,
+        tried_gib: f64,
+        states_cache: bool,
+    },
 }
 
-impl CacheFigure {
-    pub fn of(self, ledger: &Ledger) -> Amount {
+impl Outcome {
+    /// The launch's headroom, given its estimate.
+    pub fn bound(self, estimate: f64) -> f64 {
         match self {
-            Self::First => ledger.first_cache(),
-            Self::Final => ledger.cache(),
+            Self::Passed => estimate.max(0.0),
+            Self::Measured => estimate,
+            Self::Failed { lacked_gib, .. } => estimate.min(-lacked_gib),
         }
+    }
+
+    pub fn states_cache(self) -> bool {
+        matches!(self, Self::Measured | Self::Failed { states_cache: true, .. })
     }
 }
 
@@ -79,11 +93,10 @@ impl Observed<'_> {
         }
     }
 
-    /// The stages in which it may have failed. `repeats` counts the earlier failures of the same cause.
-    pub fn suspects(&self, repeats: usize) -> &'static [Stage] {
+    /// The stages in which it may have failed.
+    pub(super) fn suspects(&self) -> &'static [Stage] {
         use Stage::{Allocation, Capture, Encoder, Forward, Load, Sampler, TrialCapture, Warmup};
         let log = self.log;
-        let lacks_states = log.figure(Figure::MambaBlocks).is_some() || log.shows(Sign::TooFewStates);
         match (log.cause, log.phase) {
             (Cause::GpuBusy, _) if log.figure(Figure::KvRequestedGib).is_some() => &[Allocation],
             // No setting helps where even the CUDA context does not fit, or a neighbour spoiled the measurement.
@@ -96,40 +109,36 @@ impl Observed<'_> {
                 Some(Site::MediaEncoder) => &[Encoder],
                 Some(Site::Model) => &[Forward],
                 Some(Site::Sampler) => &[Sampler],
-                None => &[Forward, Encoder, Sampler],
+                None => &[Encoder, Forward, Sampler],
             },
             (Cause::KvCapacity, _) if log.shows(Sign::MissedTarget) => &[Stage::Target],
-            (Cause::KvCapacity, _) if lacks_states => &[Stage::States],
+            (Cause::KvCapacity, _) if self.state_blocks().is_some() => &[Stage::States],
             (Cause::KvCapacity, _) => &[Stage::Capacity],
             (Cause::KvAllocation, _) => &[Allocation],
             (Cause::GraphCapture, _) if self.failed_in_trial() => &[TrialCapture],
             (Cause::GraphCapture, _) => &[Capture],
             (Cause::Warmup, _) => &[Warmup],
             (Cause::RuntimeOom, _) => &[Stage::Serve],
-            (Cause::UnknownOom, Phase::Profiling) => &[Forward, Encoder, Sampler, TrialCapture],
+            (Cause::UnknownOom, Phase::Profiling) => &[Encoder, Forward, Sampler, TrialCapture],
             // The extensible cache takes only what it has found free.
             (Cause::UnknownOom, phase) if phase >= Phase::KvSizing && self.is_extensible() => &[Capture, Warmup],
             (Cause::UnknownOom, phase) if phase >= Phase::KvSizing => &[Allocation, Capture, Warmup],
-            // With nothing to go by, each repeat moves the blame to an earlier stage, whose cure is dearer.
-            (Cause::UnknownOom, _) => match repeats {
-                0 if self.is_extensible() => &[Load, Forward, Encoder, Sampler, Capture, Warmup],
-                0 => &[Load, Forward, Encoder, Sampler, Allocation, Capture, Warmup],
-                1 => &[Load, Forward, Encoder, Sampler],
-                _ => &[Load],
-            },
+            (Cause::UnknownOom, _) if self.is_extensible() => &[Load, Encoder, Forward, Sampler, Capture, Warmup],
+            (Cause::UnknownOom, _) => &[Load, Encoder, Forward, Sampler, Allocation, Capture, Warmup],
             (Cause::HostMemory | Cause::FlagRejected | Cause::Other | Cause::None, _) => &[],
         }
     }
 
-    /// The weights on the card, where the log states them.
-    pub(super) fn weights(&self) -> Option<Item> {
-        let gib = self.log.figure(Figure::WeightsGib).filter(|_| !self.deployment.is_cpu)?;
-        Some(Item::new(Amount::exact(gib), Source::Measured(self.number)))
+    /// The blocks of a cache that had too few for the Mamba states.
+    pub(super) fn state_blocks(&self) -> Option<f64> {
+        // The bare assertion says only that there are fewer blocks than sequences, so the bracket is halved.
+        let halved = self.log.shows(Sign::TooFewStates).then_some(self.knobs.seqs as f64 / 2.0);
+        self.log.figure(Figure::MambaBlocks).or(halved)
     }
 
     /// What was free once the CUDA context existed.
     pub(super) fn free_at_start(&self) -> Option<f64> {
-        let was_checked = self.suspects(0) == [Stage::FreeCheck];
+        let was_checked = self.suspects() == [Stage::FreeCheck];
         self.log.figure(Figure::FreeGib).filter(|_| was_checked).or(self.log.figure(Figure::StartFreeGib))
     }
 
@@ -150,7 +159,7 @@ impl Observed<'_> {
                 // The line says 0 for any shortfall, but has the figures that vLLM subtracted.
                 let free = figure(Figure::WarmFreeGib)? + figure(Figure::CommittedGib).unwrap_or(0.0);
                 let transient = figure(Figure::ActivationsGib)?;
-                Some(free - transient - margin_gib(transient)).filter(|gib| *gib < 0.01)
+                Some(free - transient - reserve_gib(transient)).filter(|gib| *gib < 0.01)
             }
             None if self.log.cause == Cause::KvCapacity => {
                 Some(figure(Figure::BudgetGib)? - figure(Figure::ProcessGib)?)
@@ -168,7 +177,7 @@ impl Observed<'_> {
     pub(super) fn requests_held(&self) -> Option<(u64, f64)> {
         let log = self.log;
         let longest = log.figures.count(Figure::EstimatedMaxLen).map(|tokens| (tokens, 1.0));
-        let context = log.context().or(self.knobs.knows_context.then_some(self.knobs.context));
+        let context = log.context().or(self.knobs.knows_max_len.then_some(self.knobs.max_len));
         longest.or_else(|| Some((context?, log.cache_tokens()? / context? as f64)))
     }
 }

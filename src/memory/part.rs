@@ -1,34 +1,60 @@
 //! The ledger's items by name.
 
-use super::{Item, Ledger};
+use enum_map::Enum;
+use strum::{EnumIter, IntoStaticStr};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enum, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Part {
     Card,
+    #[strum(serialize = "other processes")]
     Others,
-    Context,
+    /// With the communicators. They exist before vLLM measures, and so lie outside what it requests.
+    #[strum(serialize = "CUDA context")]
+    CudaContext,
+    /// Before any offload.
     Weights,
+    Offloaded,
+    /// Memory outside torch, and buffers that stay, as of the profiling run.
     Buffers,
+    /// What stays from after the profiling run: more kernels, and the workspace that an fp8 cache's backend brings.
+    #[strum(serialize = "later buffers")]
     LateBuffers,
+    /// What quantizing on load holds beside the finished weights.
+    Quantizing,
+    #[strum(serialize = "media encoder")]
     Encoder,
+    #[strum(serialize = "forward pass")]
     Forward,
+    /// What a first compilation takes. A relaunch that finds its compiled code does without it.
+    #[strum(serialize = "compilation")]
     Compile,
     Sampler,
     Graphs,
+    /// The peak of the warm-up's real steps, which unlike the profiling run use attention.
+    #[strum(serialize = "warm-up")]
     Warmup,
+    /// How far torch's reserved memory grows in the heaviest of those steps. Only the extensible cache measures it.
+    #[strum(serialize = "torch's growth")]
     Growth,
+    /// What a stated cache leaves over when all other items are at their likely figures. It may be negative.
+    Unexplained,
+    /// What requests take at their peak.
+    #[strum(serialize = "requests")]
     Serving,
+    /// The cache for one request of [`super::Knobs::max_len`] tokens.
+    #[strum(serialize = "one request")]
     Request,
+    /// The cache that full graphs need for the Mamba states of all sequences. It overlaps the request's.
+    #[strum(serialize = "Mamba states")]
     States,
+    /// The cache for all the requests of the user's target.
     Target,
 }
 
 impl Part {
-    pub const ALL: [Self; 17] = [
-        Self::Card,
-        Self::Others,
-        Self::Context,
-        Self::Weights,
+    /// What vLLM takes out of its share besides the weights and the cache.
+    pub const WORKING: [Self; 9] = [
         Self::Buffers,
         Self::LateBuffers,
         Self::Encoder,
@@ -38,71 +64,14 @@ impl Part {
         Self::Graphs,
         Self::Warmup,
         Self::Growth,
-        Self::Serving,
-        Self::Request,
-        Self::States,
-        Self::Target,
     ];
 
-    /// The parts that decide how large the cache is.
-    pub const BESIDE_THE_CACHE: &[Self] = Self::ALL.split_at(Self::Serving as usize).0;
-    /// The parts of every profiling run, of which only the highest shows in the cache.
-    pub const PROFILED: &[Self] = &[Self::Encoder, Self::Forward, Self::Sampler];
-    pub const PEAKS: &[Self] =
-        &[Self::Encoder, Self::Forward, Self::Compile, Self::Sampler, Self::Warmup, Self::Growth];
+    /// Whether it is something that the cache must hold.
+    pub fn is_in_cache(self) -> bool {
+        matches!(self, Self::Request | Self::States | Self::Target)
+    }
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Card => "card",
-            Self::Others => "other processes",
-            Self::Context => "CUDA context",
-            Self::Weights => "weights",
-            Self::Buffers => "buffers",
-            Self::LateBuffers => "later buffers",
-            Self::Encoder => "media encoder",
-            Self::Forward => "forward pass",
-            Self::Compile => "compilation",
-            Self::Sampler => "sampler",
-            Self::Graphs => "graphs",
-            Self::Warmup => "warm-up",
-            Self::Growth => "torch's growth",
-            Self::Serving => "requests",
-            Self::Request => "one request",
-            Self::States => "Mamba states",
-            Self::Target => "target",
-        }
-    }
-
-    /// Whether an error in its estimate shrinks with it, rather than staying the same under other knobs.
-    pub fn scales(self) -> bool {
-        !matches!(self, Self::Card | Self::Others | Self::Context | Self::Weights | Self::Buffers | Self::LateBuffers)
-    }
-}
-
-impl Ledger {
-    pub(super) fn item(mut self, part: Part) -> Item {
-        *self.item_mut(part)
-    }
-
-    pub(super) fn item_mut(&mut self, part: Part) -> &mut Item {
-        match part {
-            Part::Card => &mut self.card,
-            Part::Others => &mut self.others,
-            Part::Context => &mut self.context,
-            Part::Weights => &mut self.weights,
-            Part::Buffers => &mut self.buffers,
-            Part::LateBuffers => &mut self.late_buffers,
-            Part::Encoder => &mut self.encoder,
-            Part::Forward => &mut self.forward,
-            Part::Compile => &mut self.compile,
-            Part::Sampler => &mut self.sampler,
-            Part::Graphs => &mut self.graphs,
-            Part::Warmup => &mut self.warmup,
-            Part::Growth => &mut self.growth,
-            Part::Serving => &mut self.serving,
-            Part::Request => &mut self.request,
-            Part::States => &mut self.states,
-            Part::Target => &mut self.target,
-        }
+        self.into()
     }
 }

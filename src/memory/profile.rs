@@ -1,7 +1,7 @@
 //! The memory that running the model takes: peaks, buffers and graphs.
 
 use super::assumptions::{self as assume, Assumption};
-use super::{Amount, Deployment, Item, Knobs, Source};
+use super::{Amount, Facts, Item, Knobs, Source};
 use crate::model::{CacheType, EncoderBudget, EncoderRun, Widths};
 use crate::text::GIB;
 use crate::vllm::{Feature, Regime};
@@ -16,15 +16,15 @@ const LEAST_OF_PEAK: f64 = 0.1;
 const TYPICAL_CONTEXT: u64 = 131_072;
 
 /// What the profiling run gives the vision tower; `None` if it does not run.
-pub fn encoder_run(knobs: &Knobs, deployment: &Deployment) -> Option<EncoderRun> {
-    let context = knobs.profiled_context.unwrap_or(TYPICAL_CONTEXT);
+pub fn encoder_run(knobs: &Knobs, facts: &Facts) -> Option<EncoderRun> {
+    let context = knobs.profiled_len.unwrap_or(TYPICAL_CONTEXT);
     let budget = EncoderBudget { limits: knobs.media, context, batch: knobs.batch, seqs: knobs.seqs };
-    deployment.vision().filter(|_| knobs.profiles_media)?.profiled(budget)
+    facts.vision().filter(|_| knobs.profiles_media)?.profiled(budget)
 }
 
 pub struct Profile<'a> {
     knobs: &'a Knobs,
-    deployment: &'a Deployment<'a>,
+    facts: &'a Facts,
     widths: Widths,
     /// A factor on all that follows from the widths, which is 1 where they are the model's own.
     doubt: Option<Assumption>,
@@ -33,11 +33,11 @@ pub struct Profile<'a> {
 
 impl<'a> Profile<'a> {
     /// `weights_gib` scales a typical model where there is no config.
-    pub fn new(knobs: &'a Knobs, deployment: &'a Deployment<'a>, weights_gib: f64) -> Self {
-        let known = deployment.model.and_then(|model| model.widths);
+    pub fn new(knobs: &'a Knobs, facts: &'a Facts, weights_gib: f64) -> Self {
+        let known = facts.model().and_then(|model| model.widths);
         Self {
             knobs,
-            deployment,
+            facts,
             widths: known.unwrap_or_else(|| Widths::typical(weights_gib)),
             doubt: known.is_none().then_some(assume::UNKNOWN_WIDTHS),
             ranks: knobs.split.tensor as f64,
@@ -45,9 +45,9 @@ impl<'a> Profile<'a> {
     }
 
     pub fn encoder(&self) -> Item {
-        let (knobs, deployment) = (self.knobs, self.deployment);
-        let Some((run, vision)) = encoder_run(knobs, deployment).zip(deployment.vision()) else {
-            let has_audio = deployment.model.is_some_and(|model| model.has_audio) && knobs.media.audio != Some(0);
+        let (knobs, facts) = (self.knobs, self.facts);
+        let Some((run, vision)) = encoder_run(knobs, facts).zip(facts.vision()) else {
+            let has_audio = facts.model().is_some_and(|model| model.has_audio) && knobs.media.audio != Some(0);
             return if has_audio && knobs.profiles_media { assume::AUDIO_ENCODER.item() } else { Item::NOTHING };
         };
         let values = assume::ENCODER_HIDDEN_COPIES.range * vision.hidden
@@ -58,7 +58,7 @@ impl<'a> Profile<'a> {
         }
         if !vision.is_sure || knobs.media.has_size_options {
             bytes = bytes * assume::UNSURE_ENCODER.range;
-        } else if !deployment.surely_has(Feature::VideoFillsContext) {
+        } else if !facts.surely_has(Feature::VideoFillsContext) {
             // Rounding a video down to whole frames at most halves it.
             bytes.low /= 2.0;
         }
@@ -67,17 +67,16 @@ impl<'a> Profile<'a> {
     }
 
     pub fn forward(&self) -> Item {
-        let is_lasting = self.deployment.has(Feature::LastingExpertWorkspace);
+        let is_lasting = self.facts.has(Feature::LastingExpertWorkspace);
         let experts = if is_lasting { Amount::ZERO } else { self.expert_workspace() };
         self.item(self.pass(self.knobs.batch as f64) + experts + self.expanded_latent(), assume::HIDDEN_COPIES)
     }
 
     /// A multimodal model, or one that is split, looks up its embeddings outside the compiled kernels.
     pub fn compile(&self) -> Item {
-        let (deployment, widths) = (self.deployment, &self.widths);
-        let is_multimodal = deployment.is_multimodal || deployment.model.is_some_and(|model| model.is_multimodal);
-        if !self.is_compiled() || is_multimodal || self.ranks > 1.0 || !deployment.has(Feature::CompileCopiesEmbeddings)
-        {
+        let (facts, widths) = (self.facts, &self.widths);
+        let is_multimodal = facts.is_multimodal();
+        if !self.is_compiled() || is_multimodal || self.ranks > 1.0 || !facts.has(Feature::CompileCopiesEmbeddings) {
             return Item::NOTHING;
         }
         let table = widths.vocabulary * widths.hidden * widths.value_bytes;
@@ -85,7 +84,7 @@ impl<'a> Profile<'a> {
     }
 
     pub fn sampler(&self) -> Item {
-        let sampler = match self.deployment.release {
+        let sampler = match self.facts.release {
             _ if !self.samples() => return Item::NOTHING,
             None => assume::SAMPLER,
             Some(_) if self.profiles_flashinfer_sampler() => assume::FULL_SAMPLER,
@@ -99,20 +98,20 @@ impl<'a> Profile<'a> {
     }
 
     pub fn buffers(&self) -> Item {
-        let deployment = self.deployment;
-        let (base, parallel) = if deployment.is_data_center_card() {
+        let facts = self.facts;
+        let (base, parallel) = if facts.is_data_center_card() {
             (assume::DATA_CENTER_OUTSIDE_TORCH, assume::DATA_CENTER_TENSOR_PARALLEL_BUFFERS)
         } else {
             (assume::OUTSIDE_TORCH, assume::TENSOR_PARALLEL_BUFFERS)
         };
         let fixed = base.range
             + only_if(self.ranks > 1.0, parallel.range)
-            + only_if(deployment.is_likely_unified(), assume::UNIFIED_HOST_GROWTH.range);
-        let is_v2 = deployment.surely_has(Feature::OnlyV2Runner);
+            + only_if(facts.is_likely_unified(), assume::UNIFIED_HOST_GROWTH.range);
+        let is_v2 = facts.surely_has(Feature::OnlyV2Runner);
         let penalties = assume::SAMPLER_STATE.range * self.logits();
 
         let penalties = if is_v2 { penalties } else { penalties.or_nothing() };
-        let bytes = only_if(self.samples() && deployment.has(Feature::V2Runner), penalties) + self.workspaces();
+        let bytes = only_if(self.samples() && facts.has(Feature::V2Runner), penalties) + self.workspaces();
         Item::new(fixed + self.item(bytes, base).gib, base.source())
     }
 
@@ -121,11 +120,11 @@ impl<'a> Profile<'a> {
         if knobs.regime == Regime::Cpu {
             return Item::NOTHING;
         }
-        let has_image_prefixes = self.deployment.surely_has(Feature::OnlyV2Runner)
-            && self.deployment.model.is_some_and(|model| model.family == "gemma3" && model.is_multimodal)
+        let has_image_prefixes = self.facts.surely_has(Feature::OnlyV2Runner)
+            && self.facts.model().is_some_and(|model| model.family == "gemma3" && model.is_multimodal)
             && knobs.media.image != Some(0);
         let changes_backend =
-            (knobs.cache_type == CacheType::Fp8 || has_image_prefixes) && !self.deployment.is_data_center_card();
+            (knobs.cache_type == CacheType::Fp8 || has_image_prefixes) && !self.facts.is_data_center_card();
         let backend = assume::FLASHINFER.range + only_if(knobs.capture_limit > 0, assume::FLASHINFER_GRAPHS.range);
         let leftover = assume::EAGER_LEFTOVER.range * (self.widths.vocabulary * knobs.seqs.min(256) as f64 / GIB);
         let leftover = only_if(knobs.is_eager && self.samples() && self.profiles_flashinfer_sampler(), leftover);
@@ -140,9 +139,14 @@ impl<'a> Profile<'a> {
         if self.knobs.capture_limit == 0 {
             return Item::NOTHING;
         }
-        // vLLM captures 1, 2 and 4, then every 8 up to 256, then every 16.
-        let sizes = limit.min(3.0) + (limit.min(256.0) / 8.0).floor() + ((limit - 256.0).max(0.0) / 16.0).floor();
-        let nodes = if self.deployment.has(Feature::V2Runner) { assume::V2_GRAPH_NODES } else { assume::GRAPH_NODES };
+        // Decode steps are captured only up to the sequences, and for the other sizes there are two sets of graphs.
+        let decoded = limit.min(self.knobs.seqs.saturating_mul(1 + self.knobs.draft_tokens) as f64);
+        let (limit, sizes) = if self.knobs.has_only_decode_graphs {
+            (decoded, captured_sizes(decoded) / 2.0)
+        } else {
+            (limit, captured_sizes(limit))
+        };
+        let nodes = if self.facts.has(Feature::V2Runner) { assume::V2_GRAPH_NODES } else { assume::GRAPH_NODES };
         let layers = self.widths.layers / self.knobs.split.pipeline as f64;
         let bytes = nodes.range * (sizes * layers * GIB / 1024.0) + assume::GRAPH_POOL.range * self.pass(limit);
         Item::new(assume::GRAPH_BASE.range + self.item(bytes, nodes).gib, nodes.source())
@@ -169,7 +173,7 @@ impl<'a> Profile<'a> {
         }
         let factor = if self.is_compiled() { assume::COMPILED_WARMUP_STEP } else { assume::WARMUP_STEP };
         let step = |tokens: u64| factor.range * self.pass(tokens as f64);
-        let prompt = knobs.batch.min(knobs.profiled_context.unwrap_or(u64::MAX));
+        let prompt = knobs.batch.min(knobs.profiled_len.unwrap_or(u64::MAX));
         let logits = (prompt as f64).min(LOGPROB_CHUNK_TOKENS) * self.widths.vocabulary * self.widths.value_bytes;
         // Gathering them from the ranks takes a second copy.
         let logits = Amount::exact(logits * self.ranks.min(2.0)).or_nothing();
@@ -187,8 +191,8 @@ impl<'a> Profile<'a> {
 
     /// The bytes that the first forward pass allocates and keeps.
     fn workspaces(&self) -> Amount {
-        let keeps_states = self.deployment.surely_has(Feature::OnlyV2Runner) && self.widths.has_gated_delta;
-        only_if(self.deployment.has(Feature::LastingExpertWorkspace), self.expert_workspace())
+        let keeps_states = self.facts.surely_has(Feature::OnlyV2Runner) && self.widths.has_gated_delta;
+        only_if(self.facts.has(Feature::LastingExpertWorkspace), self.expert_workspace())
             + only_if(keeps_states, assume::STATE_BUFFERS.range * self.states())
             + self.indexer_workspace()
     }
@@ -224,7 +228,7 @@ impl<'a> Profile<'a> {
     }
 
     fn length(&self) -> f64 {
-        self.knobs.profiled_context.unwrap_or(TYPICAL_CONTEXT) as f64
+        self.knobs.profiled_len.unwrap_or(TYPICAL_CONTEXT) as f64
     }
 
     fn logits(&self) -> f64 {
@@ -237,12 +241,12 @@ impl<'a> Profile<'a> {
 
     /// FlashInfer needs compute capability 8.0.
     fn profiles_flashinfer_sampler(&self) -> bool {
-        let capability = self.deployment.card.and_then(|card| card.capability);
-        self.deployment.surely_has(Feature::FullSamplerProfile) && capability.is_none_or(|(major, _)| major >= 8)
+        let capability = self.facts.card().and_then(|card| card.capability);
+        self.facts.surely_has(Feature::FullSamplerProfile) && capability.is_none_or(|(major, _)| major >= 8)
     }
 
     fn samples(&self) -> bool {
-        self.deployment.model.is_none_or(|model| !model.pools)
+        self.facts.model().is_none_or(|model| !model.pools)
     }
 
     fn item(&self, bytes: Amount, main: Assumption) -> Item {
@@ -252,6 +256,11 @@ impl<'a> Profile<'a> {
             None => Item::new(bytes / GIB, main.source()),
         }
     }
+}
+
+/// vLLM captures 1, 2 and 4, then every 8 up to 256, then every 16.
+fn captured_sizes(limit: f64) -> f64 {
+    limit.min(3.0) + (limit.min(256.0) / 8.0).floor() + ((limit - 256.0).max(0.0) / 16.0).floor()
 }
 
 fn only_if(applies: bool, amount: Amount) -> Amount {

@@ -1,55 +1,48 @@
 //! The stages of a start, and the items that are alive in each. Only here do the regimes differ in their order.
 
-use super::part::Part;
-use super::{Amount, Ledger};
+use enum_map::Enum;
+use strum::{EnumIter, IntoStaticStr};
+
+use super::{Amount, Ledger, Part};
 use crate::detect::Cause;
 use crate::vllm::Regime;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enum, EnumIter, IntoStaticStr)]
 pub enum Stage {
     /// vLLM compares its share with what is free.
+    #[strum(serialize = "check of free memory")]
     FreeCheck,
+    #[strum(serialize = "loading")]
     Load,
+    #[strum(serialize = "media encoder")]
     Encoder,
+    #[strum(serialize = "forward pass")]
     Forward,
+    #[strum(serialize = "sampler")]
     Sampler,
     /// A capture that is thrown away, to estimate the graphs.
+    #[strum(serialize = "trial capture")]
     TrialCapture,
-    /// The cache must hold one request.
+    #[strum(serialize = "cache for one request")]
     Capacity,
-    /// It must hold a Mamba state for every sequence.
+    #[strum(serialize = "cache for the states")]
     States,
-    /// It must hold the user's target.
+    #[strum(serialize = "cache for the target")]
     Target,
+    #[strum(serialize = "allocating the cache")]
     Allocation,
+    #[strum(serialize = "capturing graphs")]
     Capture,
+    #[strum(serialize = "warm-up")]
     Warmup,
+    #[strum(serialize = "serving")]
     Serve,
-    /// Everything together must stay within the user's budget.
+    /// Everything together must stay within the limit.
+    #[strum(serialize = "budget")]
     Budget,
 }
 
 impl Stage {
-    pub const ALL: [Self; 14] = [
-        Self::FreeCheck,
-        Self::Load,
-        Self::Encoder,
-        Self::Forward,
-        Self::Sampler,
-        Self::TrialCapture,
-        Self::Capacity,
-        Self::States,
-        Self::Target,
-        Self::Allocation,
-        Self::Capture,
-        Self::Warmup,
-        Self::Serve,
-        Self::Budget,
-    ];
-
-    /// The stages that a larger cache helps.
-    pub const NEED_CACHE: [Self; 3] = [Self::Capacity, Self::States, Self::Target];
-
     /// What a failure of this stage is called.
     pub fn cause(self) -> Cause {
         match self {
@@ -64,22 +57,25 @@ impl Stage {
         }
     }
 
+    /// Whether a larger cache helps it.
     pub fn needs_cache(self) -> bool {
-        Self::NEED_CACHE.contains(&self)
+        self.cause() == Cause::KvCapacity
     }
 
-    /// The items that were larger than estimated, if this stage fails unforeseen.
-    pub(super) fn culprits(self) -> &'static [Part] {
+    /// The item that was larger than estimated, if this stage fails unforeseen.
+    pub(super) fn item(self) -> Part {
         match self {
-            Self::FreeCheck | Self::Allocation | Self::Budget => &[Part::Context],
-            Self::Load => &[Part::Weights],
-            Self::Encoder => &[Part::Encoder],
-            Self::Forward => &[Part::Forward],
-            Self::Sampler => &[Part::Sampler],
-            Self::TrialCapture | Self::Capture => &[Part::Graphs],
-            Self::Capacity | Self::States | Self::Target => Part::BESIDE_THE_CACHE,
-            Self::Warmup => &[Part::Warmup],
-            Self::Serve => &[Part::Serving],
+            Self::FreeCheck | Self::Allocation | Self::Budget => Part::CudaContext,
+            Self::Load => Part::Weights,
+            Self::Encoder => Part::Encoder,
+            Self::Forward => Part::Forward,
+            Self::Sampler => Part::Sampler,
+            Self::TrialCapture | Self::Capture => Part::Graphs,
+            Self::Capacity => Part::Request,
+            Self::States => Part::States,
+            Self::Target => Part::Target,
+            Self::Warmup => Part::Warmup,
+            Self::Serve => Part::Serving,
         }
     }
 }
@@ -89,16 +85,13 @@ impl Ledger {
     pub fn has(&self, stage: Stage) -> bool {
         match stage {
             Stage::FreeCheck => self.checks_free_memory,
-            Stage::Encoder => self.encoder.gib.high > 0.0,
-            Stage::Sampler => self.sampler.gib.high > 0.0,
             Stage::TrialCapture => {
                 self.regime == Regime::GraphsEstimated && self.fixed_cache_gib.is_none() && self.has(Stage::Capture)
             }
-            Stage::States => self.states.gib.high > 0.0,
-            Stage::Target => self.target.gib.high > 0.0,
-            Stage::Capture => self.graphs.gib.high > 0.0,
-            Stage::Warmup => self.warmup.gib.high > 0.0,
-            Stage::Budget => self.limit_gib.is_some(),
+            Stage::Encoder | Stage::Sampler | Stage::States | Stage::Target | Stage::Capture | Stage::Warmup => {
+                self.gib(stage.item()).high > 0.0
+            }
+            Stage::Budget => self.limit.is_some(),
             Stage::Load | Stage::Forward | Stage::Capacity | Stage::Allocation | Stage::Serve => true,
         }
     }
@@ -112,37 +105,44 @@ impl Ledger {
         }
     }
 
-    /// What the stage leaves over, which is negative by as much as it lacks.
-    pub fn spare(&self, stage: Stage) -> Amount {
-        let cache = if self.holds_cache(stage) { self.cache() } else { Amount::ZERO };
-        let left = self.free() - self.weights.gib - self.buffers.gib - cache;
-        let captured = left - self.graphs.gib - self.late_buffers.gib;
+    /// What the stage asks for, on top of what is already held.
+    pub fn need(&self, stage: Stage) -> Amount {
         match stage {
-            Stage::FreeCheck => self.free() - self.budget(),
-            Stage::Load => self.free() - self.weights.gib,
-            Stage::Encoder => left - self.encoder.gib,
-            Stage::Forward => left - self.forward.gib.max(self.compile.gib),
-            Stage::Sampler => left - self.sampler.gib,
-            Stage::Capacity => self.cache() - self.request.gib,
-            Stage::States => self.cache() - self.states.gib,
-            Stage::Target => self.cache() - self.target.gib,
-            Stage::Allocation => left,
-            Stage::TrialCapture | Stage::Capture => captured,
-            Stage::Warmup => captured - self.warmup.gib,
-            Stage::Serve => captured - self.serving.gib,
-            Stage::Budget => Amount::exact(self.limit_gib.unwrap_or_default()) - self.footprint(),
+            Stage::FreeCheck => self.requested(),
+            Stage::Load => self.weights_on_card() + self.gib(Part::Quantizing),
+            Stage::Forward => self.gib(Part::Forward).max(self.gib(Part::Compile)),
+            Stage::Allocation => self.cache(),
+            Stage::Budget => {
+                let lasting = self.gib(Part::CudaContext) + self.weights_on_card() + self.buffers() + self.captured();
+                lasting + self.cache() + self.transient()
+            }
+            _ => self.gib(stage.item()),
         }
     }
 
-    /// The most that the server holds of the card.
-    pub fn footprint(&self) -> Amount {
-        let lasting = self.context.gib + self.weights.gib + self.buffers.gib + self.late_buffers.gib + self.graphs.gib;
-        lasting + self.cache() + self.transient()
+    /// What the stage has to spare, which is negative by as much as it lacks.
+    pub fn headroom(&self, stage: Stage) -> Amount {
+        let left = || {
+            let cache = if self.holds_cache(stage) { self.cache() } else { Amount::ZERO };
+            self.free() - self.weights_on_card() - self.buffers() - cache
+        };
+        let available = match stage {
+            Stage::FreeCheck | Stage::Load => self.free(),
+            Stage::Encoder | Stage::Forward | Stage::Sampler => left(),
+            Stage::Capacity | Stage::States | Stage::Target => self.cache(),
+            Stage::Allocation => return left(),
+            Stage::TrialCapture | Stage::Capture => left() - self.gib(Part::LateBuffers),
+            Stage::Warmup | Stage::Serve => left() - self.captured(),
+            Stage::Budget => Amount::exact(self.limit.map_or(0.0, |limit| limit.gib)),
+        };
+        available - self.need(stage)
     }
 
-    /// The share that is likely to give a cache of this size.
-    pub fn share_for(&self, cache_gib: f64) -> f64 {
-        let charged = if self.charges_others { self.others.gib.likely + self.context.gib.likely } else { 0.0 };
-        (cache_gib + charged + self.weights.gib.likely + self.working().likely) / self.card.gib.likely
+    /// The headroom with every item at its low figure.
+    pub(super) fn best_headroom(&self, stage: Stage) -> f64 {
+        // No figure is an upper bound on a peak, so a cache that vLLM sizes may leave any amount beside it.
+        let is_open = self.holds_cache(stage) && stage != Stage::Budget && self.fixed_cache_gib.is_none();
+        let cache = if is_open { Some(0.0) } else { self.fixed_cache_gib };
+        Self { fixed_cache_gib: cache, ..*self }.headroom(stage).high
     }
 }

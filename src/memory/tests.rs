@@ -3,7 +3,9 @@ use serde_json::{Value, json};
 
 use super::measured::own_config;
 use super::profile::encoder_run;
+use super::seen::Seen;
 use super::*;
+use crate::detect::Sign;
 use crate::model::{Files, Modality, Model};
 use crate::testing::{llama_8b, seeded, words};
 use crate::vllm::{Flags, Regime, Release};
@@ -12,11 +14,11 @@ fn rtx_4090() -> Card {
     Card { name: "RTX 4090".into(), total_gib: 23.52, capability: Some((8, 9)), ..Card::default() }
 }
 
-fn with<T>(config: Option<Value>, line: &str, minor: u32, card: &Card, read: impl Fn(&Knobs, &Deployment) -> T) -> T {
+fn with<T>(config: Option<Value>, line: &str, minor: u32, card: &Card, read: impl Fn(&Knobs, &Facts) -> T) -> T {
     let (flags, release) = (Flags::parse(&words(line)), Some(Release(0, minor, 0)));
     let model = config.map(|config| Model::new(&Files { config, ..Files::default() }, &flags, release));
-    let deployment = Deployment { release, card: Some(card), model: model.as_ref(), ..Deployment::default() };
-    read(&Knobs::read(&flags, &deployment, 4096), &deployment)
+    let facts = Facts { release, card: Some(card.clone()), model, ..Facts::default() };
+    read(&Knobs::read(&flags, &facts, 4096), &facts)
 }
 
 fn ledger(config: Value, line: &str, minor: u32) -> Ledger {
@@ -59,17 +61,20 @@ fn gpt_oss_captures_up_to_1024_unless_it_is_told_otherwise_in_a_form_that_the_re
 
 #[test]
 fn what_logs_showed_outranks_the_defaults() {
-    let deployment = Deployment {
+    let facts = Facts {
         release: Some(Release(0, 35, 0)),
-        regime: Some(Regime::GraphsEstimated),
-        is_unchunked: true,
-        default_seqs: Some(100),
-        default_share: Some(0.8),
-        model_context: Some(9000),
-        ..Deployment::default()
+        seen: Seen {
+            regime: Some(Regime::GraphsEstimated),
+            signs: [Sign::Unchunked].into(),
+            default_seqs: Some(100),
+            default_share: Some(0.8),
+            model_context: Some(9000),
+            ..Seen::default()
+        },
+        ..Facts::default()
     };
-    let knobs = Knobs::read(&Flags::default(), &deployment, 4096);
-    assert_eq!((knobs.seqs, knobs.batch, knobs.context, knobs.share), (100, 9000, 9000, 0.8));
+    let knobs = Knobs::read(&Flags::default(), &facts, 4096);
+    assert_eq!((knobs.seqs, knobs.batch, knobs.max_len, knobs.share), (100, 9000, 9000, 0.8));
 }
 
 /// The figures are those that vLLM 0.35.0 logged for Llama 3.1 8B on a simulated RTX 3090.
@@ -77,11 +82,13 @@ fn what_logs_showed_outranks_the_defaults() {
 fn measured_items_give_the_extensible_caches_two_figures() {
     let card = Card { total_gib: 23.56, ..rtx_4090() };
     let mut ledger = with(Some(llama_8b()), "", 35, &card, Ledger::estimate);
-    (ledger.context, ledger.weights, ledger.buffers) = (measured(0.27), measured(14.96), measured(0.18));
-    (ledger.compile, ledger.graphs, ledger.late_buffers) = (measured(1.01), measured(0.31), measured(0.07));
-    assert!((ledger.first_cache().likely - 7.41).abs() < 0.01);
+    (ledger[Part::CudaContext], ledger[Part::Weights], ledger[Part::Buffers]) =
+        (measured(0.27), measured(14.96), measured(0.18));
+    (ledger[Part::Compile], ledger[Part::Graphs], ledger[Part::LateBuffers]) =
+        (measured(1.01), measured(0.31), measured(0.07));
+    assert!((ledger.cache_figure(CacheFigure::First).likely - 7.41).abs() < 0.01);
     assert!((ledger.cache().likely - 5.75).abs() < 0.02);
-    ledger.warmup = measured(4.0);
+    ledger[Part::Warmup] = measured(4.0);
     assert_eq!(ledger.reserve().likely.to_bits(), 3.0_f64.to_bits());
 }
 
@@ -136,7 +143,7 @@ fn preloaded_weights_count_once() {
 
 #[test]
 fn an_offload_moves_no_more_than_the_layers() {
-    let on_card = |line| (ledger(llama_8b(), line, 35).weights.gib.likely * 100.0).round() as u64;
+    let on_card = |line| (ledger(llama_8b(), line, 35).weights_on_card().likely * 100.0).round() as u64;
     assert_eq!(on_card("--cpu-offload-gb 4"), 1093);
     assert_eq!(on_card("--cpu-offload-gb 40"), 199);
     assert_eq!(on_card("--cpu-offload-gb 4 --quantization fp8"), 849);
@@ -147,7 +154,7 @@ fn an_offload_moves_no_more_than_the_layers() {
 /// The figures are those that vLLM 0.35 logged on the simulated card.
 #[test]
 fn an_offload_is_rounded_up_to_whole_parameters() {
-    let moved = |config, asked: f64| ledger(config, &format!("--cpu-offload-gb {asked}"), 35).offloaded.gib;
+    let moved = |config, asked: f64| ledger(config, &format!("--cpu-offload-gb {asked}"), 35)[Part::Offloaded].gib;
     for (asked, logged) in [(4.0, 4.0), (8.0, 8.17)] {
         assert!((moved(own_config("qwen3-8b"), asked).likely - logged).abs() < 0.01, "{asked}");
     }
@@ -163,29 +170,30 @@ fn full_graphs_need_a_state_for_every_sequence() {
     let hybrid = |line| ledger(own_config("qwen3.5-9b"), line, 35);
     // Eight layers to a group, and pages of 576 tokens of 4 KiB.
     assert!((hybrid("--max-model-len 4096").needed_cache().likely - 256.0 * 18.0 / 1024.0).abs() < 1e-9);
-    assert_eq!(hybrid("--enforce-eager").states.gib, Amount::ZERO);
-    assert_eq!(hybrid("-cc.cudagraph_mode PIECEWISE").states.gib, Amount::ZERO);
+    assert_eq!(hybrid("--enforce-eager")[Part::States].gib, Amount::ZERO);
+    assert_eq!(hybrid("-cc.cudagraph_mode PIECEWISE")[Part::States].gib, Amount::ZERO);
 }
 
 #[test]
 fn logs_alone_give_figures_that_follow_the_knobs_and_cut_nothing() {
-    let deployment = Deployment { weights_gib: Some(15.0), is_multimodal: true, ..Deployment::default() };
-    let ledger = |line| Ledger::estimate(&Knobs::read(&Flags::parse(&words(line)), &deployment, 4096), &deployment);
+    let facts = Facts {
+        seen: Seen { weights_gib: Some(15.0), signs: [Sign::Multimodal].into(), ..Seen::default() },
+        ..Facts::default()
+    };
+    let ledger = |line| Ledger::estimate(&Knobs::read(&Flags::parse(&words(line)), &facts, 4096), &facts);
     let typed = ledger("");
-    assert!(!typed.card.is_known() && !typed.request.is_known());
-    assert!(typed.peak().low + typed.request.gib.low == 0.0);
-    assert!(ledger("--max-num-seqs 16").sampler.gib.likely < typed.sampler.gib.likely / 8.0);
-    assert!(ledger("--max-num-seqs 16").graphs.gib.likely < typed.graphs.gib.likely / 2.0);
-    assert!(ledger("--max-num-batched-tokens 512").forward.gib.likely < typed.forward.gib.likely / 3.0);
-    assert!(ledger("--max-model-len 16384").encoder.gib.likely < typed.encoder.gib.likely / 6.0);
-    assert_eq!(ledger("-tp 2 --cpu-offload-gb 2").weights.gib, Amount::exact(5.5));
+    assert!(!typed[Part::Card].is_known() && !typed[Part::Request].is_known());
+    assert!(typed.peak().low + typed[Part::Request].gib.low == 0.0);
+    assert!(ledger("--max-num-seqs 16")[Part::Sampler].gib.likely < typed[Part::Sampler].gib.likely / 8.0);
+    assert!(ledger("--max-num-seqs 16")[Part::Graphs].gib.likely < typed[Part::Graphs].gib.likely / 2.0);
+    assert!(ledger("--max-num-batched-tokens 512")[Part::Forward].gib.likely < typed[Part::Forward].gib.likely / 3.0);
+    assert!(ledger("--max-model-len 16384")[Part::Encoder].gib.likely < typed[Part::Encoder].gib.likely / 6.0);
+    assert_eq!(ledger("-tp 2 --cpu-offload-gb 2").weights_on_card(), Amount::exact(5.5));
 }
 
 fn amounts(ledger: &Ledger) -> Vec<Amount> {
-    let Ledger { weights, buffers, late_buffers, encoder, forward, sampler, graphs, warmup, request, states, .. } =
-        ledger;
-    let items = [weights, buffers, late_buffers, encoder, forward, sampler, graphs, warmup, request, states];
-    items.iter().map(|item| item.gib).chain([ledger.cache(), ledger.first_cache()]).collect()
+    let items = ledger.items.values().map(|item| item.gib);
+    items.chain([ledger.cache(), ledger.cache_figure(CacheFigure::First)]).collect()
 }
 
 proptest! {

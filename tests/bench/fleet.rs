@@ -109,9 +109,9 @@ fn baseline(deployment: &Deployment, index: usize) -> Outcome {
         ("fp8_cache", options.fp8),
         ("cap_context", run.context != typed.context.unwrap_or(world.model.context)),
     ];
-    let dearest =
+    let most_costly =
         taken.iter().find(|(_, is_taken)| *is_taken).and_then(|(name, _)| STEPS.iter().position(|step| step == name));
-    Outcome { launches: at + 1, served: Some((options.clone(), run.context)), dearest, ..Outcome::default() }
+    Outcome { launches: at + 1, served: Some((options.clone(), run.context)), most_costly, ..Outcome::default() }
 }
 
 fn climb(deployment: &Deployment, rig: fn(&str, &testkit::World) -> Rig) -> Outcome {
@@ -125,8 +125,8 @@ fn climb(deployment: &Deployment, rig: fn(&str, &testkit::World) -> Rig) -> Outc
     let words = Words::parse(&serde_json::from_value::<Vec<String>>(last["args"].clone()).unwrap());
     let options = Options::of(&words, last["env"]["PYTORCH_CUDA_ALLOC_CONF"].is_string());
     let context = judge::launch(&deployment.world, &options).context;
-    let dearest = score::dearest(rig.steps().iter().map(String::as_str));
-    Outcome { launches: launches.len(), served: Some((options, context)), dearest, story }
+    let most_costly = score::most_costly(rig.steps().iter().map(String::as_str));
+    Outcome { launches: launches.len(), served: Some((options, context)), most_costly, story }
 }
 
 fn figures(name: &str, cases: &[Case], outcomes: &[Outcome]) -> Vec<(&'static str, String)> {
@@ -140,7 +140,7 @@ fn figures(name: &str, cases: &[Case], outcomes: &[Outcome]) -> Vec<(&'static st
         ("Working commands with a setting changed", score.changed.to_string()),
         ("Context served, of the longest at that price: median", percent(score.median_context)),
         ("The same: least", percent(score.least_context)),
-        ("Rescues whose dearest step was needless", percent(score.needless)),
+        ("Rescues whose most_costly step was needless", percent(score.needless)),
         ("Launches per rescue: mean", format!("{:.2}", score.mean_launches)),
         ("Launches per rescue: most", score.most_launches.to_string()),
         ("Rescues in one launch", percent(score.in_one_launch)),

@@ -1,6 +1,6 @@
 //! Divides a card's free memory into budgets. Nothing here does I/O.
 
-use crate::ladder::{Climb, Sacrifice};
+use crate::ladder::{Alternative, Climb, Sacrifice};
 use crate::memory::Budget;
 
 /// Budgets are whole multiples of this many GiB.
@@ -40,11 +40,13 @@ impl Claim {
     }
 }
 
-/// The least budget, up to `most`, under which the server is safe to start with no dearer sacrifice than this.
+/// The least budget, up to `most`, under which the server is safe to start with no more costly sacrifice than this.
 fn least_budget(climb: &Climb, allowed: Sacrifice, most: f64) -> Option<f64> {
     let is_enough = |grains: &u32| {
-        let outlook = climb.outlook_within(Budget::Gib(f64::from(*grains) * GRAIN), 0.0);
-        outlook.is_ok_and(|outlook| outlook.sacrifice <= allowed && (outlook.is_safe || allowed > Sacrifice::Nothing))
+        let alternative = Alternative::within(climb, Budget::Gib(f64::from(*grains) * GRAIN), 0.0);
+        alternative.is_ok_and(|alternative| {
+            alternative.sacrifice <= allowed && (alternative.is_safe || allowed > Sacrifice::Nothing)
+        })
     };
     let sizes: Vec<u32> = (1..=(most / GRAIN) as u32).collect();
     sizes.get(sizes.partition_point(|grains| !is_enough(grains))).map(|grains| f64::from(*grains) * GRAIN)

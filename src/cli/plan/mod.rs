@@ -17,6 +17,7 @@ use crate::exit::{self, Error, Result};
 use crate::host::cards;
 use crate::host::gpus::Gpu;
 use crate::host::install::{self, Install};
+use crate::ladder::{Climb, PlanFigures};
 use crate::report::{Reporter, Sinks};
 use crate::supervise::Boot;
 
@@ -26,6 +27,10 @@ pub fn run(matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
     let settings = inputs::settings("plan", matches)?;
     let plan = single::Plan::of(prepare(&settings, words, &Reporter::console(&Sinks::new(true)))?);
     super::print(&if wants_json(matches) { plan.json() } else { plan.text() })
+}
+
+fn figures(climb: &Climb) -> PlanFigures {
+    PlanFigures::of(&climb.situation(), climb.plan())
 }
 
 fn gpu_json(gpu: &Gpu) -> Value {

@@ -13,7 +13,7 @@ use crate::cli::{inputs, print, printable_lines};
 use crate::config::Settings;
 use crate::exit::{Error, Result};
 use crate::host::gpus::Gpu;
-use crate::ladder::{Change, Climb, Outlook};
+use crate::ladder::{Alternative, Change, Climb};
 use crate::memory::{Budget, host_reserve_gib};
 use crate::records::FlagSet;
 use crate::report::export::shell_command;
@@ -89,8 +89,8 @@ impl Server {
     }
 
     fn why_unknown(&self) -> Option<String> {
-        let forecast = self.climb().forecast();
-        let why = forecast.has_room.is_none().then(|| why_unknown(&self.boot.host, self.climb(), &forecast))?;
+        let figures = super::figures(self.climb());
+        let why = figures.has_room.is_none().then(|| why_unknown(&self.boot.host, self.climb(), &figures))?;
         Some(format!("{}: {why}", self.model()))
     }
 
@@ -114,15 +114,15 @@ impl Server {
         format!("vllm-ladder {} {options}", typed.strip_prefix("vllm ").unwrap_or(&typed))
     }
 
-    fn share(&self, budget_gib: f64, outlook: Option<&Outlook>) -> Share {
-        let forecast = outlook.map(|outlook| outlook.forecast.clone()).unwrap_or_default();
+    fn share(&self, budget_gib: f64, alternative: Option<&Alternative>) -> Share {
+        let figures = alternative.map(|alternative| alternative.figures.clone()).unwrap_or_default();
         Share {
             model: self.model(),
             budget_gib: Some(budget_gib),
-            weights_gib: forecast.weights_gib,
-            cache_gib: forecast.cache_gib,
-            kv_tokens: forecast.kv_tokens,
-            changes: outlook.map(|outlook| outlook.changes.clone()).unwrap_or_default(),
+            weights_gib: figures.weights_gib,
+            cache_gib: figures.cache_gib,
+            kv_tokens: figures.kv_tokens,
+            changes: alternative.map(|alternative| alternative.changes.clone()).unwrap_or_default(),
             command: Some(self.command(budget_gib)),
         }
     }
@@ -131,7 +131,7 @@ impl Server {
     fn missing_alone_gib(&self, card: &Gpu) -> Option<f64> {
         let mut climb = self.climb().clone();
         climb.facts.host_free_gib = Some(0.0);
-        climb.outlook_within(Budget::Gib(card.free_gib), 0.0).err()?.missing_gib
+        Alternative::within(&climb, Budget::Gib(card.free_gib), 0.0).err()?.missing_gib
     }
 }
 
@@ -181,7 +181,7 @@ impl Plan {
 
     fn divided(servers: &[Server], claims: &[Claim], card: &Gpu) -> Self {
         let are_all_given = servers.iter().all(|server| server.given_gib(card).is_some());
-        let reserve = |server: &Server| server.climb().forecast().reserve_gib;
+        let reserve = |server: &Server| super::figures(server.climb()).reserve_gib;
         let margin = if card.is_unified {
             host_reserve_gib(card.total_gib)
         } else if are_all_given {
@@ -204,19 +204,19 @@ impl Plan {
         for (server, budget) in servers.iter().zip(budgets) {
             // Each must hold as the last one to start.
             let before = if division.missing_gib.is_some() { 0.0 } else { sum - budget };
-            let outlook = server.climb().outlook_within(Budget::Gib(budget), before);
-            match (&outlook, server.why_unknown()) {
+            let alternative = Alternative::within(server.climb(), Budget::Gib(budget), before);
+            match (&alternative, server.why_unknown()) {
                 _ if plan.verdict == "does_not_fit" => {}
                 (Err(verdict), _) => {
                     plan.refuse(format!("{}: {}", server.model(), verdict.reason), verdict.missing_gib);
                 }
                 (_, Some(why)) => (plan.verdict, plan.reason) = ("unknown", Some(why)),
-                (Ok(outlook), _) if !outlook.changes.is_empty() && plan.verdict == "fits" => {
+                (Ok(alternative), _) if !alternative.changes.is_empty() && plan.verdict == "fits" => {
                     plan.verdict = "needs_changes";
                 }
                 _ => {}
             }
-            plan.servers.push(server.share(budget, outlook.as_ref().ok()));
+            plan.servers.push(server.share(budget, alternative.as_ref().ok()));
         }
         if plan.verdict == "does_not_fit" {
             plan.servers.iter_mut().for_each(|share| share.command = None);

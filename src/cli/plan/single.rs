@@ -6,8 +6,10 @@ use super::table::Table;
 use crate::cli::printable_lines;
 use crate::host::Host;
 use crate::host::gpus::Gpu;
-use crate::ladder::forecast::Forecast;
-use crate::ladder::{Change, Climb, Decision, PassedOver, Verdict};
+use crate::ladder::PlanFigures;
+use crate::ladder::figures::ledger_rows;
+use crate::ladder::reasons::{self, PassedOver};
+use crate::ladder::{Change, Climb, Decision, Verdict};
 use crate::memory::Row;
 use crate::model::Model;
 use crate::records::FlagSet;
@@ -20,7 +22,7 @@ pub struct Plan {
     verdict: &'static str,
     refusal: Option<Verdict>,
     first_launch: FlagSet,
-    forecast: Forecast,
+    figures: PlanFigures,
     gpus: Vec<Gpu>,
     version: Option<String>,
     are_weights_from_files: bool,
@@ -36,28 +38,28 @@ pub struct Plan {
 impl Plan {
     pub fn of(Boot { host, mut climb, .. }: Boot) -> Self {
         let refusal = if let Decision::Stop(verdict) = climb.first() { Some(verdict) } else { None };
-        let (attempt, forecast) = (climb.attempt(), climb.forecast());
-        let verdict = match forecast.has_room {
+        let (attempt, figures) = (climb.attempt(), super::figures(&climb));
+        let verdict = match figures.has_room {
             _ if refusal.is_some() => "does_not_fit",
-            _ if forecast.refusal.is_some() => "unknown",
-            _ if attempt.changes.iter().any(Change::is_sacrifice) => "needs_changes",
+            _ if figures.refusal.is_some() => "unknown",
+            _ if !attempt.changes.iter().all(Change::is_asked_for) => "needs_changes",
             Some(true) => "fits",
             Some(false) => "needs_changes",
             None => "unknown",
         };
-        let served_context = forecast.context.min(forecast.kv_tokens).filter(|_| !attempt.changes.is_empty());
+        let served_context = figures.context.min(figures.kv_tokens).filter(|_| !attempt.changes.is_empty());
         let checkpoint = climb.facts.model.as_ref();
         Self {
             verdict,
-            ledger: climb.ledger(),
-            passed_over: climb.passed_over(refusal.is_some()),
+            ledger: ledger_rows(&climb.situation(), climb.plan()),
+            passed_over: reasons::passed_over(&climb.situation(), climb.plan(), refusal.is_some()),
             hints: refusal.as_ref().map_or_else(|| climb.way_out(served_context), |refusal| refusal.hints.clone()),
             refusal,
             doubts: climb.facts.doubts.clone(),
             first_launch: FlagSet::of(&attempt.command, &attempt.changes),
-            why_unknown: (verdict == "unknown").then(|| why_unknown(&host, &climb, &forecast)),
-            table: Table::of(&climb, &forecast),
-            forecast,
+            why_unknown: (verdict == "unknown").then(|| why_unknown(&host, &climb, &figures)),
+            table: Table::of(&climb, &figures),
+            figures,
             gpus: host.used(attempt.command.flags()).to_vec(),
             version: host.version(),
             are_weights_from_files: checkpoint.is_some_and(Model::are_weights_from_files),
@@ -67,13 +69,13 @@ impl Plan {
 
     /// The figures that are known, split into the certain and the estimated.
     fn certainty(&self) -> [Vec<&'static str>; 2] {
-        let forecast = &self.forecast;
+        let figures = &self.figures;
         let figures = [
-            ("weights_gib", forecast.weights_gib.is_some(), self.are_weights_from_files),
-            ("kv_needed_gib", forecast.kv_needed_gib.is_some(), true),
-            ("working_gib", forecast.working_gib.is_some(), false),
-            ("cache_gib", forecast.cache_gib.is_some(), forecast.is_cache_fixed),
-            ("kv_tokens", forecast.kv_tokens.is_some(), forecast.is_cache_fixed),
+            ("weights_gib", figures.weights_gib.is_some(), self.are_weights_from_files),
+            ("kv_needed_gib", figures.kv_needed_gib.is_some(), true),
+            ("working_gib", figures.working_gib.is_some(), false),
+            ("cache_gib", figures.cache_gib.is_some(), figures.is_cache_fixed),
+            ("kv_tokens", figures.kv_tokens.is_some(), figures.is_cache_fixed),
         ];
         [true, false].map(|wanted| {
             figures
@@ -87,7 +89,7 @@ impl Plan {
     pub fn json(&self) -> String {
         let gpu = |gpu: &Gpu| {
             let mut described = super::gpu_json(gpu);
-            described["memory"] = json!(self.forecast.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib));
+            described["memory"] = json!(self.figures.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib));
             described
         };
         let ([certain, estimated], refusal) = (self.certainty(), self.refusal.as_ref());
@@ -100,10 +102,10 @@ impl Plan {
             "changes": self.first_launch.changes,
             "vllm": self.version,
             "gpus": self.gpus.iter().map(gpu).collect::<Vec<_>>(),
-            "figures": self.forecast,
+            "figures": self.figures,
             "certain": certain,
             "estimated": estimated,
-            "reason": refusal.map(|refusal| &refusal.reason).or(self.forecast.refusal.as_ref()).or(self.why_unknown.as_ref()),
+            "reason": refusal.map(|refusal| &refusal.reason).or(self.figures.refusal.as_ref()).or(self.why_unknown.as_ref()),
             "missing_gib": refusal.and_then(|refusal| refusal.missing_gib),
             "doubts": self.doubts,
             "hints": self.hints,
@@ -118,7 +120,7 @@ impl Plan {
         let mut lines = Vec::new();
         for (index, gpu) in self.gpus.iter().enumerate() {
             lines.push(format!("GPU {index}: {}, {:.1} of {:.1} GiB free", gpu.name, gpu.free_gib, gpu.total_gib));
-            let layout = self.forecast.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib);
+            let layout = self.figures.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib);
             lines.extend(layout.iter().flat_map(bar::lines).map(|line| format!("  {line}")));
         }
         lines.extend(self.has_checkpoint.then(|| ledger::lines(&self.ledger)).into_iter().flatten());
@@ -146,7 +148,7 @@ impl Plan {
     }
 
     fn figures(&self) -> Vec<String> {
-        let ([certain, _], forecast) = (self.certainty(), &self.forecast);
+        let ([certain, _], figures) = (self.certainty(), &self.figures);
         let row = |label: &str, name: &str, gib: Option<f64>, what: String| match gib {
             Some(gib) => format!(
                 "{label:<16}{gib:.2} GiB {what} ({})",
@@ -158,10 +160,10 @@ impl Plan {
             count.map(|count| format!("{lead}{} tokens", thousands(count))).unwrap_or_default()
         };
         vec![
-            row("weights:", "weights_gib", forecast.weights_gib, "a GPU".into()),
-            row("working memory:", "working_gib", forecast.working_gib, "a GPU".into()),
-            row("cache:", "cache_gib", forecast.cache_gib, format!("a GPU{}", tokens(forecast.kv_tokens, ", or "))),
-            row("one request:", "kv_needed_gib", forecast.kv_needed_gib, tokens(forecast.context, "of cache for ")),
+            row("weights:", "weights_gib", figures.weights_gib, "a GPU".into()),
+            row("working memory:", "working_gib", figures.working_gib, "a GPU".into()),
+            row("cache:", "cache_gib", figures.cache_gib, format!("a GPU{}", tokens(figures.kv_tokens, ", or "))),
+            row("one request:", "kv_needed_gib", figures.kv_needed_gib, tokens(figures.context, "of cache for ")),
         ]
     }
 
@@ -169,7 +171,7 @@ impl Plan {
         match (self.verdict, &self.refusal) {
             (_, Some(refusal)) => &refusal.reason,
             ("fits", _) => "by estimate; vLLM measures the rest",
-            ("needs_changes", _) if !self.first_launch.changes.iter().any(Change::is_sacrifice) => {
+            ("needs_changes", _) if self.first_launch.changes.iter().all(Change::is_asked_for) => {
                 "by estimate, which is no reason to cut anything; the first launch will tell"
             }
             ("needs_changes", _) => "the first launch gets these",
@@ -179,8 +181,8 @@ impl Plan {
 }
 
 /// Why the estimate lacks a figure.
-pub fn why_unknown(host: &Host, climb: &Climb, forecast: &Forecast) -> String {
-    match (&forecast.refusal, &forecast.unsized_because) {
+pub fn why_unknown(host: &Host, climb: &Climb, figures: &PlanFigures) -> String {
+    match (&figures.refusal, &figures.unsized_because) {
         (Some(why), _) => format!("vLLM is likely to refuse it: {why}"),
         _ if !host.knows_command => {
             "a wrapper or an unread config file may change the GPU and the model; vLLM will measure".into()

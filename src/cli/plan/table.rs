@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use crate::ladder::forecast::Forecast;
-use crate::ladder::{Change, Climb};
+use crate::ladder::PlanFigures;
+use crate::ladder::{Alternative, Change, Climb};
 use crate::memory::Target;
 use crate::text::{round, thousands};
 
@@ -29,10 +29,10 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn of(climb: &Climb, forecast: &Forecast) -> Self {
+    pub fn of(climb: &Climb, figures: &PlanFigures) -> Self {
         let flags = climb.typed().flags();
         let longest = flags.count(crate::vllm::flag::CONTEXT).or(climb.facts.model_context());
-        let Some(longest) = longest.filter(|_| forecast.has_room.is_some()) else { return Self::default() };
+        let Some(longest) = longest.filter(|_| figures.has_room.is_some()) else { return Self::default() };
         let contexts = CONTEXTS.into_iter().filter(|tokens| *tokens < longest).chain([longest]);
         let targets = contexts.flat_map(|tokens| REQUESTS.map(|requests| Target { requests, tokens }));
         let allowed = targets.filter(|target| target.forbidden_by(flags).is_none());
@@ -47,7 +47,7 @@ impl Table {
             let cells: Vec<_> = cells.iter().map(|text| format!("{text:<width$}")).collect();
             format!("  {label:>9}   {}", cells.concat().trim_end())
         };
-        let title = "context against requests at once, with the dearest step that each needs (estimated):".to_owned();
+        let title = "context against requests at once, with the costliest step that each needs (estimated):".to_owned();
         let head = line("tokens".into(), first.iter().map(|cell| format!("{} at once", cell.requests)).collect());
         let row = |row: &&[Cell]| line(thousands(row[0].context), row.iter().map(Cell::summary).collect());
         [title, head].into_iter().chain(rows.iter().map(row)).collect()
@@ -56,10 +56,10 @@ impl Table {
 
 impl Cell {
     fn of(climb: &Climb, target: Target) -> Self {
-        let (verdict, cache_gib, changes, missing_gib) = match climb.outlook_for(target) {
-            Ok(outlook) => {
-                let verdict = if outlook.changes.is_empty() { "fits" } else { "needs_changes" };
-                (verdict, Some(round(outlook.needed_cache_gib, 2)), outlook.changes, None)
+        let (verdict, cache_gib, changes, missing_gib) = match Alternative::for_target(climb, target) {
+            Ok(alternative) => {
+                let verdict = if alternative.changes.is_empty() { "fits" } else { "needs_changes" };
+                (verdict, Some(round(alternative.needed_cache_gib, 2)), alternative.changes, None)
             }
             Err(verdict) => ("does_not_fit", None, vec![], verdict.missing_gib),
         };
@@ -69,7 +69,7 @@ impl Cell {
     fn summary(&self) -> String {
         match (self.changes.as_slice(), self.missing_gib) {
             ([only], _) => only.step.clone(),
-            ([cheaper @ .., dearest], _) => format!("{} +{}", dearest.step, cheaper.len()),
+            ([cheaper @ .., costliest], _) => format!("{} +{}", costliest.step, cheaper.len()),
             (_, Some(gib)) => format!("{gib:.1} GiB short"),
             _ => self.verdict.replace('_', " "),
         }

@@ -2,7 +2,6 @@
 
 use super::Climb;
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
-use crate::memory::Stage;
 use crate::text::thousands;
 use crate::vllm::Context;
 
@@ -45,14 +44,7 @@ impl Climb {
     /// How many requests of the target's length the cache of this launch holds, once its log states the cache.
     pub fn requests_held(&self, log: &Diagnosis) -> Option<f64> {
         let (target, cache_tokens) = self.ladder.demands.target.zip(log.cache_tokens())?;
-        let mut informed = self.clone();
-        informed.record(log);
-        let by_ledger = informed.with_situation(|situation| {
-            let prediction = situation.predict(&self.plan);
-            let needed = prediction.ledger.target.gib.likely;
-            let spare = prediction.slack(Stage::Target)?.likely;
-            (needed > 0.0).then(|| target.requests as f64 * (needed + spare) / needed)
-        });
+        let by_ledger = self.informed_by(log)?.situation().requests_held(&self.plan);
         // A quiet log and an unread model leave the ledger without a size in bytes.
         by_ledger.or(Some(cache_tokens / target.tokens as f64))
     }

@@ -1,29 +1,22 @@
 //! The climb as a state machine: diagnoses go in, and launches or a verdict come out.
 
 mod choose;
-pub mod forecast;
 mod miss;
-mod neighbour;
-mod outlook;
 mod proof;
-mod refit;
+mod restart;
 mod undo;
 
-pub use outlook::{Outlook, Sacrifice};
+pub use restart::Sizing;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::detect::{Cause, Diagnosis, Sign};
 use crate::ladder::plan::{Launched, Plan, Reason, Reasons};
-use crate::ladder::reasons;
-use crate::ladder::search::{Candidate, Search};
-use crate::ladder::situation::{Ban, Known, Situation};
+use crate::ladder::situation::{Ban, Situation};
 use crate::ladder::step::{Effect, Move, Patience};
-use crate::ladder::{
-    Attempt, Change, Decision, Ending, Facts, Ladder, NEIGHBOUR_GIB, PastLaunch, Verdict, adopt, blame,
-};
-use crate::memory::{Slack, Stage};
+use crate::ladder::{Attempt, Change, Decision, Ending, Ladder, PastLaunch, Verdict, adopt, advice, blame, search};
+use crate::memory::{Facts, Prediction, Stage, StageRow};
 use crate::text::thousands;
 use crate::vllm::echo::Echo;
 use crate::vllm::{Command, Context, Flags, flag};
@@ -38,6 +31,8 @@ pub struct Climb {
     /// The moves of the launch in force, or of the last one.
     plan: Plan,
     reasons: Reasons,
+    /// The figures by which the search chose them.
+    decided_by: Option<Prediction>,
     /// Moves that work outside the ledger. They stay until a launch shows them useless.
     cures: Plan,
     /// Moves that have served. A later step comes on top of them, unless they block it.
@@ -48,9 +43,9 @@ pub struct Climb {
     suspected: Vec<(usize, String)>,
     launches: u32,
     retries: u64,
-    refits: u32,
-    /// Whether it has served, or gone back to a launch that started, so that no more is ended for a gain.
-    is_settled: bool,
+    /// Whether this boot has ended a launch for a gain, which it does once.
+    has_restarted: bool,
+    has_served: bool,
     /// Whether the plan came whole from a record or an export.
     is_replay: bool,
     notes: Vec<String>,
@@ -58,13 +53,15 @@ pub struct Climb {
 
 impl Climb {
     pub fn new(ladder: Ladder, typed: Command, facts: Facts) -> Self {
+        let ranks = typed.flags().size(flag::TENSOR_PARALLEL) * typed.flags().size(flag::PIPELINE_PARALLEL);
         Self {
             ladder,
             ceilings: typed.flags().clone(),
             typed,
-            facts,
+            facts: Facts { typed_ranks: Some(ranks), ..facts },
             plan: Plan::default(),
             reasons: Reasons::new(),
+            decided_by: None,
             cures: Plan::default(),
             proven: Plan::default(),
             history: vec![],
@@ -72,8 +69,8 @@ impl Climb {
             suspected: vec![],
             launches: 0,
             retries: 0,
-            refits: 0,
-            is_settled: false,
+            has_restarted: false,
+            has_served: false,
             is_replay: false,
             notes: vec![],
         }
@@ -81,6 +78,19 @@ impl Climb {
 
     pub fn typed(&self) -> &Command {
         &self.typed
+    }
+
+    /// A climb whose first launch was the user's own command, and has left a log.
+    pub fn from_log(ladder: Ladder, typed: Command, facts: Facts) -> Self {
+        Self { launches: 1, ..Self::new(ladder, typed, facts) }
+    }
+
+    pub fn ladder(&self) -> &Ladder {
+        &self.ladder
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
     }
 
     pub fn is_replay(&self) -> bool {
@@ -96,20 +106,22 @@ impl Climb {
         self.plan.over(&self.ceilings)
     }
 
-    fn with_known<T>(&self, work: impl FnOnce(Known) -> T) -> T {
+    pub fn situation(&self) -> Situation<'_> {
         let mut held = self.proven.clone();
         self.cures.iter().for_each(|(rung, taken)| held.take(&self.ladder, rung, taken.clone()));
-        let (ladder, typed) = (&self.ladder, &self.ceilings);
-        work(Known { ladder, typed, facts: &self.facts, held: &held, banned: &self.banned })
+        Situation::new(&self.ladder, &self.ceilings, &self.facts, held, &self.banned, &self.history)
     }
 
-    fn with_situation<T>(&self, work: impl FnOnce(&Situation) -> T) -> T {
-        self.with_known(|known| work(&Situation::new(known, &self.history)))
+    /// The climb as it would go on without what has served, and with a failure that it has not yet taken in.
+    pub(super) fn afresh(&self, failure: Option<&Diagnosis>) -> Self {
+        let mut climb = Self { proven: Plan::default(), ..self.clone() };
+        failure.into_iter().for_each(|log| climb.record(log));
+        climb
     }
 
     /// Starts from changes that worked before: as they were if `are_own`, else as far as this ladder allows them.
     pub fn start_from(&mut self, changes: &[Change], are_own: bool) {
-        let adopted = self.with_known(|known| adopt::adopt(known, changes, are_own));
+        let adopted = adopt::adopt(&self.situation(), changes, are_own);
         self.notes.extend(adopted.left_out);
         self.is_replay = !adopted.plan.is_empty();
         self.take(adopted.plan, adopted.reasons);
@@ -119,7 +131,7 @@ impl Climb {
     /// Goes on from the launches of a climb that was interrupted.
     pub fn resume(&mut self, launches: &[PastLaunch]) {
         for launch in launches {
-            let adopted = self.with_known(|known| adopt::adopt(known, &launch.changes, true));
+            let adopted = adopt::adopt(&self.situation(), &launch.changes, true);
             self.take(adopted.plan, adopted.reasons);
             if launch.log.cause == Cause::None {
                 self.record(&launch.log);
@@ -129,6 +141,8 @@ impl Climb {
             self.launches = 0;
         }
         self.notes.clear();
+        // Going on from a launch that started is this boot's try for a gain.
+        self.has_restarted = launches.last().is_some_and(|launch| launch.log.cause == Cause::None);
     }
 
     /// The launches so far, and then one with the plan in force if it has ended with this log.
@@ -149,60 +163,50 @@ impl Climb {
     /// The user's command, unless it is certain to fail.
     pub fn first(&mut self) -> Decision {
         if self.ceilings.is_one_node_of_several() {
-            return self.launch();
+            return self.only_launch();
         }
         if let Some(verdict) = self.model_too_short() {
             return Decision::Stop(verdict);
         }
-        let is_unified = self.facts.is_unified();
-        let knows_card = self.facts.card.is_some() && self.facts.doubts.is_empty();
-        // Unified memory hangs the host when it runs out, so there a likely failure is enough.
-        let is_doomed = |least: &Candidate| knows_card && least.is_sure_to_fail() || is_unified && !least.fits();
-        let may_replay = |situation: &Situation| {
-            let prediction = situation.predict(&self.plan);
-            let passes =
-                |stage, figure: fn(Slack) -> f64| prediction.slack(stage).is_none_or(|slack| figure(slack) >= 0.0);
-            passes(Stage::FreeCheck, |slack| slack.best)
-                && passes(Stage::Budget, if is_unified { |slack| slack.likely } else { |slack| slack.best })
-        };
-        if self.is_replay && self.with_situation(may_replay) {
+        if self.is_replay && self.may_replay() {
+            let afresh = self.afresh(None);
+            self.notes.extend(advice::better_than_record(&afresh.situation(), &self.plan));
             return self.launch();
         }
         self.apply_cures(&Diagnosis::default());
-        let untouched = self.with_situation(|situation| {
-            let search = Search::new(situation, false, |_| true);
-            let least = search.least();
-            let is_untried = self.history.is_empty() && !self.is_replay;
-            // `auto` changes nothing for a command that works, and saves a launch for one that is unlikely to.
-            let is_unlikely =
-                least.prediction.slack(Stage::Capacity).is_some_and(|slack| 2.0 * slack.hopeful < slack.likely);
-            let misses_target = self.facts.doubts.is_empty()
-                && least.prediction.slack(Stage::Target).is_some_and(|slack| slack.hopeful < 0.0);
-            let is_refused = self.is_refused(situation);
-            let is_left_alone = is_untried && !is_doomed(&least) && !misses_target || is_refused;
-            let plan = if knows_card && is_unlikely && is_left_alone && !is_refused {
-                search.delegate(least).plan
-            } else {
-                least.plan
-            };
-            is_left_alone.then(|| (reasons::of_plan(situation, &plan), plan))
-        });
-        match untouched {
-            Some((reasons, plan)) => {
-                self.take(plan, reasons);
-                self.launch()
-            }
-            None => self.replan(&Diagnosis::default()),
+        let untouched = search::untouched(&self.situation());
+        let is_certain = self.facts.card.is_some() && self.facts.doubts.is_empty();
+        let is_doomed = is_certain && untouched.prediction.is_sure_to_fail();
+        // A cut would only hide that vLLM refuses the command before memory matters.
+        let is_refused = self.situation().knobs(&Plan::default()).refusal(&self.facts).is_some();
+        if self.history.is_empty() && (is_refused || !self.is_replay && !is_doomed) {
+            self.take_found(untouched);
+            return self.launch();
         }
+        self.replan(&Diagnosis::default())
     }
 
-    /// Whether vLLM will refuse the command before memory matters, which a cut would only hide.
-    fn is_refused(&self, situation: &Situation) -> bool {
-        let scope = situation.known.scope(&Plan::default());
-        self.history.is_empty() && scope.knobs.refusal(&scope.deployment).is_some()
+    /// One node of several cannot be relaunched alone, so it gets its budget now or never.
+    fn only_launch(&mut self) -> Decision {
+        if self.ladder.demands.budget.is_some() {
+            let untouched = search::untouched(&self.situation());
+            if let Some(verdict) = Verdict::for_budget_of_one_node(&self.situation(), &untouched) {
+                return Decision::Stop(verdict);
+            }
+            self.take_found(untouched);
+        }
+        self.launch()
     }
 
-    fn model_too_short(&self) -> Option<Verdict> {
+    /// Whether the flags of a record still pass vLLM's check of free memory, and keep to the limit.
+    fn may_replay(&self) -> bool {
+        let headroom = self.situation().predict(&self.plan).headroom;
+        let is_unified = self.facts.is_unified();
+        headroom[Stage::FreeCheck].is_none_or(|check| check.best >= 0.0)
+            && headroom[Stage::Budget].is_none_or(|limit| if is_unified { limit.likely } else { limit.best } >= 0.0)
+    }
+
+    pub(super) fn model_too_short(&self) -> Option<Verdict> {
         let target = self.ladder.demands.target?;
         let limit = self.facts.model.as_ref().and_then(|model| model.length).map(|length| length.limit);
         let limit = limit
@@ -222,22 +226,8 @@ impl Climb {
         self.first()
     }
 
-    /// Whether the first launch would be different on an empty card.
-    pub fn is_held_back_by_neighbour(&self) -> bool {
-        if self.facts.others_gib() < NEIGHBOUR_GIB {
-            return false;
-        }
-        let mut alone = self.clone();
-        alone.facts.card.iter_mut().for_each(|card| card.others_gib = 0.0);
-        let words = |mut climb: Self| match climb.first() {
-            Decision::Launch(attempt) => Some(attempt.command.words().to_vec()),
-            Decision::Stop(_) => None,
-        };
-        words(alone) != words(self.clone())
-    }
-
     fn patience_for(&self, cause: Cause) -> Option<Patience> {
-        self.ladder.rungs.iter().filter(|rung| rung.treats(cause)).find_map(|rung| rung.step.patience())
+        self.ladder.rungs.iter().filter(|rung| rung.treats(cause)).find_map(|rung| rung.about.patience)
     }
 
     /// How long memory that is being released may take, if the ladder waits for this cause.
@@ -285,8 +275,7 @@ impl Climb {
                 self.ban(rung, ban, why);
             }
         }
-        let is_placed =
-            self.with_situation(|situation| situation.calibration.failures().last().is_some_and(Option::is_some));
+        let is_placed = self.situation().calibration.failures().next_back().flatten().is_some();
         let is_cured = self.apply_cures(log);
         let can_go_on = match log.cause {
             _ if is_cured || is_placed => true,
@@ -312,22 +301,18 @@ impl Climb {
             plan: self.plan.clone(),
             log: log.clone(),
             others_gib,
+            is_over_budget: false,
         });
     }
 
     /// Takes the moves that cure this failure by themselves, and returns whether there were any.
-    fn apply_cures(&mut self, log: &Diagnosis) -> bool {
-        let cures: Vec<_> = self.with_known(|known| {
-            let scope = known.scope(known.held);
-            let usable = self
-                .ladder
-                .rungs
-                .iter()
-                .enumerate()
-                .filter(|(index, rung)| rung.treats(log.cause) && known.check(*index).is_ok());
-            let cures = usable.filter_map(|(index, rung)| Some((index, rung.step.cure(&scope, log)?)));
-            cures.filter(|(_, cure)| !known.touches_kept(&cure.setting.args)).collect()
-        });
+    pub(super) fn apply_cures(&mut self, log: &Diagnosis) -> bool {
+        let situation = self.situation();
+        let scope = situation.scope(&situation.held);
+        let rungs = self.ladder.rungs.iter().enumerate();
+        let usable = rungs.filter(|(index, rung)| rung.treats(log.cause) && situation.check(*index).is_ok());
+        let cures = usable.filter_map(|(index, rung)| Some((index, rung.step.cure(&scope, log)?)));
+        let cures: Vec<_> = cures.filter(|(_, cure)| !situation.touches_kept(&cure.setting.args)).collect();
         let is_cured = !cures.is_empty();
         for (rung, cure) in cures {
             let evidence = log.evidence.as_ref().map_or(cure.why.clone(), |evidence| evidence.text.clone());
@@ -358,7 +343,7 @@ impl Climb {
             }
         }
         self.reasons.extend(reasons);
-        self.plan = plan;
+        (self.plan, self.decided_by) = (plan, None);
     }
 
     fn launch(&mut self) -> Decision {
@@ -375,30 +360,30 @@ impl Climb {
     }
 
     fn changes(&self, plan: &Plan) -> Vec<Change> {
-        self.with_known(|known| {
-            let (typed, knobs) = (known.scope(&Plan::default()), known.knobs(plan));
-            let change = |(index, taken): (usize, &Move)| {
-                let (rung, reason) = (&self.ladder.rungs[index], self.reasons.get(&index));
-                Change {
-                    step: rung.name().into(),
-                    args: taken.args.clone(),
-                    env: taken.env.clone(),
-                    was: typed.replaced_value(taken),
-                    gives_up: rung.gives_up().into(),
-                    cause: reason.map_or(Cause::None, |reason| reason.cause),
-                    evidence: reason.map(|reason| reason.evidence.clone()).unwrap_or_default(),
-                    why: reason.map(|reason| reason.why.clone()).unwrap_or_default(),
-                    price: rung.step.price(&typed, &knobs).filter(|_| !taken.is_in(known.typed)),
-                }
-            };
-            plan.iter().map(change).collect()
-        })
+        let situation = self.situation();
+        let (typed, knobs) = (situation.scope(&Plan::default()), situation.knobs(plan));
+        let change = |(index, taken): (usize, &Move)| {
+            let (rung, reason) = (&self.ladder.rungs[index], self.reasons.get(&index));
+            Change {
+                step: rung.name().into(),
+                args: taken.args.clone(),
+                env: taken.env.clone(),
+                was: typed.replaced_value(taken),
+                gives_up: rung.gives_up().into(),
+                cause: reason.map_or(Cause::None, |reason| reason.cause),
+                evidence: reason.map(|reason| reason.evidence.clone()).unwrap_or_default(),
+                why: reason.map(|reason| reason.why.clone()).unwrap_or_default(),
+                price: rung.step.price(&typed, &knobs).filter(|_| !taken.is_in(situation.typed)),
+                loss: rung.about.loss,
+            }
+        };
+        plan.iter().map(change).collect()
     }
 
     /// The launch is serving. What follows is a new boot with its own count of launches.
     pub fn served(&mut self, log: &Diagnosis) {
         self.record(log);
-        (self.launches, self.retries, self.refits, self.is_settled) = (0, 0, 0, true);
+        (self.launches, self.retries, self.has_restarted, self.has_served) = (0, 0, false, true);
         self.hold_plan();
     }
 
@@ -417,11 +402,26 @@ impl Climb {
         self.plan.get(rung).is_some_and(|taken| !taken.is_in(&self.ceilings))
     }
 
-    /// Whether the changes in force are owed, at least in part, to another process on the card.
-    pub fn is_owed_to_neighbour(&self) -> bool {
-        let mut given_up = self.plan.rungs().filter(|rung| !self.ladder.rungs[*rung].is_implied);
-        let has_neighbour = self.facts.others_gib().max(self.neighbour_gib()) >= NEIGHBOUR_GIB;
-        given_up
-            .any(|rung| has_neighbour || self.reasons.get(&rung).is_some_and(|reason| reason.cause == Cause::GpuBusy))
+    /// Each stage's figures, as they decided the plan in force.
+    pub fn stage_rows(&self) -> Vec<StageRow> {
+        let situation = self.situation();
+        let decided_by = self.decided_by.clone().unwrap_or_else(|| situation.predict(&self.plan));
+        decided_by.stage_rows(&situation.predict(&Plan::default()))
+    }
+
+    /// What would avoid a costly result. `context` is the one served.
+    pub fn way_out(&self, context: Option<u64>) -> Vec<String> {
+        advice::way_out(&self.situation(), &self.plan, context)
+    }
+
+    /// The share in force, where it is known and the cache follows from it.
+    pub fn share(&self) -> Option<f64> {
+        let flags = self.flags();
+        flags.float(flag::SHARE).or(self.facts.default_share(&flags)).filter(|_| !flags.has(flag::CACHE_BYTES))
+    }
+
+    /// How many sequences may run at once.
+    pub fn seqs(&self) -> u64 {
+        self.situation().knobs(&self.plan).seqs
     }
 }

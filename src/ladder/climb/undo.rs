@@ -14,16 +14,14 @@ const MOST_GUESSED_REJECTIONS: usize = 2;
 impl Climb {
     /// Whether the last log has made a step withdraw the move that is in force.
     pub(super) fn withdraws_a_move(&mut self, note: &str) -> bool {
-        let withdrawn = self.with_known(|known| {
-            let scope = Scope { is_last_resort: true, ..known.scope(&self.cures) };
-            let is_withdrawn = |(index, taken): &(usize, &Move)| {
-                let rung = &self.ladder.rungs[*index];
-                let is_offered = rung.step.moves(&scope).is_ok_and(|moves| moves.contains(taken));
-                let is_listed = !rung.sizes_cache() && !self.cures.has(*index) && !taken.is_in(known.typed);
-                is_listed && !is_offered && rung.step.delegated(&scope).as_ref() != Some(taken)
-            };
-            self.plan.iter().filter(is_withdrawn).map(|(index, _)| index).collect::<Vec<_>>()
-        });
+        let scope = Scope { is_last_resort: true, ..self.situation().scope(&self.cures) };
+        let is_withdrawn = |(index, taken): &(usize, &Move)| {
+            let rung = &self.ladder.rungs[*index];
+            let is_offered = rung.step.moves(&scope).is_ok_and(|moves| moves.contains(taken));
+            let is_listed = !rung.sizes_cache() && !self.cures.has(*index) && !taken.is_in(&self.ceilings);
+            is_listed && !is_offered && rung.step.delegated(&scope).as_ref() != Some(taken)
+        };
+        let withdrawn: Vec<_> = self.plan.iter().filter(is_withdrawn).map(|(index, _)| index).collect();
         self.proven = self.proven.only(|rung| !withdrawn.contains(&rung));
         let is_new = self.history.iter().rev().skip(1).all(|earlier| earlier.plan != self.plan);
         self.notes.extend((!withdrawn.is_empty()).then(|| note.to_owned()));

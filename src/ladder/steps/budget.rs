@@ -2,34 +2,14 @@
 
 use super::lower_share::fixed_cache;
 use super::prelude::*;
-use crate::ladder::Demands;
-use crate::memory::{Amount, Budget, Prediction};
+use crate::memory::Amount;
+use crate::memory::policy::OF_NEEDED_CACHE;
 use crate::vllm::Regime;
 
-/// `needed` may take a quarter more cache than it must, and aims below that.
-pub const MOST_OF_NEEDED: f64 = 1.25;
-const OF_NEEDED: f64 = 1.12;
 const LEAST_SHARE: f64 = 0.01;
 
 #[derive(Debug, Serialize)]
 pub struct KeepToBudget {}
-
-/// The cache that `--ladder-budget needed` stands for, where that is the budget and a request's size is known.
-pub fn needed_gib(demands: &Demands, prediction: &Prediction) -> Option<f64> {
-    let Prediction { knobs, ledger, .. } = prediction;
-    let request = ledger.request.gib.likely;
-    if demands.budget != Some(Budget::Needed) || !ledger.request.is_known() || request <= 0.0 {
-        return None;
-    }
-    let request = match demands.target {
-        // A context that is longer than the whole target is cut to fit its cache.
-        Some(_) if knobs.context > demands.context_floor() && !demands.keep.contains(flag::CONTEXT) => 0.0,
-        // Under `auto` the ledger's request is only the shortest that we accept.
-        None if !knobs.knows_context => request * knobs.profiled_context? as f64 / knobs.context as f64,
-        _ => request,
-    };
-    Some(request.max(ledger.target.gib.likely).max(ledger.states.gib.likely))
-}
 
 impl Step for KeepToBudget {
     fn about(&self) -> About {
@@ -39,6 +19,7 @@ impl Step for KeepToBudget {
             causes: &[GpuBusy],
             flags: &[flag::SHARE, flag::CACHE_BYTES],
             effect: Effect::ShrinksCache,
+            loss: Loss::AskedFor,
             is_risky: false,
             ..About::PLAIN
         }
@@ -53,13 +34,13 @@ impl Step for KeepToBudget {
         let (prediction, ledger) = (room.prediction, &room.prediction.ledger);
         let is_kept = |name| scope.demands.keep.contains(name);
         let can_fix = scope.flags.has(flag::CACHE_BYTES)
-            || scope.deployment.surely_has(Feature::CacheBytesFlag) && ledger.regime != Regime::Cpu;
+            || scope.facts.surely_has(Feature::CacheBytesFlag) && ledger.regime != Regime::Cpu;
         let can_fix = can_fix && !is_kept(flag::CACHE_BYTES);
-        let knows_sizes = ledger.weights.is_known() && ledger.card.is_known();
-        let by_need = needed_gib(scope.demands, prediction).map(|needed| {
+        let knows_sizes = ledger.knows_card_and_weights();
+        let by_need = scope.demands.needed_gib(prediction).map(|needed| {
             // A share gives only about the cache that it aims at, so it aims higher.
-            let aim = if can_fix { 0.0 } else { room.wanted_gib.min((MOST_OF_NEEDED - 0.05) * needed) };
-            aim.max(OF_NEEDED * needed)
+            let aim = if can_fix { 0.0 } else { room.wanted_gib.min((OF_NEEDED_CACHE.1 - 0.05) * needed) };
+            aim.max(OF_NEEDED_CACHE.0 * needed)
         });
         let by_need = by_need.filter(|gib| *gib < ledger.cache().likely || !knows_sizes);
         let cache = by_need.map_or(room.budget_gib, |gib| gib.min(room.budget_gib));
@@ -72,13 +53,14 @@ impl Step for KeepToBudget {
         let wants_fixed = ledger.fixed_cache_gib.is_some()
             || by_need.is_some()
             || is_kept(flag::SHARE)
-            || ledger.weights.is_known() && scope.facts.total_gib().is_none();
+            || ledger[Part::Weights].is_known() && scope.facts.total_gib().is_none();
         // Beside a fixed cache, the share only gets the server past vLLM's check of free memory.
         let share = (is_lower && !is_kept(flag::SHARE)).then(|| Move::flag(flag::SHARE, share));
         // Under a share, vLLM takes our error in the rest out of the cache. A fixed cache must leave room for it.
         let error = |gib: Amount| gib.high - gib.likely;
         let is_newly_fixed = ledger.fixed_cache_gib.is_none() && knows_sizes;
-        let margin = if is_newly_fixed { error(ledger.weights.gib).hypot(error(ledger.working()) / 2.0) } else { 0.0 };
+        let margin =
+            if is_newly_fixed { error(ledger.weights_on_card()).hypot(error(ledger.working()) / 2.0) } else { 0.0 };
         let size = (can_fix && wants_fixed).then(|| fixed_cache(cache.min(room.budget_gib - margin)));
         share.into_iter().chain(size).reduce(Move::and).filter(|_| is_smaller)
     }

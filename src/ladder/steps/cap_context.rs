@@ -1,5 +1,5 @@
 use super::prelude::*;
-use crate::ladder::WORTHWHILE_GAIN;
+use crate::memory::policy::WORTHWHILE_GAIN;
 use crate::memory::{Budget, CHUNKED_PREFILL, V0_CHUNKS_ABOVE};
 use crate::text::thousands;
 use crate::vllm::{Context, Flags};
@@ -52,12 +52,12 @@ impl Step for CapContext {
         unless(scope.flags.context() == Context::Auto, "vLLM already fits the context")?;
         let floor = scope.demands.context_floor().max(least_accepted(&scope.flags));
         // Anything above the floor might also be above the model's own limit.
-        if !scope.knobs.knows_context {
+        if !scope.knobs.knows_max_len {
             return Ok(vec![Move::flag(flag::CONTEXT, floor)]);
         }
-        unless(scope.knobs.context <= floor, "the context is at its floor")?;
+        unless(scope.knobs.max_len <= floor, "the context is at its floor")?;
         let shorter = |tokens: &u64| (*tokens > floor).then(|| round_down(tokens - 1).max(floor));
-        let lengths = std::iter::successors(Some(scope.knobs.context.min(1 << 32)), shorter).skip(1);
+        let lengths = std::iter::successors(Some(scope.knobs.max_len.min(1 << 32)), shorter).skip(1);
         Ok(lengths.map(|tokens| cut(scope, tokens)).collect())
     }
 
@@ -72,7 +72,7 @@ impl Step for CapContext {
     }
 
     fn depth(&self, knobs: &Knobs) -> Option<f64> {
-        Some(if knobs.knows_context { -(knobs.context as f64) } else { f64::MIN })
+        Some(if knobs.knows_max_len { -(knobs.max_len as f64) } else { f64::MIN })
     }
 
     fn is_useless(&self, _: &Comparison) -> Option<&'static str> {
@@ -80,14 +80,14 @@ impl Step for CapContext {
     }
 
     fn regained(&self, now: &Knobs, next: &Knobs) -> Option<String> {
-        let (longer, context) = (thousands(next.context), thousands(now.context));
-        (next.knows_context && next.context as f64 >= WORTHWHILE_GAIN * now.context as f64)
+        let (longer, context) = (thousands(next.max_len), thousands(now.max_len));
+        (next.knows_max_len && next.max_len as f64 >= WORTHWHILE_GAIN * now.max_len as f64)
             .then(|| format!("the cache has room for a context of {longer} tokens, not just {context}"))
     }
 
     fn price(&self, scope: &Scope, knobs: &Knobs) -> Option<String> {
-        let (left, whole) = (knobs.context, scope.knobs.context);
-        (knobs.knows_context && scope.knobs.knows_context).then(|| {
+        let (left, whole) = (knobs.max_len, scope.knobs.max_len);
+        (knobs.knows_max_len && scope.knobs.knows_max_len).then(|| {
             format!("{} of {} tokens are left ({}%)", thousands(left), thousands(whole), 100 * left / whole.max(1))
         })
     }

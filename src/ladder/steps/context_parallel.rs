@@ -19,7 +19,7 @@ impl Step for ContextParallel {
     fn moves(&self, scope: &Scope) -> Moves {
         scope.needs(Feature::DecodeContextParallel)?;
         unless(scope.flags.has(flag::DECODE_CONTEXT_PARALLEL), "your size is a ceiling")?;
-        let model = scope.deployment.model.ok_or("the model's heads are unknown")?;
+        let model = scope.facts.model().ok_or("the model's heads are unknown")?;
         let ranks = scope.knobs.split.tensor;
         let copies = if model.has_latent_attention { ranks } else { ranks / model.kv_heads.max(1) };
         unless(copies < 2, "no two GPUs hold the same cache")?;

@@ -18,6 +18,7 @@ impl Step for CpuOffload {
             gives_up: "much speed",
             causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
             flags: &[flag::OFFLOAD],
+            loss: Loss::MuchSpeed,
             // Weights that are quantized on load stay on the GPU.
             excludes: &["quantize"],
             ..About::PLAIN

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use super::prelude::*;
-use crate::detect::{Diagnosis, Figure};
+use crate::detect::{Diagnosis, Figure, Sign};
 use crate::vllm::Flags;
 
 /// torch up to 2.9 reads only the first name, and vLLM 0.35 prefers the second.
@@ -20,12 +20,13 @@ impl Step for Defragment {
             name: "defragment",
             gives_up: "custom all-reduce, under tensor parallelism",
             causes: &[Weights, Activations, KvAllocation, GraphCapture, Warmup, RuntimeOom],
-            excludes: &["tensor_parallel"],
+            excludes: &["allotted_gpus", "tensor_parallel", "pipeline_parallel"],
             ..About::PLAIN
         }
     }
 
     fn moves(&self, scope: &Scope) -> Moves {
+        unless(scope.facts.is_wsl || scope.facts.shows(Sign::CannotPin), "expandable segments break under WSL")?;
         let users = [VARIABLES[1], VARIABLES[0], ROCM_VARIABLE].into_iter().filter_map(|name| scope.variable(name));
         let mut options: Vec<&str> = Vec::new();
         for value in users.map(str::trim).filter(|value| !value.is_empty()) {
@@ -36,7 +37,7 @@ impl Step for Defragment {
         let is_chosen = |options: &&str| options.contains("expandable_segments") || options.contains("cudaMallocAsync");
         unless(options.iter().any(is_chosen), "the allocator's mode is already set")?;
         let is_refused = scope.flags.has("kv-transfer-config")
-            || scope.flags.is_on("enable-sleep-mode") && !scope.deployment.has(Feature::ExpandableWithSleep);
+            || scope.flags.is_on("enable-sleep-mode") && !scope.facts.has(Feature::ExpandableWithSleep);
         unless(is_refused, "vLLM refuses it with these flags")?;
         options.push(OPTION);
         let env = VARIABLES.map(|name| (name.to_owned(), options.join(","))).into();
@@ -49,14 +50,10 @@ impl Step for Defragment {
         let setting = self.moves(scope).ok().filter(|_| log.is_fragmented())?.pop()?;
         let why = format!(
             "torch held {:.2} GiB unused, and the allocation lacked {:.2}",
-            self.frees(log),
+            log.figure(Figure::ReservedUnallocatedGib)?,
             log.lacked_gib().or(log.figure(Figure::TriedGib))?
         );
         Some(Cure { setting, why })
-    }
-
-    fn frees(&self, log: &Diagnosis) -> f64 {
-        log.figure(Figure::ReservedUnallocatedGib).filter(|_| log.is_fragmented()).unwrap_or(0.0)
     }
 
     fn is_taken_in(&self, _: &Flags, env: &BTreeMap<String, String>) -> bool {

@@ -12,13 +12,14 @@ impl Step for Eager {
             gives_up: "decode speed",
             causes: &[GraphCapture, Warmup, KvCapacity, UnknownOom],
             flags: &[flag::EAGER],
+            loss: Loss::Speed,
             is_risky: false,
             ..About::PLAIN
         }
     }
 
     fn moves(&self, scope: &Scope) -> Moves {
-        unless(scope.knobs.is_eager || scope.deployment.is_cpu, "no graphs are captured")?;
+        unless(scope.knobs.is_eager || scope.facts.is_cpu(), "no graphs are captured")?;
         let is_adaptive =
             scope.flags.json("speculative-config").get("enable_adaptive_verification") == Some(&true.into());
         unless(is_adaptive, "adaptive verification needs graphs")?;

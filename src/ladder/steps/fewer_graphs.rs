@@ -72,7 +72,7 @@ fn capped(scope: &Scope, limit: u64) -> Move {
     let up_to =
         |sizes: Vec<u64>| -> Vec<u64> { sizes.into_iter().filter(|size| *size < limit).chain([limit]).collect() };
     let mut taken = Move::default();
-    let obeys_flags = !scope.deployment.raises_lone_graph_size();
+    let obeys_flags = !scope.facts.raises_lone_graph_size();
     for name in [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES]
         .into_iter()
         .filter(|name| obeys_flags && scope.flags.has(name))
@@ -98,9 +98,9 @@ fn capped(scope: &Scope, limit: u64) -> Move {
             }
         }
     } else if !is_configured && taken.args.is_empty() {
-        if scope.deployment.has(Feature::MaxCaptureFlag) {
+        if scope.facts.has(Feature::MaxCaptureFlag) {
             return Move::flag(flag::MAX_CAPTURE, limit);
-        } else if obeys_flags && scope.deployment.has(Feature::GraphSizesFlag) {
+        } else if obeys_flags && scope.facts.has(Feature::GraphSizesFlag) {
             return Move::flag(flag::OLD_CAPTURE_SIZES, limit);
         }
         config.insert(OLD_KEYS[0].into(), up_to((0..16).map(|power| 1 << power).collect()).into());

@@ -34,8 +34,8 @@ impl Step for FewerPixels {
     fn moves(&self, scope: &Scope) -> Moves {
         // The tower that stands in for an unknown one has such a cap, which is right only for its own family.
         let is_known =
-            scope.deployment.model.is_some_and(|model| model.vision.is_some()) || scope.facts.shows(Sign::Qwen2);
-        let own = scope.deployment.vision().filter(|_| is_known).and_then(|vision| vision.max_pixels());
+            scope.facts.model().is_some_and(|model| model.vision.is_some()) || scope.facts.shows(Sign::Qwen2);
+        let own = scope.facts.vision().filter(|_| is_known).and_then(|vision| vision.max_pixels());
         let own = own.ok_or("we know no cap on pixels for this model")?;
         let options = scope.flags.json(OPTIONS);
         unless(options.contains_key("size"), "your own `size` sets the pixels")?;

@@ -38,13 +38,13 @@ impl Step for Fp8Cache {
 
     fn moves(&self, scope: &Scope) -> Moves {
         check_uncompressed(scope)?;
-        let (deployment, model) = (&scope.deployment, scope.deployment.model);
+        let (facts, model) = (scope.facts, scope.facts.model());
         // A checkpoint that has scales turns the fp8 cache on by itself.
         let is_qwen2 = model.map_or(scope.facts.shows(Sign::Qwen2), |model| model.family.starts_with("qwen2"));
         unless(is_qwen2, "Qwen2 and 2.5 answer nonsense with an fp8 cache that has no scales")?;
         let is_supported = scope.capability().is_none_or(|capability| match capability {
             // Elsewhere these releases fall back to the V0 engine, which is another server than the user asked for.
-            _ if deployment.has(Feature::V1Engine) && !deployment.has(Feature::Fp8CacheOnV1) => capability.0 == 9,
+            _ if facts.has(Feature::V1Engine) && !facts.has(Feature::Fp8CacheOnV1) => capability.0 == 9,
             // Latent attention needs the Triton back end, which has fp8 from 8.9.
             _ if model.is_some_and(|model| model.has_latent_attention) => capability >= (8, 9),
             _ => capability >= (8, 0),
@@ -67,10 +67,6 @@ impl Step for Fp8Cache {
         let is_same_figure = launches.before.shows(Sign::AfterWarmup) == launches.after.shows(Sign::AfterWarmup);
         let holds_fewer = launches.both(Figure::EstimatedMaxLen).is_some_and(|(before, after)| after < before);
         (holds_fewer && is_same_figure && launches.is_alone).then_some("its backend took more than it saved")
-    }
-
-    fn regained(&self, now: &Knobs, next: &Knobs) -> Option<String> {
-        (now.cache_type != next.cache_type).then(|| "the cache is large enough at full precision".into())
     }
 
     fn check(&self) -> Result<(), String> {

@@ -26,8 +26,8 @@ impl Step for Int8Cache {
     fn moves(&self, scope: &Scope) -> Moves {
         scope.needs(Feature::PerTokenHeadCache)?;
         check_uncompressed(scope)?;
-        unless(scope.deployment.model.is_some_and(|model| model.has_latent_attention), "latent attention lacks it")?;
-        unless(scope.deployment.is_cpu, "the CPU backend lacks it")?;
+        unless(scope.facts.model().is_some_and(|model| model.has_latent_attention), "latent attention lacks it")?;
+        unless(scope.facts.is_cpu(), "the CPU backend lacks it")?;
         Ok(vec![Move::flag(flag::CACHE_DTYPE, DTYPE)])
     }
 

@@ -55,9 +55,9 @@ impl Step for LowerShare {
     fn sized(&self, scope: &Scope, room: &Room) -> Option<Move> {
         let (prediction, ledger) = (room.prediction, &room.prediction.ledger);
         let is_too_large = room.is_short && room.most_gib < ledger.cache().likely;
-        let is_checked = room.is_short && prediction.slack(Stage::FreeCheck).is_some();
+        let is_checked = room.is_short && prediction.headroom[Stage::FreeCheck].is_some();
         // With a fixed cache the share matters only to the check of free memory, so a risk there gains nothing.
-        let checked = prediction.checked_share(scope.is_last_resort && ledger.fixed_cache_gib.is_none());
+        let checked = room.checked_share(scope.is_last_resort && ledger.fixed_cache_gib.is_none());
         let limits = [
             self.max.map(|cap| cap.0),
             is_checked.then(|| round_down(checked)),

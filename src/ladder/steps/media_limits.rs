@@ -14,7 +14,7 @@ pub fn capped(scope: &Scope, modalities: &[&str], most: u64) -> Move {
         let count = if limit.is_object() { &mut limit["count"] } else { limit };
         *count = count.as_u64().unwrap_or(most).min(most).into();
     }
-    if scope.deployment.has(Feature::JsonMediaLimits) {
+    if scope.facts.has(Feature::JsonMediaLimits) {
         return Move::flag(flag::MEDIA_LIMIT, Value::Object(limits));
     }
     let pairs: Vec<_> = limits.iter().map(|(name, count)| format!("{name}={count}")).collect();

@@ -15,8 +15,9 @@ mod prelude {
     pub use crate::detect::Cause::{
         Activations, GpuBusy, GraphCapture, KvAllocation, KvCapacity, RuntimeOom, UnknownOom, Warmup, Weights,
     };
+    pub use crate::ladder::Loss;
     pub use crate::ladder::step::{About, Comparison, Cure, Effect, Move, Moves, Room, Scope, Step, halvings, unless};
-    pub use crate::memory::Knobs;
+    pub use crate::memory::{Knobs, Part};
     pub use crate::vllm::{Feature, flag};
 }
 

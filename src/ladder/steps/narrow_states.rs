@@ -22,11 +22,11 @@ impl Step for NarrowStates {
 
     fn moves(&self, scope: &Scope) -> Moves {
         scope.needs(Feature::Float16States)?;
-        unless(!scope.deployment.model.is_some_and(Model::has_states), "the model has no such states")?;
+        unless(!scope.facts.model().is_some_and(Model::has_states), "the model has no such states")?;
         unless(scope.knobs.state_bytes == Some(2.0), "the states have 16 bits already")?;
         // Some kernels refuse float16.
         let has_bfloat16 =
-            scope.deployment.has(Feature::Bfloat16States) && scope.capability().is_none_or(|c| c >= (8, 0));
+            scope.facts.has(Feature::Bfloat16States) && scope.capability().is_none_or(|c| c >= (8, 0));
         Ok(vec![Move::flag(FLAG, if has_bfloat16 { "bfloat16" } else { "float16" })])
     }
 }

@@ -2,39 +2,35 @@
 
 use super::prelude::*;
 use crate::detect::{Figure, Sign};
-use crate::ladder::WORTHWHILE_GAIN;
+use crate::memory::policy::{RAM_FOR_A_RANK_GIB, WORTHWHILE_GAIN, WORTHWHILE_OFFLOAD_GIB};
 use crate::memory::{self, Amount};
 
 /// Pinned memory is handed out in powers of two. This is its range where the shapes are unknown.
 const PINNED_PER_GIB: Amount = Amount::new(1.0, 1.9, 2.0);
-/// What the server's own processes take from the host, for each GPU. It is a guess.
-const HOST_RESERVE_GIB: f64 = 3.0;
 /// About what PCIe 4.0 carries over 16 lanes.
 pub const BUS_GIB_A_SECOND: f64 = 23.0;
-/// A launch is worth at least this much less offload.
-const WORTHWHILE_GIB: f64 = 2.0;
 
 /// The sizes that the host and the model allow, smallest first.
 pub fn sizes(scope: &Scope, knobs: &Knobs, limit_gib: Option<f64>) -> Result<impl Iterator<Item = f64>, &'static str> {
-    let (flags, facts, deployment) = (&scope.flags, scope.facts, &scope.deployment);
-    unless(!deployment.offload_frees_memory(), "the host's RAM is the same memory")?;
+    let (flags, facts) = (&scope.flags, scope.facts);
+    unless(!facts.offload_frees_memory(), "the host's RAM is the same memory")?;
     let prefetches = flags.text("offload-backend") == Some("prefetch")
         || flags.count("offload-group-size").is_some_and(|size| size > 0);
     unless(prefetches, "your own offload overrides it")?;
     let is_skipped =
-        knobs.quantized_bytes.is_some() && deployment.model.is_some() && deployment.has(Feature::OffloadSkipsQuantized);
+        knobs.quantized_bytes.is_some() && facts.model.is_some() && facts.has(Feature::OffloadSkipsQuantized);
     unless(is_skipped, "weights that are quantized on load stay on the card")?;
-    unless(deployment.model.is_some_and(|model| model.is_preloaded), "the weights are preloaded")?;
-    let needs_pinning = !knobs.is_v0 && !deployment.has(Feature::SelectiveOffload);
+    unless(facts.model().is_some_and(|model| model.is_preloaded), "the weights are preloaded")?;
+    let needs_pinning = !knobs.is_v0 && !facts.has(Feature::SelectiveOffload);
     unless(needs_pinning && facts.shows(Sign::CannotPin), "this release cannot offload under WSL2")?;
 
     // Under Ray the ranks may be on other hosts, of which we know nothing; this one stands for them.
     let ranks = if flags.uses_ray() { flags.ranks().min(8) } else { flags.ranks() };
-    let movable = memory::offload(knobs, deployment);
+    let movable = memory::offload(knobs, facts);
     let pinned = movable.map_or(PINNED_PER_GIB, |movable| movable.pinned_per_gib);
     let pinned = if scope.is_last_resort { pinned.low } else { pinned.likely };
-    let tables = deployment.model.map_or(0.0, |model| model.host_tables_gib);
-    let by_host = facts.host_free_gib.map(|free| ((free - tables) / ranks as f64 - HOST_RESERVE_GIB) / pinned);
+    let tables = facts.model().map_or(0.0, |model| model.host_tables_gib);
+    let by_host = facts.host_free_gib.map(|free| ((free - tables) / ranks as f64 - RAM_FOR_A_RANK_GIB) / pinned);
     let limits = [
         limit_gib,
         // Without the host's figure this is advice, and more offload than the card holds is poor advice.
@@ -44,7 +40,7 @@ pub fn sizes(scope: &Scope, knobs: &Knobs, limit_gib: Option<f64>) -> Result<imp
         facts.seen.most_offload.gib(knobs).map(|gib| (gib + movable.map_or(0.5, |movable| movable.step_gib)).ceil()),
         movable
             .map(|movable| movable.most_gib)
-            .or(deployment.weights_gib.map(|gib| gib * knobs.weight_share()))
+            .or(facts.unsized_weights_gib().map(|gib| gib * knobs.weight_share()))
             .map(|gib| gib + 0.5),
     ];
     let (typed, most) = (knobs.offload_gib, limits.into_iter().flatten().fold(2048.0, f64::min));
@@ -59,7 +55,7 @@ pub fn is_useless(launches: &Comparison) -> Option<&'static str> {
 
 pub fn regained(now: &Knobs, next: &Knobs) -> Option<String> {
     let saved = now.offload_gib - next.offload_gib;
-    let is_much = saved >= (now.offload_gib * (1.0 - 1.0 / WORTHWHILE_GAIN)).max(WORTHWHILE_GIB);
+    let is_much = saved >= (now.offload_gib * (1.0 - 1.0 / WORTHWHILE_GAIN)).max(WORTHWHILE_OFFLOAD_GIB);
     (is_much || saved > 0.0 && next.offload_gib == 0.0)
         .then(|| format!("the card has room for {saved:.1} GiB more of the weights"))
 }

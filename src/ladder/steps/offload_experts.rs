@@ -23,6 +23,7 @@ impl Step for OffloadExperts {
             gives_up: "speed",
             causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
             flags: &[flag::OFFLOAD, PARAMETERS],
+            loss: Loss::MuchSpeed,
             excludes: &["quantize"],
             ..About::PLAIN
         }
@@ -30,7 +31,7 @@ impl Step for OffloadExperts {
 
     fn moves(&self, scope: &Scope) -> Moves {
         scope.needs(Feature::SelectiveOffload)?;
-        let widths = scope.deployment.model.and_then(|model| model.widths);
+        let widths = scope.facts.model().and_then(|model| model.widths);
         unless(!widths.is_some_and(|widths| widths.active_experts > 0.0), "we know of no experts in this model")?;
         let is_other = scope.knobs.offload_gib > 0.0 && !scope.knobs.offloads_experts_only;
         unless(
@@ -59,7 +60,7 @@ impl Step for OffloadExperts {
     }
 
     fn price(&self, scope: &Scope, knobs: &Knobs) -> Option<String> {
-        let widths = scope.deployment.model?.widths?;
+        let widths = scope.facts.model()?.widths?;
         let gib = knobs.offload_gib * widths.active_experts / widths.experts.max(widths.active_experts);
         let speed = offload::BUS_GIB_A_SECOND / gib;
         Some(format!(

@@ -25,23 +25,19 @@ impl Step for Quantize {
     }
 
     fn moves(&self, scope: &Scope) -> Moves {
-        let deployment = &scope.deployment;
+        let facts = scope.facts;
         unless(scope.facts.is_quantized(&scope.flags), "the weights are quantized already")?;
-        unless(deployment.model.is_some_and(|model| model.is_preloaded), "the weights are preloaded")?;
+        unless(facts.model().is_some_and(|model| model.is_preloaded), "the weights are preloaded")?;
         unless(scope.knobs.offload_gib > 0.0, "it does not work with offload")?;
-        let least = if deployment.has(Feature::Fp8WeightsOnTuring) { (7, 5) } else { (8, 0) };
+        let least = if facts.has(Feature::Fp8WeightsOnTuring) { (7, 5) } else { (8, 0) };
         unless(
-            deployment.is_cpu || scope.capability().is_some_and(|capability| capability < least),
+            facts.is_cpu() || scope.capability().is_some_and(|capability| capability < least),
             "this card lacks it",
         )?;
-        let loads_whole = !deployment.has(Feature::QuantizesByLayer) && scope.facts.seen.failed_loading;
+        let loads_whole = !facts.has(Feature::QuantizesByLayer) && scope.facts.seen.failed_loading;
         unless(loads_whole, "this release loads all the 16-bit weights first")?;
-        let has_new_name = deployment.release.is_some_and(|release| release.has(Feature::Fp8PerTensorName));
+        let has_new_name = facts.release.is_some_and(|release| release.has(Feature::Fp8PerTensorName));
         let fp8 = if has_new_name { "fp8_per_tensor" } else { "fp8" };
         Ok(vec![Move::flag(flag::QUANTIZATION, self.method.as_ref().map_or(fp8, |method| &method.0))])
-    }
-
-    fn regained(&self, now: &Knobs, next: &Knobs) -> Option<String> {
-        (now.quantized_bytes.is_some() && next.quantized_bytes.is_none()).then(|| "the weights fit at 16 bits".into())
     }
 }

@@ -45,11 +45,11 @@ impl Step for RaiseShare {
 
     fn sized(&self, scope: &Scope, room: &Room) -> Option<Move> {
         let (prediction, ledger) = (room.prediction, &room.prediction.ledger);
-        let checked = if ledger.checks_free_memory { prediction.checked_share(scope.is_last_resort) } else { 1.0 };
+        let checked = if ledger.checks_free_memory { room.checked_share(scope.is_last_resort) } else { 1.0 };
         let wanted = (ledger.share_for(room.wanted_gib) * 100.0).ceil() / 100.0;
         let share = round_down(wanted.min(ledger.share_for(room.most_gib)).min(checked).min(self.max.0));
         let default = if prediction.knobs.knows_share { prediction.knobs.share } else { 0.92 };
-        let is_free = !room.flags.has(flag::SHARE) && ledger.fixed_cache_gib.is_none();
+        let is_free = !room.flags.has(flag::SHARE) && ledger.fixed_cache_gib.is_none() && ledger[Part::Card].is_known();
         (is_free && share > default + 1e-9).then(|| Move::flag(flag::SHARE, share))
     }
 

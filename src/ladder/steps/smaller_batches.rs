@@ -29,9 +29,9 @@ impl Step for SmallerBatches {
 
     fn moves(&self, scope: &Scope) -> Moves {
         let (knobs, facts) = (&scope.knobs, scope.facts);
-        unless(!knobs.is_chunked && !knobs.knows_context, "a batch must hold a whole request")?;
+        unless(!knobs.is_chunked && !knobs.knows_max_len, "a batch must hold a whole request")?;
         let bounds = [self.min.0, knobs.seqs, facts.seen.media_item_tokens.unwrap_or(0)];
-        let least = bounds.into_iter().chain((!knobs.is_chunked).then_some(knobs.context)).max().unwrap_or(1);
+        let least = bounds.into_iter().chain((!knobs.is_chunked).then_some(knobs.max_len)).max().unwrap_or(1);
         let is_sure = scope.flags.has(flag::BATCH) || facts.knows_batch_defaults();
         let start = if is_sure { knobs.batch } else { knobs.batch.min(2049) };
         Ok(halvings(start, least).map(|tokens| Move::flag(flag::BATCH, tokens)).collect())

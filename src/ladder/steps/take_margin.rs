@@ -2,13 +2,12 @@ use std::collections::BTreeMap;
 
 use super::lower_share::{fixed_cache, round_down};
 use super::prelude::*;
+use crate::memory::policy::LEFT_BESIDE_PEAK_GIB;
 use crate::memory::{Budget, Stage};
 use crate::vllm::{Flags, Regime};
 
-/// What stays free beside the measured peak. It is a guess, which the simulated card has borne out under load.
-const KEPT_GIB: f64 = 0.2;
 /// vLLM keeps a block of the cache for itself, which for a hybrid model is about this large.
-const ROUNDING_GIB: f64 = 0.06;
+const NULL_BLOCK_GIB: f64 = 0.06;
 /// vLLM's default share once the cache is fixed.
 const FIXED_SHARE: f64 = 0.92;
 
@@ -25,6 +24,7 @@ impl Step for TakeMargin {
             causes: &[KvCapacity],
             flags: &[flag::CACHE_BYTES, flag::SHARE],
             effect: Effect::GrowsCache,
+            needs_load_proof: true,
             is_risky: false,
             ..About::PLAIN
         }
@@ -38,19 +38,19 @@ impl Step for TakeMargin {
 
     fn sized(&self, scope: &Scope, room: &Room) -> Option<Move> {
         let (prediction, ledger) = (room.prediction, &room.prediction.ledger);
-        let slack = prediction.slack(Stage::Capacity).filter(|_| ledger.regime == Regime::Extensible)?;
+        let headroom = prediction.headroom[Stage::Capacity].filter(|_| ledger.regime == Regime::Extensible)?;
         // A cache that is fixed for a guessed request is often too small, so that is tried only before giving up.
-        let is_guessed = !ledger.request.is_known();
+        let is_guessed = !ledger[Part::Request].is_known();
         if is_guessed && !scope.is_last_resort {
             return None;
         }
-        let cache = slack.likely + ledger.request.gib.likely;
-        let taken = ledger.weights.gib.likely + ledger.working().likely;
-        let within_share = ledger.budget().likely - taken;
-        let enough = ledger.needed_cache().high * 1.02 + ROUNDING_GIB;
-        let beside_peak = ledger.free().likely - taken - KEPT_GIB;
+        let cache = headroom.likely + ledger.likely(Part::Request);
+        let taken = ledger.weights_on_card().likely + ledger.working().likely;
+        let within_share = ledger.requested().likely - taken;
+        let enough = ledger.needed_cache().high * 1.02 + NULL_BLOCK_GIB;
+        let beside_peak = ledger.free().likely - taken - LEFT_BESIDE_PEAK_GIB;
         let within_card = match (scope.is_last_resort, is_guessed) {
-            (false, _) => beside_peak - (slack.likely - slack.careful) / 2.0,
+            (false, _) => beside_peak - headroom.margin / 2.0,
             // As a last resort, doubt must not rule out the one step that may still fit.
             (true, true) => beside_peak,
             // A cache that is too small is sure to fail, and the peak may be lower than we think.
@@ -60,7 +60,7 @@ impl Step for TakeMargin {
         let size = if is_guessed { most } else { most.min(enough) };
         let is_needed = room.wanted_gib > ledger.cache().likely && most > cache.max(0.0) + 0.1;
         // A fixed cache brings back the check of free memory.
-        let share = round_down(prediction.checked_share(false)).min(prediction.knobs.share);
+        let share = round_down(room.checked_share(false)).min(prediction.knobs.share);
         let needs_share = share < if room.flags.has(flag::SHARE) { prediction.knobs.share } else { FIXED_SHARE };
         is_needed
             .then(|| fixed_cache(size).and(if needs_share { Move::flag(flag::SHARE, share) } else { Move::default() }))
@@ -80,7 +80,7 @@ impl Step for TakeMargin {
 
     fn price(&self, _: &Scope, _: &Knobs) -> Option<String> {
         Some(format!(
-            "as little as {KEPT_GIB} GiB stay free beside the peak, not 1 or more; `--ladder-prove load` tests it"
+            "as little as {LEFT_BESIDE_PEAK_GIB} GiB stay free beside the peak, not 1 or more"
         ))
     }
 }

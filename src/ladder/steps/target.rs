@@ -13,6 +13,7 @@ impl Step for RunTarget {
             gives_up: "nothing",
             causes: &[Cause::None, KvCapacity],
             flags: &[flag::SEQS, flag::BATCH, flag::CONTEXT],
+            loss: Loss::AskedFor,
             is_risky: false,
             ..About::PLAIN
         }
@@ -23,13 +24,13 @@ impl Step for RunTarget {
         let is_short =
             |name, value, wanted| (value < wanted && !scope.flags.has(name)).then(|| Move::flag(name, wanted));
         // A model may take more than the length that it has by default.
-        let limit = scope.deployment.model.and_then(|model| model.length).map_or(0, |length| length.limit);
+        let limit = scope.facts.model().and_then(|model| model.length).map_or(0, |length| length.limit);
         let settings = [
             is_short(flag::SEQS, knobs.seqs, target.requests),
             is_short(flag::BATCH, knobs.batch, target.requests),
-            is_short(flag::CONTEXT, knobs.context, target.tokens).filter(|_| target.tokens <= limit),
+            is_short(flag::CONTEXT, knobs.max_len, target.tokens).filter(|_| target.tokens <= limit),
         ];
-        let why = format!("the target is {target}, and vLLM would run {} of up to {}", knobs.seqs, knobs.context);
+        let why = format!("the target is {target}, and vLLM would run {} of up to {}", knobs.seqs, knobs.max_len);
         Some(Cure { setting: settings.into_iter().flatten().reduce(Move::and)?, why })
     }
 

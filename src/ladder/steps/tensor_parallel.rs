@@ -22,9 +22,9 @@ impl Step for TensorParallel {
     }
 
     fn moves(&self, scope: &Scope) -> Moves {
-        let model = scope.deployment.model;
+        let model = scope.facts.model();
         unless(scope.flags.has(flag::TENSOR_PARALLEL), "your size is a ceiling")?;
-        unless(scope.deployment.is_cpu, "there are no GPUs")?;
+        unless(scope.facts.is_cpu(), "there are no GPUs")?;
         unless(model.is_some_and(|model| model.is_preloaded), "the weights are preloaded")?;
         let idle = scope.facts.idle_gpus.map(|idle| idle / scope.flags.ranks());
         let most = self.max.map(|limit| limit.0).into_iter().chain(idle).min().filter(|most| *most > 1);

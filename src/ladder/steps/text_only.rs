@@ -28,7 +28,7 @@ impl Step for TextOnly {
             "the model takes no media",
         )?;
         unless(scope.demands.keep.contains(flag::MEDIA_LIMIT), "`--ladder-keep` keeps the media limits")?;
-        let has_flag = scope.deployment.has(Feature::TextOnlyFlag);
+        let has_flag = scope.facts.has(Feature::TextOnlyFlag);
         Ok(vec![if has_flag { Move::switch(flag::TEXT_ONLY) } else { capped(scope, MODALITIES, 0) }])
     }
 

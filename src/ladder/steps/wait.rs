@@ -24,11 +24,8 @@ impl Step for Wait {
             name: "wait",
             gives_up: "seconds",
             causes: &[GpuBusy, Weights, Activations, KvCapacity, KvAllocation, GraphCapture, Warmup, UnknownOom],
+            patience: Some(Patience { timeout: self.timeout.duration(), retries: self.retries.0 }),
             ..About::PLAIN
         }
-    }
-
-    fn patience(&self) -> Option<Patience> {
-        Some(Patience { timeout: self.timeout.duration(), retries: self.retries.0 })
     }
 }

@@ -46,6 +46,19 @@ fn works(world: &World, options: &Options) -> bool {
 
 /// Whether any setting of the first `steps` steps, within their limits and the user's ceilings, starts the server.
 pub fn is_possible(world: &World, typed: &Options, steps: usize) -> bool {
+    can_serve(world, typed, steps, FLOOR, &|options| works(world, options))
+}
+
+/// Whether any setting of all the steps holds this many requests of this length.
+pub fn can_hold(world: &World, typed: &Options, requests: u64, tokens: u64) -> bool {
+    let holds = |options: &Options| {
+        let run = memory::start(world, options, -1.0);
+        works(world, options) && run.context >= tokens && run.seqs >= requests && run.tokens >= Some(requests * tokens)
+    };
+    can_serve(world, typed, STEPS.len(), tokens, &holds)
+}
+
+fn can_serve(world: &World, typed: &Options, steps: usize, floor: u64, is_good: &dyn Fn(&Options) -> bool) -> bool {
     let run = memory::start(world, typed, 0.0);
     let allows = |name| STEPS[..steps].contains(&name);
     let percent = (run.share * 100.0).round() as u32;
@@ -64,7 +77,7 @@ pub fn is_possible(world: &World, typed: &Options, steps: usize) -> bool {
     // Less of each of these never needs more memory, so its limit and "untouched" are the only values to try.
     vary("defragment", vec![Box::new(|options| options.expandable = true)]);
     let cut = move |options: &mut Options| {
-        (options.context, options.asks_for_chunks) = (Some(run.context.min(FLOOR)), run.is_chunked);
+        (options.context, options.asks_for_chunks) = (Some(run.context.min(floor)), run.is_chunked);
     };
     vary("cap_context", vec![Box::new(cut)]);
     vary("fp8_cache", vec![Box::new(|options| options.fp8 = true)]);
@@ -95,7 +108,7 @@ pub fn is_possible(world: &World, typed: &Options, steps: usize) -> bool {
         let used = world.gpu.total_gib - world.gpu.neighbour_gib - warm.free;
         let peak = warm.allocated_peak.max(warm.reservation_growth);
         let cache = (warm.free - peak - KEPT_GIB).min(run.share * world.gpu.total_gib - used - peak);
-        cache > 0.0 && works(world, &Options { share: Some(0.05), cache_bytes: Some(cache * GIB), ..options.clone() })
+        cache > 0.0 && is_good(&Options { share: Some(0.05), cache_bytes: Some(cache * GIB), ..options.clone() })
     };
     candidates.iter().rev().any(|options| {
         takes_margin(options)
@@ -103,7 +116,7 @@ pub fn is_possible(world: &World, typed: &Options, steps: usize) -> bool {
                 let share = Some(f64::from(percent) / 100.0);
                 sizes
                     .iter()
-                    .any(|cache_bytes| works(world, &Options { share, cache_bytes: *cache_bytes, ..options.clone() }))
+                    .any(|cache_bytes| is_good(&Options { share, cache_bytes: *cache_bytes, ..options.clone() }))
             })
     })
 }

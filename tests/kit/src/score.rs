@@ -9,8 +9,8 @@ pub struct Outcome {
     pub launches: usize,
     /// The settings that served, and the context that they served.
     pub served: Option<(Options, u64)>,
-    /// The position in `STEPS` of the dearest step in force.
-    pub dearest: Option<usize>,
+    /// The position in `STEPS` of the most costly step in force.
+    pub most_costly: Option<usize>,
     /// The launches in one line.
     pub story: String,
 }
@@ -40,7 +40,7 @@ pub struct Score {
     pub mean_hopeless_launches: f64,
 }
 
-pub fn dearest<'a>(steps: impl IntoIterator<Item = &'a str>) -> Option<usize> {
+pub fn most_costly<'a>(steps: impl IntoIterator<Item = &'a str>) -> Option<usize> {
     // Offloading experts is an offload like the other.
     let position = |name: &str| STEPS.iter().position(|step| *step == name.replace("offload_experts", "cpu_offload"));
     steps.into_iter().filter_map(position).max()
@@ -96,8 +96,8 @@ impl Case {
 
     fn is_needless(&self, outcome: &Outcome) -> bool {
         // `raise_share` may join a cut context for a gain, and is then meant to be more than the least.
-        let dearest = outcome.dearest.map(|step| if STEPS[step] == "raise_share" { step - 1 } else { step });
-        dearest.zip(self.cheapest).is_some_and(|(step, needed)| needed <= step)
+        let most_costly = outcome.most_costly.map(|step| if STEPS[step] == "raise_share" { step - 1 } else { step });
+        most_costly.zip(self.cheapest).is_some_and(|(step, needed)| needed <= step)
     }
 
     fn context_ratio(&self, outcome: &Outcome) -> Option<f64> {

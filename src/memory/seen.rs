@@ -1,45 +1,14 @@
-//! What is known about the deployment: from the host beforehand, and from each launch's log.
+//! What the logs of launches add to the facts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use super::Demands;
+use super::{Facts, Knobs};
 use crate::detect::{Cause, Diagnosis, Figure, Sign, Site};
-use crate::memory::{Card, Deployment, Knobs, LARGEST_PARAMETER, MostOffload};
-use crate::model::{Modality, Model, Vision};
-use crate::vllm::{Context, Flags, Regime, Release, flag};
+use crate::model::{Modality, Vision};
+use crate::vllm::{Context, Flags, Regime, flag};
 
-/// Less than this on a card is a desktop or a driver, not a neighbour.
-pub const NEIGHBOUR_GIB: f64 = 1.0;
-
-#[derive(Clone, Debug, Default)]
-pub struct Facts {
-    pub release: Option<Release>,
-    pub card: Option<Card>,
-    /// How many GPUs, from the first visible one on, the command could be spread over.
-    pub idle_gpus: Option<u64>,
-    /// Whether they were plainly given to this server, and are not merely visible.
-    pub are_gpus_allotted: bool,
-    pub is_wsl: bool,
-    /// The inputs that we do not understand. With any, the figures are estimates, and nothing is cut before a launch.
-    pub doubts: Vec<String>,
-    pub host_free_gib: Option<f64>,
-    pub model: Option<Model>,
-    /// The weights that the model's name implies. Only advice may rest on them.
-    pub named_weights_gib: Option<f64>,
-    /// The user's values of the variables that steps set.
-    pub variables: BTreeMap<String, String>,
-    /// Whether a variable fixes the CPU backend's cache size.
-    pub has_cpu_cache_variable: bool,
-    /// The cache that the flags of a record had when it was made.
-    pub recorded_kv_tokens: Option<u64>,
-    /// The release that it was made on.
-    pub recorded_version: Option<String>,
-    /// Whether vLLM may get flags that we do not see, from a wrapper or an unread config file.
-    pub may_hide_flags: bool,
-    /// The steps that have spoiled this model's answers.
-    pub spoiling_steps: BTreeSet<String>,
-    pub seen: Seen,
-}
+/// An offload moves whole parameters, so it can pass its size by this part of the weights, as in Mixtral's experts.
+const LARGEST_PARAMETER: f64 = 0.021;
 
 /// Learnt from logs, which outrank the host's figures and our estimates.
 #[derive(Clone, Debug, Default)]
@@ -65,78 +34,25 @@ pub struct Seen {
     pub failed_loading: bool,
 }
 
+/// All that left one GPU when more was asked for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MostOffload {
+    pub of_all_gib: Option<f64>,
+    pub of_experts_gib: Option<f64>,
+}
+
+impl MostOffload {
+    pub fn gib(&self, knobs: &Knobs) -> Option<f64> {
+        if knobs.offloads_experts_only { self.of_experts_gib } else { self.of_all_gib }
+    }
+
+    fn raise_to(&mut self, knobs: &Knobs, gib: f64) {
+        let most = if knobs.offloads_experts_only { &mut self.of_experts_gib } else { &mut self.of_all_gib };
+        *most = Some(gib.max(most.unwrap_or(0.0)));
+    }
+}
+
 impl Facts {
-    pub fn shows(&self, sign: Sign) -> bool {
-        self.seen.signs.contains(&sign)
-    }
-
-    /// For a launch with these flags.
-    pub fn deployment(&self, flags: &Flags, demands: Option<&Demands>) -> Deployment<'_> {
-        let seen = &self.seen;
-        let is_fixed = seen.regime == Some(Regime::Extensible) && flags.has(flag::CACHE_BYTES);
-        Deployment {
-            release: self.release,
-            card: self.card.as_ref(),
-            model: self.model.as_ref(),
-            has_cpu_cache_variable: self.has_cpu_cache_variable,
-            typed_ranks: None,
-            target: demands.and_then(|demands| demands.target),
-            budget: demands.and_then(|demands| demands.budget),
-            regime: if is_fixed { Some(Regime::GraphsEstimated) } else { seen.regime },
-            is_v0: self.shows(Sign::V0Engine),
-            is_cpu: seen.regime == Some(Regime::Cpu),
-            is_unchunked: self.shows(Sign::Unchunked),
-            is_multimodal: self.shows(Sign::Multimodal),
-            logs_gpt_oss: self.shows(Sign::GptOss),
-            logged_vision: seen.vision,
-            default_seqs: seen.default_seqs,
-            default_batch: seen.default_batch,
-            default_share: seen.default_share,
-            model_context: seen.model_context,
-            total_gib: seen.total_gib,
-            others_gib: seen.others_gib.map(|_| self.others_gib()),
-            weights_gib: seen.weights_gib.or(self.named_weights_gib),
-            most_offload: seen.most_offload,
-        }
-    }
-
-    /// The share that vLLM takes when it is given none, where that is known.
-    pub fn default_share(&self, flags: &Flags) -> Option<f64> {
-        let knobs = Knobs::read(flags, &self.deployment(flags, None), 1);
-        (knobs.knows_share && !flags.has(flag::SHARE)).then_some(knobs.share)
-    }
-
-    /// As CUDA or NVML stated it.
-    pub fn total_gib(&self) -> Option<f64> {
-        self.seen.total_gib.or(self.card.as_ref().map(|card| card.total_gib))
-    }
-
-    /// NVML does not see every neighbour that vLLM does, and a neighbour may have grown since the last log.
-    pub fn others_gib(&self) -> f64 {
-        self.seen.others_gib.unwrap_or(0.0).max(self.card.as_ref().map_or(0.0, |card| card.others_gib))
-    }
-
-    pub fn model_context(&self) -> Option<u64> {
-        self.seen.model_context.or_else(|| Some(self.model.as_ref()?.length?.default))
-    }
-
-    pub fn is_unified(&self) -> bool {
-        self.card.as_ref().is_some_and(|card| card.is_unified)
-    }
-
-    pub fn is_multimodal(&self) -> bool {
-        self.shows(Sign::Multimodal) || self.model.as_ref().is_some_and(|model| model.is_multimodal)
-    }
-
-    pub fn is_quantized(&self, flags: &Flags) -> bool {
-        flags.has(flag::QUANTIZATION) || self.model.as_ref().is_some_and(|model| model.is_quantized)
-    }
-
-    /// Whether the number of sequences and batched tokens that vLLM takes by default is sure.
-    pub fn knows_batch_defaults(&self) -> bool {
-        self.seen.default_batch.is_some() || self.card.is_some() || self.shows(Sign::V0Engine) || self.shows(Sign::Cpu)
-    }
-
     /// What other processes held during the launch of this log, where the log shows it better than NVML.
     pub fn others_in(&self, log: &Diagnosis) -> Option<f64> {
         // The CPU backend's check comes after loading, so what it finds in use is mostly vLLM's own.
@@ -162,7 +78,7 @@ impl Facts {
         seen.others_gib = others.or(seen.others_gib);
         seen.learn_defaults(log, flags);
         seen.learn_media(log);
-        let knobs = Knobs::read(flags, &self.deployment(flags, None), 1);
+        let knobs = Knobs::read(flags, self, 1);
         self.seen.learn_weights(log, &knobs);
     }
 
