@@ -6,12 +6,14 @@ steps:
   - fewer_jobs
   - pin_memory
   - fit_media_item
+  - allotted_gpus
   - lower_share
   - cap_context
   - raise_share
   - fp8_cache
-  - fewer_seqs
   - smaller_batches
+  - fewer_seqs
+  - decode_graphs_only
   - fewer_graphs
   - limit_media
   - no_video
@@ -19,6 +21,7 @@ steps:
   - take_margin
   - eager
   - tensor_parallel
+  - pipeline_parallel
   - quantize
   - text_only
   - offload_experts

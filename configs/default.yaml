@@ -17,28 +17,31 @@ steps:
   - fewer_jobs                          # MAX_JOBS, after the host has killed a kernel's compiler
   - pin_memory                          # VLLM_WSL2_ENABLE_PIN_MEMORY, where vLLM needs that under WSL2
   - fit_media_item                      # --max-num-batched-tokens, where one image must fit a batch
+  - allotted_gpus                       # the GPUs that were plainly given to this server; gives up nothing
   - lower_share: { min: 0.05 }          # --gpu-memory-utilization; gives up some cache
   - cap_context                         # --max-model-len; gives up long prompts
   - raise_share: { max: 0.95 }          # only if you set no share; gives up headroom
   - fp8_cache: { dtype: fp8 }           # --kv-cache-dtype; gives up a little accuracy
-  - fewer_seqs: { min: 8 }              # --max-num-seqs; gives up concurrency
   - smaller_batches: { min: 1024 }      # --max-num-batched-tokens; gives up prefill speed
+  - fewer_seqs: { min: 8 }              # --max-num-seqs; gives up concurrency
+  - decode_graphs_only                  # no graphs for prompts; gives up some prefill speed
   - fewer_graphs: { min: 8 }            # the largest captured batch; gives up speed at large batches
   - limit_media: { min: 1 }             # --limit-mm-per-prompt; gives up many-image prompts
   - no_video                            # --limit-mm-per-prompt; gives up requests with a video
   - fewer_pixels: { min: 1M }           # --mm-processor-kwargs; gives up detail in large images
   - take_margin                         # --kv-cache-memory-bytes; gives up vLLM's safety margin
   - eager                               # --enforce-eager; gives up decode speed
+  - tensor_parallel                     # other GPUs that are visible and idle
+  - pipeline_parallel                   # the same, in a number that does not divide the heads
+  - quantize                            # FP8 weights; gives up a little accuracy
   - offload_experts                     # --cpu-offload-params experts; gives up speed
   - cpu_offload                         # --cpu-offload-gb, within host RAM or `max_gib`; gives up much speed
   # Off by default:
+  # - context_parallel
   # - int8_cache
   # - narrow_states
-  # - smaller_draft
   # - fewer_loras: { min: 1 }
-  # - context_parallel
-  # - tensor_parallel: { max: 4 }
-  # - quantize: { method: fp8 }
+  # - smaller_draft
   # - text_only
   # - other_model: { model: org/model-awq }
   # - custom: { name: no-lora, args: [--no-enable-lora], env: {}, causes: [weights], gives_up: adapters }

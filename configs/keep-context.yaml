@@ -6,17 +6,22 @@ steps:
   - fewer_jobs
   - pin_memory
   - fit_media_item
+  - allotted_gpus
   - lower_share
   - raise_share
   - fp8_cache
-  - fewer_seqs
   - smaller_batches
+  - fewer_seqs
+  - decode_graphs_only
   - fewer_graphs
   - limit_media
   - no_video
   - fewer_pixels
   - take_margin
   - eager
+  - tensor_parallel
+  - pipeline_parallel
+  - quantize
   - offload_experts
   - cpu_offload
   - cap_context

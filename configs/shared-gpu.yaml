@@ -10,12 +10,14 @@ steps:
   - lower_share: { max: 0.85 }
   - cap_context
   - fp8_cache
-  - fewer_seqs
   - smaller_batches
+  - fewer_seqs
+  - decode_graphs_only
   - fewer_graphs
   - limit_media
   - no_video
   - fewer_pixels
   - eager
+  - quantize
   - offload_experts
   - cpu_offload

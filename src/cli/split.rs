@@ -58,6 +58,7 @@ pub fn split(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Vec<OsString>)>
     // Our options may stand even before the command.
     let mut ours = Vec::new();
     take_options(&mut words, &mut ours, true)?;
+    refuse_assignment(&words)?;
     drop_pasted(&mut words, &["vllm"]);
     if words.starts_with(&["-m".into(), MODULE.into()]) {
         let error = Error::usage("`-m` is an option of Python");
@@ -71,6 +72,7 @@ pub fn split(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Vec<OsString>)>
     };
     words.remove(0);
     take_options(&mut words, &mut ours, false)?;
+    refuse_assignment(&words)?;
     drop_pasted(&mut words, &["vllm", "serve"]);
     for name in &names(&ours) {
         let option = OPTIONS.iter().find(|option| option.long() == *name);
@@ -86,6 +88,14 @@ pub fn split(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Vec<OsString>)>
         ours.extend(words.iter().find(|word| *word == "--help" || *word == "-h").cloned());
     }
     Ok(([vec![command.into()], ours].concat(), words))
+}
+
+/// A shell sets a variable only in front of the whole command. Its value may be a secret, and is not repeated.
+fn refuse_assignment(words: &[OsString]) -> Result<()> {
+    let first = words.first().filter(|word| !Path::new(word).exists()).map(|word| word.to_string_lossy());
+    let Some(name) = first.as_deref().and_then(crate::vllm::program::assigned_name) else { return Ok(()) };
+    Err(Error::usage(format!("`{name}` is set after `vllm-ladder`, where the shell does not see it"))
+        .hint(format!("move it to the front, as in `{name}=... vllm-ladder serve ...`")))
 }
 
 /// People paste the whole old command. `vllm` is dropped only in front of `serve`, since it could be a model's folder.

@@ -122,15 +122,19 @@ options! {
     events: Text, "FILE", LAUNCHING;
     /// Keep this Prometheus text file current
     metrics: Text, "FILE", LAUNCHING;
+    /// Answer `GET /live`, `/ready`, `/status` and `/metrics` at this address
+    listen: Text, "HOST:PORT", LAUNCHING;
     /// Write the verdict to this file if it exists
     termination_log: Text = "/dev/termination-log", "FILE", LAUNCHING;
     /// End a launch that shows no output, CPU use or I/O for this long
     stall_timeout: Seconds = "10m", "TIME", LAUNCHING;
     /// End a launch that shows nothing but CPU use for this long
     spin_timeout: Seconds = "30m", "TIME", LAUNCHING;
+    /// Relaunch a server that can serve nobody for this long; 0 for never
+    hang_timeout: Seconds<0> = "5m", "TIME", LAUNCHING;
     /// Time that vLLM gets to stop, on top of its `--shutdown-timeout`
     stop_timeout: Seconds = "8s", "TIME", LAUNCHING;
-    /// Relaunches in 24 hours after running out of memory while serving; 0 for never
+    /// Relaunches in 24 hours after a hang or an OOM while serving; 0 for never
     runtime_relaunches: Count<0, 100> = "2", "N", LAUNCHING;
     /// Pause before the first such relaunch; it doubles with each
     runtime_backoff: Seconds = "2s", "TIME", LAUNCHING;

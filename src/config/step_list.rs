@@ -79,8 +79,9 @@ impl<'de> Visitor<'de> for Item<'_> {
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<Rung, E> {
-        let no_limits = MapDeserializer::new(std::iter::empty::<(&str, &str)>());
-        self.checked(Named(step_name(text).map_err(E::custom)?).deserialize(no_limits)?)
+        // The parser would place an error of its own type at the start of the enclosing map.
+        let no_limits = MapDeserializer::<_, serde::de::value::Error>::new(std::iter::empty::<(&str, &str)>());
+        self.checked(Named(step_name(text).map_err(E::custom)?).deserialize(no_limits).map_err(E::custom)?)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Rung, A::Error> {
@@ -92,6 +93,14 @@ impl<'de> Visitor<'de> for Item<'_> {
         entries.next_key_seed(Key(misplaced))?;
         self.checked(rung)
     }
+}
+
+/// A built-in step with its default limits.
+pub fn default_rung(name: &str) -> Result<Rung, String> {
+    let (name, no_limits) = (step_name(name)?, MapDeserializer::new(std::iter::empty::<(&str, &str)>()));
+    Named(name)
+        .deserialize(no_limits)
+        .map_err(|_: serde::de::value::Error| format!("`{name}` needs settings, so list it in a ladder file"))
 }
 
 fn step_name(typed: &str) -> Result<&'static str, String> {

@@ -20,6 +20,7 @@ pub enum Cause {
     UnknownOom,
     HostMemory,
     FlagRejected,
+    Hang,
     Other,
     #[default]
     None,
@@ -60,6 +61,7 @@ impl Cause {
             Self::UnknownOom => "the GPU ran out of memory, and nothing shows where",
             Self::HostMemory => "host memory ran out",
             Self::FlagRejected => "vLLM refused a memory setting",
+            Self::Hang => "it stopped making progress",
             Self::Other => "not a memory failure",
             Self::None => "no failure in this log",
         }

@@ -1,53 +1,22 @@
-//! Cures that no step applies, and the hardware that would need none.
+//! What would spare a costly step, or make a command fit.
 
 use super::Loss;
+pub use super::failures::beyond_the_ladder;
 use super::plan::Plan;
 use super::search::{Candidate, Found, search};
 use super::situation::Situation;
-use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign, Site};
+use super::steps::offload;
+use super::steps::spread::{self, Spread};
+use crate::detect::{Cause, Diagnosis, Figure, Sign};
 use crate::memory::policy::NEIGHBOUR_GIB;
-use crate::memory::{Budget, Part, Stage};
+use crate::memory::{Budget, Card, Part, Stage};
 use crate::text::thousands;
-use crate::vllm::{Flags, flag};
+use crate::vllm::{Feature, Flags, flag};
 
 /// Checkpoints as a part of their 16-bit size. Their embeddings, and a scale for each group of weights, stay wide.
 const FORMATS: [(&str, f64); 2] = [("an 8-bit (FP8)", 0.55), ("a 4-bit (AWQ, GPTQ or NVFP4)", 0.32)];
 /// The part of a card that weights and cache can count on.
 const USABLE: f64 = 0.92;
-
-pub fn beyond_the_ladder(log: &Diagnosis) -> Vec<String> {
-    let (cause, shows) = (log.cause, |sign| log.shows(sign));
-    let is_short_of_ram =
-        cause == Cause::HostMemory && ![Sign::SharedMemory, Sign::SwapSpace, Sign::BuildKilled].into_iter().any(shows);
-    let is_in_encoder = log.site == Some(Site::MediaEncoder) && cause.is_device_memory();
-    let may_be_media =
-        shows(Sign::Multimodal) && matches!(cause, Cause::Activations | Cause::KvCapacity) && log.site.is_none();
-    let has_lost_error = shows(Sign::LostError) && cause == Cause::Other;
-    let has_beginning = log.phase > Phase::Starting;
-    [
-        (shows(Sign::SharedMemory), "/dev/shm is too small: give Docker `--shm-size 8g` or `--ipc=host`, or mount a memory-backed emptyDir there in Kubernetes"),
-        (shows(Sign::SwapSpace), "lower `--swap-space`, which reserves host RAM for each GPU"),
-        (shows(Sign::BuildKilled), "the host killed a kernel's compiler: a lower MAX_JOBS runs fewer at once, and kernels that are installed already built need none"),
-        (is_short_of_ram, "raise the memory limit, or lower `--cpu-offload-gb` (it takes up to twice its size in RAM) and `--mm-processor-cache-gb`"),
-        (is_short_of_ram && !shows(Sign::KilledByKernel) && shows(Sign::Killed), "a SIGKILL usually comes from the kernel's OOM killer, but earlyoom or a person can send one too; `journalctl -k` tells"),
-        (is_in_encoder || may_be_media, "smaller images and videos need less memory: Qwen's models take `--mm-processor-kwargs '{\"max_pixels\": 1003520}'`, and `--language-model-only` drops them altogether"),
-        (shows(Sign::PromptLogprobs), "a request for prompt logprobs did this, since each of its tokens gets the whole vocabulary: refuse such requests, or lower `--max-num-batched-tokens`"),
-        (shows(Sign::WakingUp), "it could not wake up, because the memory that it gave back is in use: free it before `/wake_up`"),
-        (shows(Sign::NeedsPinning) && !cause.is_device_memory(), "vLLM needs pinned memory, which it does not use under WSL2: from 0.27 set VLLM_WSL2_ENABLE_PIN_MEMORY=1; before that, leave out `--cpu-offload-gb` and set VLLM_USE_V2_MODEL_RUNNER=0"),
-        (shows(Sign::FlashInferWorkspace), "FlashInfer's fixed workspace is full, not the GPU: lower `--max-num-seqs` or raise VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE"),
-        (shows(Sign::PortTaken) && cause == Cause::Other, "another process has the port: stop it, or choose another `--port`"),
-        (shows(Sign::ProfilingRace), "another process freed memory while vLLM was measuring; the same flags should work once it is steady"),
-        (cause == Cause::GpuBusy && !shows(Sign::ProfilingRace), "stop the other process, or choose another card with CUDA_VISIBLE_DEVICES"),
-        (cause == Cause::FlagRejected && log.figure(Figure::MediaItemTokens).is_none(), "remove or change the setting that the error names"),
-        (log.figure(Figure::MediaItemTokens).is_some(), "this model needs `--max-num-batched-tokens` of at least one media item, whose size the error gives"),
-        (has_lost_error, "this line only points at an earlier error, which is not here: look above it in the whole log, and save both streams with `> vllm.log 2>&1`"),
-        (has_lost_error && has_beginning, "if the log is whole, the engine was killed without a word, most often for the host's RAM: see `journalctl -k`, or the pod's last state"),
-    ]
-    .into_iter()
-    .filter(|(applies, _)| *applies)
-    .map(|(_, hint)| hint.to_owned())
-    .collect()
-}
 
 /// The user's own setting that stands in the way, which the ladder may not raise.
 pub fn users_ceiling(typed: &Flags, cause: Cause, log: &Diagnosis) -> Option<String> {
@@ -90,9 +59,9 @@ pub(super) fn what_would_fit(situation: &Situation, utmost: &Candidate, log: &Di
     if let Some(free) = situation.facts.host_free_gib.filter(|_| offload > 0.0) {
         hints.push(format!("offload was counted up to {offload} GiB a GPU, with {free:.0} GiB of the host's RAM free"));
     }
-    hints.push(
-        "`--ladder-config anything` also tries other idle GPUs, quantizing on load, dropping media, and offload".into(),
-    );
+    if let Some(least) = demands.min_speed {
+        hints.push(format!("no offload was counted that would leave under {}", offload::speed(least)));
+    }
     hints
 }
 
@@ -103,11 +72,46 @@ pub(super) fn way_out(situation: &Situation, plan: &Plan, context: Option<u64>) 
     let is_short = context.is_some_and(|context| 4 * context < typed.max_len);
     let wanted = if is_short { typed.max_len } else { context.unwrap_or(now.max_len) };
     let is_costly = is_short || now.offload_gib > typed.offload_gib;
-    if is_costly && typed.fixed_cache_gib.is_none() && !situation.facts.shows(Sign::Cpu) {
-        other_hardware(situation, wanted)
-    } else {
-        vec![]
+    let may_help = is_costly && typed.fixed_cache_gib.is_none() && !situation.facts.shows(Sign::Cpu);
+    let hardware = if may_help { other_hardware(situation, wanted) } else { vec![] };
+    idle_gpus(situation, plan).into_iter().chain(vision_tower(situation, plan)).chain(hardware).collect()
+}
+
+/// Cards that are only visible may be meant for another service, so a cheap step is taken before them.
+fn idle_gpus(situation: &Situation, plan: &Plan) -> Option<String> {
+    let scope = situation.scope(&Plan::default());
+    let gpus = spread::most_gpus(&scope, None).ok().filter(|_| !situation.facts.are_gpus_allotted)?;
+    let (_, costly) = situation.most_costly(plan)?;
+    let gives_up = situation.ladder.rungs[costly].about.causes.contains(&Cause::KvCapacity);
+    let is_spread = situation.knobs(plan).split != scope.knobs.split;
+    let list = (0..gpus).map(|index| index.to_string()).collect::<Vec<_>>().join(",");
+    let variable = if situation.facts.card().is_some_and(Card::is_amd) { "HIP" } else { "CUDA" };
+    (gives_up && !is_spread && scope.steps.contains(&"allotted_gpus")).then(|| {
+        format!(
+            "{gpus} GPUs are idle here; to use them before anything is given up, set {variable}_VISIBLE_DEVICES={list}"
+        )
+    })
+}
+
+/// Says so if the sequences were cut only because of the vision tower.
+fn vision_tower(situation: &Situation, plan: &Plan) -> Option<String> {
+    let seqs = situation.knobs(&Plan::default()).seqs;
+    let may_drop =
+        situation.facts.has(Feature::TextOnlyFlag) && !situation.ladder.demands.keep.contains(flag::TEXT_ONLY);
+    if !situation.facts.is_multimodal() || !may_drop || situation.knobs(plan).seqs >= seqs {
+        return None;
     }
+    let typed = situation.typed.with(&[format!("--{}", flag::TEXT_ONLY)]);
+    let mut without_tower = situation.clone();
+    without_tower.typed = &typed;
+    let Found::Fits(best) = search(&without_tower, |_| true) else { return None };
+    let more = best.prediction.knobs.seqs;
+    (more > situation.knobs(plan).seqs).then(|| {
+        format!(
+            "the vision tower costs sequences: for text alone, `--{}` would free it and allow {more}",
+            flag::TEXT_ONLY
+        )
+    })
 }
 
 /// Says so if a step that the record lacks would now spare its most costly one, or all of them.
@@ -152,11 +156,14 @@ fn other_hardware(situation: &Situation, context: u64) -> Vec<String> {
     let card = (card > ledger.likely(Part::Card)).then(|| format!("a card of {card} GiB"));
     let times = (1..=8).map(|power| 1_u64 << power).find(|times| (weights + cache) / *times as f64 <= room);
     let gpus = times.filter(|_| card.is_some()).map(|times| {
-        let (gpus, heads) = (times * ranks, situation.facts.model().map_or(0, |model| model.heads));
-        let tensor = [8, 4, 2].into_iter().find(|size| *size <= gpus && heads.is_multiple_of(*size)).unwrap_or(1);
-        let pipeline =
-            if tensor < gpus { format!(" --{} {}", flag::PIPELINE_PARALLEL, gpus / tensor) } else { String::new() };
-        format!("{gpus} such GPUs (`--{} {tensor}{pipeline}`)", flag::TENSOR_PARALLEL)
+        let (gpus, has_stages) = (times * ranks, typed.knobs.split.pipeline > 1);
+        let Spread { tensor, pipeline } = Spread::over(gpus, situation.facts);
+        let stages = if pipeline > 1 || has_stages {
+            format!(" --{} {pipeline}", flag::PIPELINE_PARALLEL)
+        } else {
+            String::new()
+        };
+        format!("{} such GPUs (`--{} {tensor}{stages}`)", gpus * typed.knobs.split.data, flag::TENSOR_PARALLEL)
     });
     let free_room = room - situation.facts.others_gib();
     let smaller = FORMATS.iter().find(|(_, part)| !is_quantized && weights * part + cache <= free_room);

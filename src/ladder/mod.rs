@@ -7,6 +7,7 @@
 mod change;
 mod demands;
 
+pub mod failures;
 mod step;
 pub mod steps;
 

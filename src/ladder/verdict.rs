@@ -4,6 +4,7 @@ use super::advice;
 use super::plan::Plan;
 use super::search::Candidate;
 use super::situation::Situation;
+use super::steps::offload;
 use super::{Attempt, Change};
 use crate::detect::{Cause, Diagnosis, Sign};
 use crate::memory::policy::NEIGHBOUR_GIB;
@@ -102,7 +103,11 @@ impl Verdict {
         let blames_neighbour =
             log.cause == Cause::GpuBusy && !is_idle || others >= NEIGHBOUR_GIB && missing <= others && !is_over_budget;
         let target = situation.ladder.demands.target;
-        let subject = target.map_or("it".into(), |target| format!("the target of {target}"));
+        let subject = match (target, situation.ladder.demands.min_speed) {
+            (Some(target), _) => format!("the target of {target}"),
+            (None, Some(least)) => format!("a server of at least {}", offload::speed(least)),
+            (None, None) => "it".into(),
+        };
         let reason = match (blames_neighbour, situation.launches.len()) {
             (true, _) if others > 0.0 => {
                 format!("{subject} does not fit while other processes hold {others:.1} GiB of the card")

@@ -19,6 +19,12 @@ pub struct Card {
     pub is_unified: bool,
 }
 
+impl Card {
+    pub fn is_amd(&self) -> bool {
+        ["AMD", "Radeon", "Instinct"].iter().any(|word| self.name.contains(word))
+    }
+}
+
 /// Every field may be left at its default.
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
@@ -178,6 +184,12 @@ impl Facts {
             Some((major, _)) => (9..=10).contains(&major),
             None => self.is_at_least(70.0),
         }
+    }
+
+    pub fn may_be_hopper(&self) -> bool {
+        let is_other =
+            self.card().is_some_and(|card| card.is_amd() || card.capability.is_some_and(|(major, _)| major != 9));
+        self.is_data_center_card() && !is_other
     }
 
     /// No card with memory of its own has the 128 GB of a GB10, so that size tells of one too.

@@ -125,7 +125,7 @@ impl Observed<'_> {
             (Cause::UnknownOom, phase) if phase >= Phase::KvSizing => &[Allocation, Capture, Warmup],
             (Cause::UnknownOom, _) if self.is_extensible() => &[Load, Encoder, Forward, Sampler, Capture, Warmup],
             (Cause::UnknownOom, _) => &[Load, Encoder, Forward, Sampler, Allocation, Capture, Warmup],
-            (Cause::HostMemory | Cause::FlagRejected | Cause::Other | Cause::None, _) => &[],
+            (Cause::HostMemory | Cause::FlagRejected | Cause::Hang | Cause::Other | Cause::None, _) => &[],
         }
     }
 

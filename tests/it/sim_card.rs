@@ -3,7 +3,9 @@
 //! The models have their real widths and few layers. Each ladder has one step, which shows that this step is the cure.
 
 mod card;
+mod cures;
 mod further_steps;
+mod hangs;
 mod sharing;
 
 use serde_json::Value;

@@ -4,6 +4,7 @@ mod choose;
 mod miss;
 mod proof;
 mod restart;
+mod treat;
 mod undo;
 
 pub use restart::Sizing;
@@ -11,11 +12,12 @@ pub use restart::Sizing;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::detect::{Cause, Diagnosis, Sign};
-use crate::ladder::plan::{Launched, Plan, Reason, Reasons};
+use crate::detect::{Cause, Diagnosis};
+use crate::ladder::plan::{Launched, Plan, Reasons};
 use crate::ladder::situation::{Ban, Situation};
 use crate::ladder::step::{Effect, Move, Patience};
-use crate::ladder::{Attempt, Change, Decision, Ending, Ladder, PastLaunch, Verdict, adopt, advice, blame, search};
+use crate::ladder::steps::offload;
+use crate::ladder::{Attempt, Change, Decision, Ending, Ladder, PastLaunch, Verdict, adopt, advice, search};
 use crate::memory::{Facts, Prediction, Stage, StageRow};
 use crate::text::thousands;
 use crate::vllm::echo::Echo;
@@ -255,37 +257,6 @@ impl Climb {
         }
     }
 
-    fn treat(&mut self, log: &Diagnosis, was_released: bool) -> Decision {
-        let may_retry = self.patience_for(log.cause).is_some_and(|patience| self.retries < patience.retries);
-        if may_retry && (was_released || log.shows(Sign::ProfilingRace)) {
-            self.retries += 1;
-            self.notes.push("another process was releasing memory, so the same flags get another try".into());
-            self.facts.learn(log, &self.flags());
-            self.facts.seen.others_gib = None;
-            return self.first();
-        }
-        let before = self.history.last().cloned();
-        self.record(log);
-        if let Some(verdict) = self.model_too_short() {
-            return Decision::Stop(verdict);
-        }
-        if let Some((before, after)) = before.as_ref().zip(self.history.last()).filter(|_| log.cause.is_device_memory())
-        {
-            for (rung, ban, why) in blame::useless(&self.ladder, before, after) {
-                self.ban(rung, ban, why);
-            }
-        }
-        let is_placed = self.situation().calibration.failures().next_back().flatten().is_some();
-        let is_cured = self.apply_cures(log);
-        let can_go_on = match log.cause {
-            _ if is_cured || is_placed => true,
-            Cause::HostMemory => self.withdraws_a_move("the host could not hold that much offload"),
-            Cause::FlagRejected | Cause::Other | Cause::None => self.undo_rejected(log, before.as_ref()),
-            _ => false,
-        };
-        if can_go_on { self.replan(log) } else { Decision::Stop(Verdict::untreatable(log)) }
-    }
-
     /// Adds the launch in force to the history.
     fn record(&mut self, log: &Diagnosis) {
         if let Some(echo) = log.echoed_args.as_deref().filter(|_| self.facts.may_hide_flags) {
@@ -303,23 +274,6 @@ impl Climb {
             others_gib,
             is_over_budget: false,
         });
-    }
-
-    /// Takes the moves that cure this failure by themselves, and returns whether there were any.
-    pub(super) fn apply_cures(&mut self, log: &Diagnosis) -> bool {
-        let situation = self.situation();
-        let scope = situation.scope(&situation.held);
-        let rungs = self.ladder.rungs.iter().enumerate();
-        let usable = rungs.filter(|(index, rung)| rung.treats(log.cause) && situation.check(*index).is_ok());
-        let cures = usable.filter_map(|(index, rung)| Some((index, rung.step.cure(&scope, log)?)));
-        let cures: Vec<_> = cures.filter(|(_, cure)| !situation.touches_kept(&cure.setting.args)).collect();
-        let is_cured = !cures.is_empty();
-        for (rung, cure) in cures {
-            let evidence = log.evidence.as_ref().map_or(cure.why.clone(), |evidence| evidence.text.clone());
-            self.cures.take(&self.ladder, rung, cure.setting);
-            self.reasons.insert(rung, Reason { cause: log.cause, evidence, why: cure.why });
-        }
-        is_cured
     }
 
     fn take_and_tell(&mut self, plan: Plan, reasons: Reasons) {
@@ -418,6 +372,16 @@ impl Climb {
     pub fn share(&self) -> Option<f64> {
         let flags = self.flags();
         flags.float(flag::SHARE).or(self.facts.default_share(&flags)).filter(|_| !flags.has(flag::CACHE_BYTES))
+    }
+
+    /// The tokens a second to which the offload in force bounds one request, by estimate.
+    pub fn speed_bound(&self) -> Option<f64> {
+        offload::speed_bound(&self.situation().knobs(&self.plan), &self.facts)
+    }
+
+    /// Whether a step in force must pass the load proof before it is recorded.
+    pub fn needs_load_proof(&self) -> bool {
+        self.plan.rungs().any(|rung| self.ladder.rungs[rung].about.needs_load_proof && self.is_our_doing(rung))
     }
 
     /// How many sequences may run at once.

@@ -1,5 +1,6 @@
-use super::offload::{self, BUS_GIB_A_SECOND};
+use super::offload;
 use super::prelude::*;
+use crate::memory;
 use crate::scalar::{self, Gib};
 
 /// Keeps part of the weights in the host's RAM.
@@ -27,7 +28,13 @@ impl Step for CpuOffload {
 
     fn moves(&self, scope: &Scope) -> Moves {
         let sizes = offload::sizes(scope, &scope.knobs, self.max_gib.map(|limit| limit.0))?;
-        Ok(sizes.map(|gib| Move::flag(flag::OFFLOAD, gib)).collect())
+        // Other weights move only where all the experts are not enough.
+        let experts = offload::of_experts(scope).ok().filter(|_| scope.steps.contains(&"offload_experts"));
+        let experts_gib =
+            experts.and_then(|knobs| memory::offload(&knobs, scope.facts)).map_or(0.0, |all| all.most_gib);
+        let sizes: Vec<_> = sizes.filter(|gib| *gib > experts_gib).collect();
+        unless(sizes.is_empty(), "the host has no RAM for more than the experts")?;
+        Ok(sizes.into_iter().map(|gib| Move::flag(flag::OFFLOAD, gib)).collect())
     }
 
     fn depth(&self, knobs: &Knobs) -> Option<f64> {
@@ -42,10 +49,7 @@ impl Step for CpuOffload {
         offload::regained(now, next)
     }
 
-    fn price(&self, _: &Scope, knobs: &Knobs) -> Option<String> {
-        let (gib, speed) = (knobs.offload_gib, BUS_GIB_A_SECOND / knobs.offload_gib);
-        Some(format!(
-            "up to {gib} GiB cross the bus for each token, which by estimate bounds a request to {speed:.1} tokens a second on PCIe 4.0"
-        ))
+    fn price(&self, scope: &Scope, knobs: &Knobs) -> Option<String> {
+        offload::price(scope, knobs)
     }
 }

@@ -1,6 +1,26 @@
 use super::prelude::*;
-use super::{LATER_NAMES, NAMES};
 use crate::scalar::{self, Text, Variables, Word};
+
+/// The names that version 1 of the ladder file reserves. A file may already have given any later one to a custom step.
+const RESERVED_NAMES: [&str; 17] = [
+    "wait",
+    "defragment",
+    "lower_share",
+    "cap_context",
+    "raise_share",
+    "fp8_cache",
+    "fewer_seqs",
+    "smaller_batches",
+    "fewer_graphs",
+    "limit_media",
+    "eager",
+    "cpu_offload",
+    "tensor_parallel",
+    "quantize",
+    "text_only",
+    "other_model",
+    "custom",
+];
 
 /// Any flags and variables, for the causes that you name.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -52,9 +72,7 @@ impl Step for Custom {
             (None, _) if env.is_empty() => Err("this step changes nothing; give it `args` or `env`".into()),
             (Some(first), _) if !first.starts_with('-') => Err(format!("`args` must begin with a flag, not `{first}`")),
             (_, Some(word)) => Err(format!("`{word}` is two words; make the value its own item")),
-            _ if NAMES.contains(&name) && !LATER_NAMES.contains(&name) => {
-                Err("a built-in step has this name; choose another".into())
-            }
+            _ if RESERVED_NAMES.contains(&name) => Err("a built-in step has this name; choose another".into()),
             _ => Ok(()),
         }
     }

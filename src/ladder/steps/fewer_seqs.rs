@@ -22,6 +22,7 @@ impl Step for FewerSeqs {
             gives_up: "concurrency",
             causes: &[Activations, KvCapacity, GraphCapture, Warmup, RuntimeOom, UnknownOom],
             flags: &[flag::SEQS],
+            yields_in_capture: &["decode_graphs_only", "fewer_graphs"],
             is_risky: false,
             ..About::PLAIN
         }

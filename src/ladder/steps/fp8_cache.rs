@@ -5,6 +5,10 @@ use crate::detect::{Figure, Sign};
 use crate::scalar::Text;
 use crate::vllm::Flags;
 
+/// The longest context for which an fp8 cache is trusted on Hopper in older releases. It is a guess: retrieval fell
+/// from 91% to 13% at 128K, and no shorter length was published.
+const SOUND_ON_HOPPER: u64 = 32_768;
+
 /// Stores the cache in 8 bits.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -21,7 +25,21 @@ impl Default for Fp8Cache {
 
 pub fn check_uncompressed(scope: &Scope) -> Result<(), &'static str> {
     unless(scope.knobs.cache_type.is_compressed(), "the cache is compressed already")?;
+    unless(scope.facts.is_preloaded(), "preloaded weights are tied to their cache type")?;
     unless(scope.flags.has("num-gpu-blocks-override"), "the cache is fixed in blocks")
+}
+
+/// The answer check is short, and cannot see the damage that these are published to do.
+fn check_long_answers(scope: &Scope) -> Result<(), &'static str> {
+    let facts = scope.facts;
+    let is_long = scope.knobs.profiled_len.is_none_or(|tokens| tokens > SOUND_ON_HOPPER);
+    let is_at_risk = facts.may_be_hopper() && is_long && !facts.has(Feature::SoundFp8CacheOnHopper);
+    unless(is_at_risk, "on Hopper this release loses the thread of long prompts with it")?;
+    let is_glm_flash = facts.model().is_some_and(|model| model.family == "glm4_moe_lite");
+    unless(
+        is_glm_flash && !facts.has(Feature::SoundFp8CacheForGlmFlash),
+        "this release ruins this model's answers with it",
+    )
 }
 
 impl Step for Fp8Cache {
@@ -50,6 +68,7 @@ impl Step for Fp8Cache {
             _ => capability >= (8, 0),
         });
         unless(!is_supported, "this release has no fp8 cache on this card")?;
+        check_long_answers(scope)?;
         Ok(vec![Move::flag(flag::CACHE_DTYPE, &self.dtype.0)])
     }
 

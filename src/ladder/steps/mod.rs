@@ -2,7 +2,8 @@
 
 pub mod budget;
 mod media_limits;
-mod offload;
+pub mod offload;
+pub mod spread;
 pub mod target;
 #[cfg(test)]
 mod tests;
@@ -49,54 +50,41 @@ macro_rules! steps {
     };
 }
 
+// In their usual order, which is where `--ladder-allow` puts them.
 steps! {
     wait::Wait,
     defragment::Defragment,
     fewer_jobs::FewerJobs,
     pin_memory::PinMemory,
     fit_media_item::FitMediaItem,
+    allotted_gpus::AllottedGpus,
     lower_share::LowerShare,
     cap_context::CapContext,
     raise_share::RaiseShare,
+    context_parallel::ContextParallel,
     fp8_cache::Fp8Cache,
-    fewer_seqs::FewerSeqs,
+    int8_cache::Int8Cache,
+    narrow_states::NarrowStates,
     smaller_batches::SmallerBatches,
+    fewer_seqs::FewerSeqs,
+    fewer_loras::FewerLoras,
+    decode_graphs_only::DecodeGraphsOnly,
     fewer_graphs::FewerGraphs,
     limit_media::LimitMedia,
     no_video::NoVideo,
     fewer_pixels::FewerPixels,
     take_margin::TakeMargin,
-    eager::Eager,
-    offload_experts::OffloadExperts,
-    cpu_offload::CpuOffload,
-    int8_cache::Int8Cache,
-    narrow_states::NarrowStates,
     smaller_draft::SmallerDraft,
-    fewer_loras::FewerLoras,
-    context_parallel::ContextParallel,
+    eager::Eager,
     tensor_parallel::TensorParallel,
+    pipeline_parallel::PipelineParallel,
     quantize::Quantize,
     text_only::TextOnly,
+    offload_experts::OffloadExperts,
+    cpu_offload::CpuOffload,
     other_model::OtherModel,
     custom::Custom,
 }
-
-/// The steps that came after version 1 of the ladder file and of records. A custom step may have one of these names,
-/// and their place in a built-in ladder does not change a record's key.
-pub const LATER_NAMES: &[&str] = &[
-    "fewer_jobs",
-    "pin_memory",
-    "fit_media_item",
-    "no_video",
-    "fewer_pixels",
-    "take_margin",
-    "offload_experts",
-    "int8_cache",
-    "narrow_states",
-    "smaller_draft",
-    "fewer_loras",
-    "context_parallel",
-];
 
 /// The variables whose values steps need to know.
 pub fn variables() -> impl Iterator<Item = &'static str> {

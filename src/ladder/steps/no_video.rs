@@ -24,6 +24,7 @@ impl Step for NoVideo {
     fn moves(&self, scope: &Scope) -> Moves {
         let takes_video = scope.facts.vision().is_some_and(|vision| vision.has_video());
         unless(!takes_video || scope.knobs.media.video == Some(0), "the model takes no video")?;
+        unless(scope.facts.is_preloaded(), "preloaded weights are tied to their modalities")?;
         Ok(vec![capped(scope, &["video"], 0)])
     }
 

@@ -3,12 +3,45 @@
 use super::prelude::*;
 use crate::detect::{Figure, Sign};
 use crate::memory::policy::{RAM_FOR_A_RANK_GIB, WORTHWHILE_GAIN, WORTHWHILE_OFFLOAD_GIB};
-use crate::memory::{self, Amount};
+use crate::memory::{self, Amount, Facts};
+
+pub const PARAMETERS: &str = "cpu-offload-params";
 
 /// Pinned memory is handed out in powers of two. This is its range where the shapes are unknown.
 const PINNED_PER_GIB: Amount = Amount::new(1.0, 1.9, 2.0);
 /// About what PCIe 4.0 carries over 16 lanes.
-pub const BUS_GIB_A_SECOND: f64 = 23.0;
+const BUS_GIB_A_SECOND: f64 = 23.0;
+
+/// The tokens a second to which the bus bounds one request, by estimate. A token reads only some of the experts.
+pub fn speed_bound(knobs: &Knobs, facts: &Facts) -> Option<f64> {
+    let widths = facts
+        .model()
+        .and_then(|model| model.widths)
+        .filter(|widths| knobs.offloads_experts_only && widths.experts > 0.0);
+    let part = widths.map_or(1.0, |widths| (widths.active_experts / widths.experts).min(1.0));
+    // The ranks of a tensor read their parts at once, and the stages of a pipeline in turn.
+    let gib = knobs.offload_gib * part * knobs.split.pipeline as f64;
+    (gib > 0.0).then(|| BUS_GIB_A_SECOND / gib)
+}
+
+pub fn speed(tokens: f64) -> String {
+    format!("{tokens:.*} tokens a second", usize::from(tokens < 10.0))
+}
+
+pub fn price(scope: &Scope, knobs: &Knobs) -> Option<String> {
+    let most = speed(speed_bound(knobs, scope.facts)?);
+    Some(format!("by estimate a request gets at most {most} over PCIe 4.0"))
+}
+
+/// The knobs with which only experts move.
+pub fn of_experts(scope: &Scope) -> Result<Knobs, &'static str> {
+    scope.needs(Feature::SelectiveOffload)?;
+    let widths = scope.facts.model().and_then(|model| model.widths);
+    unless(!widths.is_some_and(|widths| widths.active_experts > 0.0), "we know of no experts in this model")?;
+    let has_own = scope.knobs.offload_gib > 0.0 || scope.flags.has(PARAMETERS);
+    unless(has_own && !scope.knobs.offloads_experts_only, "your own offload says what moves")?;
+    Ok(Knobs { offloads_experts_only: true, ..scope.knobs })
+}
 
 /// The sizes that the host and the model allow, smallest first.
 pub fn sizes(scope: &Scope, knobs: &Knobs, limit_gib: Option<f64>) -> Result<impl Iterator<Item = f64>, &'static str> {
@@ -20,7 +53,7 @@ pub fn sizes(scope: &Scope, knobs: &Knobs, limit_gib: Option<f64>) -> Result<imp
     let is_skipped =
         knobs.quantized_bytes.is_some() && facts.model.is_some() && facts.has(Feature::OffloadSkipsQuantized);
     unless(is_skipped, "weights that are quantized on load stay on the card")?;
-    unless(facts.model().is_some_and(|model| model.is_preloaded), "the weights are preloaded")?;
+    unless(facts.is_preloaded(), "the weights are preloaded")?;
     let needs_pinning = !knobs.is_v0 && !facts.has(Feature::SelectiveOffload);
     unless(needs_pinning && facts.shows(Sign::CannotPin), "this release cannot offload under WSL2")?;
 
@@ -45,6 +78,9 @@ pub fn sizes(scope: &Scope, knobs: &Knobs, limit_gib: Option<f64>) -> Result<imp
     ];
     let (typed, most) = (knobs.offload_gib, limits.into_iter().flatten().fold(2048.0, f64::min));
     unless(most < typed + 0.5, "the host has no RAM for it, or nothing more can move")?;
+    let speed_of_one = speed_bound(&Knobs { offload_gib: 1.0, ..*knobs }, facts);
+    let most = scope.demands.min_speed.zip(speed_of_one).map_or(most, |(least, speed)| most.min(speed / least));
+    unless(most < typed + 0.5, "it would be slower than `--ladder-min-speed`")?;
     let sizes = std::iter::successors(Some(0.5), |gib| Some(gib + if *gib < 16.0 { 0.5 } else { 1.0 }));
     Ok(sizes.take_while(move |gib| *gib <= most).filter(move |gib| *gib > typed))
 }

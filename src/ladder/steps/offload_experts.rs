@@ -1,11 +1,9 @@
 use std::collections::BTreeMap;
 
-use super::offload;
+use super::offload::{self, PARAMETERS};
 use super::prelude::*;
 use crate::scalar::{self, Gib};
 use crate::vllm::Flags;
-
-const PARAMETERS: &str = "cpu-offload-params";
 
 /// Keeps only experts in the host's RAM. A token reads few of them, so less speed is lost.
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -30,15 +28,7 @@ impl Step for OffloadExperts {
     }
 
     fn moves(&self, scope: &Scope) -> Moves {
-        scope.needs(Feature::SelectiveOffload)?;
-        let widths = scope.facts.model().and_then(|model| model.widths);
-        unless(!widths.is_some_and(|widths| widths.active_experts > 0.0), "we know of no experts in this model")?;
-        let is_other = scope.knobs.offload_gib > 0.0 && !scope.knobs.offloads_experts_only;
-        unless(
-            is_other || scope.flags.has(PARAMETERS) && !scope.knobs.offloads_experts_only,
-            "your own offload says what moves",
-        )?;
-        let knobs = Knobs { offloads_experts_only: true, ..scope.knobs };
+        let knobs = offload::of_experts(scope)?;
         let sizes = offload::sizes(scope, &knobs, self.max_gib.map(|limit| limit.0))?;
         Ok(sizes.map(|gib| Move::flag(PARAMETERS, "experts").and(Move::flag(flag::OFFLOAD, gib))).collect())
     }
@@ -60,11 +50,6 @@ impl Step for OffloadExperts {
     }
 
     fn price(&self, scope: &Scope, knobs: &Knobs) -> Option<String> {
-        let widths = scope.facts.model()?.widths?;
-        let gib = knobs.offload_gib * widths.active_experts / widths.experts.max(widths.active_experts);
-        let speed = offload::BUS_GIB_A_SECOND / gib;
-        Some(format!(
-            "by estimate {gib:.2} GiB cross the bus for each token, which bounds a request to {speed:.0} tokens a second on PCIe 4.0"
-        ))
+        offload::price(scope, knobs)
     }
 }

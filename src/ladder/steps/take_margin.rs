@@ -79,8 +79,6 @@ impl Step for TakeMargin {
     }
 
     fn price(&self, _: &Scope, _: &Knobs) -> Option<String> {
-        Some(format!(
-            "as little as {LEFT_BESIDE_PEAK_GIB} GiB stay free beside the peak, not 1 or more"
-        ))
+        Some(format!("as little as {LEFT_BESIDE_PEAK_GIB} GiB stay free beside the peak, not 1 or more"))
     }
 }

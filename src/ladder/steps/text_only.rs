@@ -28,6 +28,7 @@ impl Step for TextOnly {
             "the model takes no media",
         )?;
         unless(scope.demands.keep.contains(flag::MEDIA_LIMIT), "`--ladder-keep` keeps the media limits")?;
+        unless(scope.facts.is_preloaded(), "preloaded weights are tied to their modalities")?;
         let has_flag = scope.facts.has(Feature::TextOnlyFlag);
         Ok(vec![if has_flag { Move::switch(flag::TEXT_ONLY) } else { capped(scope, MODALITIES, 0) }])
     }

@@ -2,7 +2,7 @@
 
 use crate::memory::{self, Run};
 use crate::model::Tower;
-use crate::options::Options;
+use crate::options::{Graphs, Options};
 use crate::world::{GIB, World};
 
 pub const FLOOR: u64 = 4096;
@@ -10,20 +10,22 @@ pub const FLOOR: u64 = 4096;
 const KEPT_GIB: f64 = 0.2;
 
 /// The default steps that change a setting, cheapest first.
-pub const STEPS: [&str; 14] = [
+pub const STEPS: [&str; 16] = [
     "defragment",
     "lower_share",
     "cap_context",
     "raise_share",
     "fp8_cache",
-    "fewer_seqs",
     "smaller_batches",
+    "fewer_seqs",
+    "decode_graphs_only",
     "fewer_graphs",
     "limit_media",
     "no_video",
     "fewer_pixels",
     "take_margin",
     "eager",
+    "quantize",
     "cpu_offload",
 ];
 
@@ -86,12 +88,18 @@ fn can_serve(world: &World, typed: &Options, steps: usize, floor: u64, is_good: 
     if world.minor() >= 8 {
         vary("fewer_graphs", vec![Box::new(|options| options.largest_graph = Some(8))]);
     }
+    if world.minor() >= 11 {
+        vary("decode_graphs_only", vec![Box::new(|options| options.graphs = Graphs::DecodeOnly)]);
+    }
     vary("limit_media", vec![Box::new(|options| options.media_items = Some(1))]);
     if world.model.tower.is_some_and(Tower::is_qwen) {
         vary("no_video", vec![Box::new(|options| options.video_items = Some(0))]);
         vary("fewer_pixels", vec![Box::new(|options| options.max_pixels = Some(1 << 20))]);
     }
     vary("eager", vec![Box::new(|options| options.eager = true)]);
+    if world.model.weight_bits == 16 {
+        vary("quantize", vec![Box::new(|options| options.quantizes = true)]);
+    }
     // The ladder's limit: half of the host's RAM, after 3 GiB for each rank.
     let most = ((world.host_gib / typed.gpus() as f64 - 3.0) / 2.0).floor();
     vary("cpu_offload", vec![Box::new(move |options| options.offload_gib = most)]);

@@ -1,0 +1,1 @@
+//! Failures that are not about memory, and have one known cure.

@@ -1,0 +1,1 @@
+//! The port of `--ladder-listen`.

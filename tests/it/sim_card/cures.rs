@@ -1,0 +1,1 @@
+//! The real vLLM is cured of failures that are not about memory.

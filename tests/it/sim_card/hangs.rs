@@ -1,0 +1,1 @@
+//! The real vLLM's engine is frozen.
