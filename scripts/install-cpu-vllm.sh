@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Adds the CPU test plugin and a small model to what install-vllm.sh installs, and prints the install's folder.
-# Usage: scripts/install-cpu-vllm.sh [0.35.0|0.10.2] [MORE_MODELS...]
+# Usage: scripts/install-cpu-vllm.sh [RELEASE [MORE_MODELS...]]
 set -euo pipefail
 
-prefix=$("$(dirname "$0")/install-vllm.sh" "${1:-0.35.0}")
+prefix=$("$(dirname "$0")/install-vllm.sh" "${1:-}")
 cache=${prefix%/*}
 source_dir=$(cd "$(dirname "$0")/../tests/real_vllm" && pwd)
 

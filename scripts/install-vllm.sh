@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 # Installs the official vLLM wheel into a cache folder, and prints the install's folder. LADDER_TEST_CACHE moves the
 # cache.
-# Usage: scripts/install-vllm.sh [0.35.0|0.10.2]
+# Usage: scripts/install-vllm.sh [RELEASE]; by default the one in src/vllm/newest.txt.
 set -euo pipefail
 
-version=${1:-0.35.0}
+repository=$(cd "$(dirname "$0")/.." && pwd)
+version=${1:-$(<"$repository/src/vllm/newest.txt")}
 prefix=${LADDER_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/vllm-ladder-tests}/vllm-$version
-pins=$(dirname "$0")/../tests/real_vllm/pins/$version.txt
+pins=$repository/tests/real_vllm/pins/$version.txt
 
 if [[ ! -f $pins ]]; then
-  echo "No pinned packages for vLLM $version; choose 0.35.0 or 0.10.2." >&2
+  echo "No pinned packages for vLLM $version; choose a release from ${pins%/*}." >&2
   exit 2
 fi
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Starts the real vLLM 0.35 on the simulated card over a range of settings, and prints what each start took.
+"""Starts the newest vLLM on the simulated card over a range of settings, and prints what each start took.
 
 Usage, from tests/sim_card, with the Python that has vLLM:
 

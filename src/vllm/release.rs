@@ -164,8 +164,8 @@ impl Feature {
 impl Release {
     /// The oldest release whose source was read.
     pub const OLDEST: Self = Self(0, 6, 0);
-    /// The newest release whose source was read.
-    pub const NEWEST: Self = Self(0, 35, 0);
+    /// The newest release whose source was read. A test holds it to `newest.txt`, which the scripts and the tests read.
+    pub const NEWEST: Self = Self(0, 36, 0);
 
     /// An unknown release counts as recent.
     pub fn or_newest(release: Option<Self>) -> Self {

@@ -259,3 +259,8 @@ fn real_vllm_reads_generated_lines_as_we_do() {
         }
     }
 }
+
+#[test]
+fn the_newest_release_is_the_one_that_the_scripts_install() {
+    assert_eq!(Release::parse(include_str!("newest.txt")), Some(Release::NEWEST));
+}

@@ -11,7 +11,7 @@ use testkit::rig::Running;
 
 use crate::{LADDER, repository, strings};
 
-pub const NEW: &str = "0.35.0";
+pub const NEW: &str = include_str!("../../../src/vllm/newest.txt").trim_ascii();
 pub const OLD: &str = "0.10.2";
 
 pub struct Card {
