@@ -12,7 +12,7 @@ use crate::host::install;
 use crate::host::processes;
 use crate::report::export::{Export, Format};
 use crate::report::{Reporter, Sinks, write_termination_log};
-use crate::supervise::{self, Goal, Signals, Surroundings, keeper};
+use crate::supervise::{self, Goal, Signals, Supervisor, keeper};
 
 pub fn run(goal: Goal, matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
     let settings = inputs::settings(if goal == Goal::Serve { "serve" } else { "find" }, matches);
@@ -45,8 +45,8 @@ fn climb(goal: Goal, settings: Settings, words: Vec<OsString>, format: Option<Fo
             .map_err(|error| Error::new(exit::TRY_LATER, format!("cannot handle signals: {error}")))?;
         let sinks = Sinks::new(goal == Goal::Find);
         let reporter = Reporter::full(&sinks, &settings, &command, goal == Goal::Serve);
-        let around = Surroundings { settings, reporter, sinks, signals, has_served: false };
-        Ok(Box::pin(supervise::drive(goal, command, install, import, around)).await)
+        let supervisor = Supervisor { settings, reporter, sinks, signals, has_served: false };
+        Ok(Box::pin(supervise::drive(goal, command, install, import, supervisor)).await)
     })?;
     let Some((record, format)) = found.zip(format) else { return Ok(code) };
     if !is_text {

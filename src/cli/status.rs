@@ -6,7 +6,7 @@ use serde_json::json;
 use super::definition::wants_json;
 use super::show;
 use crate::exit::{self, Error, Result};
-use crate::records::{self, Instance};
+use crate::records::{self, Instance, Worth};
 use crate::report::{capacity, describe_change};
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
@@ -26,7 +26,7 @@ pub fn run(matches: &ArgMatches) -> Result<u8> {
 }
 
 fn describe(instance: &Instance) -> Vec<String> {
-    let Instance { model, url, phase, served, changes, launch, pid, host, .. } = instance;
+    let Instance { model, url, phase, served, worth, changes, launch, pid, host, .. } = instance;
     let detail = match url {
         Some(url) => format!(" at {url}"),
         None if served.is_none() && *launch > 0 => format!(", launch {launch}"),
@@ -35,6 +35,6 @@ fn describe(instance: &Instance) -> Vec<String> {
     let mut lines = vec![format!("{model}: {phase}{detail} (pid {pid} on {host})")];
     lines.extend(served.as_ref().and_then(capacity));
     lines.extend(changes.iter().map(|change| format!("  {}", describe_change(change))));
-    lines.extend(changes.is_empty().then(|| "  nothing given up".into()));
+    lines.push(format!("  {}", worth.unwrap_or_else(|| Worth::of(changes, None)).describe()));
     lines
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Basis, is_same_model, json_file};
+use super::{Validity, is_same_model, json_file};
 use crate::host::files;
 use crate::ladder::PastLaunch;
 
@@ -13,7 +13,8 @@ use crate::ladder::PastLaunch;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SavedClimb {
     pub model: String,
-    pub basis: Basis,
+    #[serde(rename = "basis")]
+    pub validity: Validity,
     pub launches: Vec<PastLaunch>,
 }
 

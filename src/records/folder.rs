@@ -3,13 +3,14 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::timeout;
 
 use super::locked_file::LockedFile;
 use super::starts::Starts;
-use super::{Climbs, Key, Note, Places, Record, SavedClimb, Spoiled, Start, Store, logs};
+use super::{Claim, Climbs, Key, Note, Places, Record, SavedClimb, Spoiled, Start, Store, logs};
 use crate::vllm::Command;
 use crate::worker::Worker;
 
@@ -42,6 +43,7 @@ pub struct StateFolder {
     told: Vec<String>,
     /// Holds the note on the launch that is starting.
     start: Option<Receiver<LockedFile>>,
+    claim: Option<Arc<Mutex<Claim>>>,
 }
 
 impl StateFolder {
@@ -52,7 +54,8 @@ impl StateFolder {
             let _ = problems.0.send("the home folder does not answer, so nothing is remembered".into());
         }
         let places = found.ok().and_then(Result::ok).flatten();
-        Self { places, writer: None, problems, told: vec![], start: None }
+        let claim = places.as_ref().map(|places| Arc::new(Mutex::new(Claim::new(&places.folder))));
+        Self { places, writer: None, problems, told: vec![], start: None, claim }
     }
 
     /// Says where the folder is, if that is not the usual place.
@@ -90,6 +93,20 @@ impl StateFolder {
             self.complain_of_hang();
             Stored::default()
         })
+    }
+
+    /// Claims `ours`, if given, and returns those of `wanted` that other launchers hold or wait for.
+    pub async fn claim(&mut self, ours: Option<Vec<String>>, wanted: Vec<String>) -> Vec<String> {
+        let (claim, (found, taken)) = (self.claim.clone(), channel());
+        self.write("claim the cards", move |_| {
+            if let Some(mut claim) = claim.as_ref().and_then(|claim| claim.lock().ok()) {
+                ours.iter().for_each(|cards| claim.set(cards));
+                let _ = found.send(claim.of_others(wanted));
+            }
+            Ok(())
+        });
+        self.flush().await;
+        taken.try_recv().unwrap_or_default()
     }
 
     pub fn save_spoiling_step(&mut self, command: Command, step: String, is_suspicion: bool) {
@@ -173,6 +190,11 @@ impl StateFolder {
     }
 
     pub async fn close(&mut self) {
+        let claim = self.claim.take();
+        self.write("give up the cards", move |_| {
+            drop(claim);
+            Ok(())
+        });
         if let Some(writer) = &self.writer
             && !writer.flush_unless_stuck(LAST_WRITE_PATIENCE).await
         {

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::Hardware;
 use super::json_file::MOST_BYTES;
 use super::record::SCHEMA;
+use super::{Hardware, migration};
 use crate::exit::{Error, Result};
 use crate::host::{self, files};
 use crate::ladder::{Change, Ladder};
@@ -43,6 +43,7 @@ impl Import {
         };
         let bytes = files::read(path, MOST_BYTES).map_err(|error| refuse(error.to_string()))?;
         let mut import: Self = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
+            .and_then(migration::parse)
             .map_err(|error| refuse(format!("it is not an export ({error})")))?;
         if import.schema > SCHEMA {
             return Err(refuse(format!("a newer vllm-ladder wrote it (format {})", import.schema)));

@@ -1,14 +1,13 @@
 //! The launchers that run now: one locked file each in `instances/` of the state folder.
 
 use std::fs;
-use std::io::{self, BufReader, Read};
-use std::path::{Path, PathBuf};
+use std::io::{self};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::json_file::MOST_BYTES;
-use super::locked_file::{LockedFile, abandoned, entries, open_if_alive};
-use super::{Served, Time};
+use super::locked_file::{LockedFile, abandoned, entries, read_if_alive};
+use super::{Served, Time, Worth};
 use crate::ladder::Change;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -17,6 +16,9 @@ pub struct Instance {
     pub url: Option<String>,
     pub phase: String,
     pub served: Option<Served>,
+    /// Once it serves.
+    #[serde(flatten)]
+    pub worth: Option<Worth>,
     pub changes: Vec<Change>,
     /// The number of the launch, which is 0 before the first.
     pub launch: u32,
@@ -39,11 +41,8 @@ pub fn running(state_dir: &Path) -> io::Result<Vec<Instance>> {
     if let Some(error) = fs::read_dir(&folder).err().filter(|error| !is_absent(error)) {
         return Err(error);
     }
-    let read = |path: PathBuf| {
-        let file = open_if_alive(&path).ok().flatten()?;
-        serde_json::from_reader::<_, Instance>(BufReader::new(file.take(MOST_BYTES))).ok()
-    };
-    let mut instances: Vec<_> = entries(&folder).filter_map(read).collect();
+
+    let mut instances: Vec<_> = entries(&folder).filter_map(|path| read_if_alive::<Instance>(&path)).collect();
     instances.sort_by_key(|instance| instance.started_at);
     Ok(instances)
 }

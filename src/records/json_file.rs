@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::migration;
 use crate::host::files;
 
 pub const MOST_BYTES: u64 = 4 << 20;
@@ -15,7 +16,7 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
     if !path.is_file() {
         return None;
     }
-    serde_json::from_slice(&files::read(path, MOST_BYTES).ok()?).ok()
+    migration::parse(serde_json::from_slice(&files::read(path, MOST_BYTES).ok()?).ok()?).ok()
 }
 
 pub fn write(path: &Path, value: &impl Serialize) -> io::Result<()> {

@@ -60,18 +60,24 @@ impl Key {
 
     /// The key that it has with this release of vLLM installed.
     pub fn on(release: &str, command: &Command, host: &Host, settings: &Settings) -> Self {
-        let hash = |gpus: &[Gpu], terms: &Value| {
+        let hash = |inputs: &Inputs, gpus: &[Gpu], terms: &Value| {
             let gpus: Vec<_> = gpus.iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
-            let parts = json!([flags(command), variables(gpus.is_empty()), host.revision, release, gpus, terms]);
+            let parts = json!([inputs.flags, inputs.variables, host.revision, release, gpus, terms]);
             fingerprint::hash(parts.to_string().as_bytes())
         };
         let gpus = host.presumed(command.flags());
         let is_limit = |name: &str| LIMIT_VARIABLES.iter().any(|limit| name.starts_with(limit));
         let limits: BTreeMap<_, _> = host::variables().filter(|(name, _)| is_limit(name)).collect();
+        let inputs = Inputs::of(&Inputs::without_secrets(command), gpus, secrets::is_secret_name);
         Self {
-            current: hash(gpus, &json!({ "ladder": ladder_terms(settings), "limits": limits })),
-            former: migration::former_keys(settings, gpus, hash),
+            current: hash(&inputs, gpus, &json!({ "ladder": ladder_terms(settings), "limits": limits })),
+            former: migration::former_keys(command, settings, gpus, hash),
         }
+    }
+
+    /// For what serves while a card of this deployment's own record is taken, so that the record is kept.
+    pub fn with_fewer_cards(&self) -> Self {
+        Self { current: fingerprint::hash(format!("{} with fewer cards", self.current).as_bytes()), former: vec![] }
     }
 
     /// The current one first.
@@ -84,14 +90,18 @@ impl Key {
 fn ladder_terms(settings: &Settings) -> Value {
     let listed = || settings.ladder.listed().map(step_terms).collect();
     let demands = &settings.ladder.demands;
-    json!({
+    let mut terms = json!({
         "steps": settings.preset.map_or_else(listed, Value::from),
         "min_context": demands.min_context,
         "min_concurrency": demands.min_concurrency,
         "keep": demands.keep,
         "target": demands.target,
         "budget": demands.budget,
-    })
+    });
+    if let Some(speed) = demands.min_speed {
+        terms["min_speed"] = json!(speed);
+    }
+    terms
 }
 
 /// A step's name, and its limits with any causes that the file gave it.
@@ -101,11 +111,26 @@ pub(super) fn step_terms(rung: &Rung) -> Value {
     json!([rung.about.name, limits])
 }
 
-fn flags(command: &Command) -> BTreeMap<String, Given> {
-    let command = Command::of_form(command.form().clone(), secrets::with_references(&command.inlined()).0);
+/// The flags and variables that can bear on memory.
+pub(super) struct Inputs {
+    flags: BTreeMap<String, Given>,
+    variables: BTreeMap<String, String>,
+}
+
+impl Inputs {
+    pub(super) fn of(command: &Command, gpus: &[Gpu], is_secret: fn(&str) -> bool) -> Self {
+        Self { flags: flags(command, is_secret), variables: variables(gpus.is_empty(), is_secret) }
+    }
+
+    /// A new key for a server does not make it another deployment.
+    pub(super) fn without_secrets(command: &Command) -> Command {
+        Command::of_form(command.form().clone(), secrets::with_references(&command.inlined()).0)
+    }
+}
+
+fn flags(command: &Command, is_secret: fn(&str) -> bool) -> BTreeMap<String, Given> {
     let flags = command.flags();
-    let counts =
-        |name: &str| !secrets::is_secret_name(name) && !name.split('-').any(|word| IDLE_FLAG_WORDS.contains(&word));
+    let counts = |name: &str| !is_secret(name) && !name.split('-').any(|word| IDLE_FLAG_WORDS.contains(&word));
     let as_number = |value: &String| {
         number::with_suffix(value).map(|n| n as f64).or(number::float(value)).map_or(value.clone(), |n| n.to_string())
     };
@@ -116,10 +141,10 @@ fn flags(command: &Command) -> BTreeMap<String, Given> {
     flags.iter().filter(|(name, _)| counts(name)).map(|(name, given)| (name.to_owned(), normal(given))).collect()
 }
 
-fn variables(are_gpus_unknown: bool) -> BTreeMap<String, String> {
+fn variables(are_gpus_unknown: bool, is_secret: fn(&str) -> bool) -> BTreeMap<String, String> {
     let counts = |name: &str| {
         let is_relevant = ["VLLM_", "PYTORCH_", "NCCL_", "CUDA_MODULE_"].iter().any(|prefix| name.starts_with(prefix));
-        let is_idle = secrets::is_secret_name(name) || name.split('_').any(|word| IDLE_VARIABLE_WORDS.contains(&word));
+        let is_idle = is_secret(name) || name.split('_').any(|word| IDLE_VARIABLE_WORDS.contains(&word));
         is_relevant && !is_idle || are_gpus_unknown && name.ends_with("_VISIBLE_DEVICES")
     };
     host::variables().filter(|(name, _)| counts(name)).collect()

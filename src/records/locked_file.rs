@@ -3,12 +3,15 @@
 //! A lock, unlike a process number, means the same in every container and cannot outlast its holder.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
+use super::json_file::MOST_BYTES;
+use super::migration;
 use crate::host::files;
 
 /// Dropping it removes the file, so one that is left without a lock is that of a launcher that was killed.
@@ -21,6 +24,10 @@ pub struct LockedFile {
 impl LockedFile {
     pub fn new(folder: PathBuf) -> Self {
         Self { path: folder.join(format!("{:016x}.json", fastrand::u64(..))), folder, locked: None }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// The new file is locked before it takes the old one's place, so that we never look dead.
@@ -49,7 +56,13 @@ pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     files::list(folder).into_iter().filter(|path| path.extension().is_some_and(|ending| ending == "json"))
 }
 
-pub fn open_if_alive(path: &Path) -> io::Result<Option<File>> {
+pub fn read_if_alive<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    let mut bytes = Vec::new();
+    open_if_alive(path).ok()??.take(MOST_BYTES).read_to_end(&mut bytes).ok()?;
+    migration::parse(serde_json::from_slice(&bytes).ok()?).ok()
+}
+
+fn open_if_alive(path: &Path) -> io::Result<Option<File>> {
     for _ in 0..100 {
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
         match file.try_lock_shared() {

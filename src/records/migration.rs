@@ -2,26 +2,56 @@
 //!
 //! A record that is found under a former key moves to the current one when its server next serves.
 
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::key::step_terms;
+use super::key::{Inputs, step_terms};
 use super::{Hardware, Record};
 use crate::config::Settings;
 use crate::detect::Cause;
 use crate::host::gpus::Gpu;
+use crate::ladder::Loss;
+use crate::vllm::Command;
 
-/// `hash` gives the key of this deployment with these cards and these terms of its ladder.
-pub(super) fn former_keys(settings: &Settings, gpus: &[Gpu], hash: impl Fn(&[Gpu], &Value) -> String) -> Vec<String> {
+/// `hash` gives the key of this deployment with these inputs, these cards and these terms of its ladder.
+pub(super) fn former_keys(
+    command: &Command,
+    settings: &Settings,
+    gpus: &[Gpu],
+    hash: impl Fn(&Inputs, &[Gpu], &Value) -> String,
+) -> Vec<String> {
     let listed = || settings.ladder.listed().map(step_terms).filter(|step| !was_left_out(step)).collect();
     let Some(steps) = settings.preset.map_or_else(|| Some(listed()), preset_steps) else { return vec![] };
     let demands = &settings.ladder.demands;
+    if demands.min_speed.is_some() {
+        return vec![];
+    }
     let mut terms = vec![json!(steps), json!(demands.min_context), json!(demands.min_concurrency), json!(demands.keep)];
     terms.extend(demands.target.map(|target| json!(target)));
     terms.extend(demands.budget.map(|budget| json!(budget)));
     let terms = Value::from(terms);
     // 554e454 knew only NVML's cards.
-    let without_cards = gpus.iter().any(|gpu| gpu.is_from_sysfs).then(|| hash(&[], &terms));
-    [hash(gpus, &terms)].into_iter().chain(without_cards).collect()
+    let cards = [gpus].into_iter().chain(gpus.iter().any(|gpu| gpu.is_from_sysfs).then_some(&[][..]));
+    // A secret inside a value counted as plain text, unless those releases recognised it.
+    let commands = [Inputs::without_secrets(command), command.inlined()];
+    let key = |command, gpus: &[Gpu]| hash(&Inputs::of(command, gpus, was_secret_name), gpus, &terms);
+    let mut keys: Vec<_> = cards.flat_map(|gpus| commands.each_ref().map(|command| key(command, gpus))).collect();
+    keys.dedup();
+    keys
+}
+
+fn was_secret_name(name: &str) -> bool {
+    const OF_A_VOCABULARY: &str = "per from eos bos pad unk sep cls mask image video audio vision start end stop \
+        special think first last next true false implicit";
+    let endings = ["api_key", "api_keys", "apikey", "access_key", "access_key_id", "private_key", "account_key"];
+    let words = ["secret", "password", "passwd", "credential", "authorization"];
+    let name = name.to_lowercase().replace('-', "_");
+    match name.rsplit('_').collect::<Vec<_>>()[..] {
+        ["file" | "path" | "dir" | "directory", ..] => false,
+        ["token", kind, ..] => !OF_A_VOCABULARY.split(' ').any(|word| word == kind),
+        ["token"] => true,
+        _ => endings.iter().any(|ending| name.ends_with(ending)) || words.iter().any(|word| name.contains(word)),
+    }
 }
 
 /// The steps that fb61668 added to its default ladder did not count, unless they had other limits.
@@ -57,14 +87,37 @@ fn preset_steps(preset: &str) -> Option<Vec<Value>> {
     Some(names.split_whitespace().map(|name| json!([name, limits(name)])).collect())
 }
 
+/// Parses any stored file. Its changes may lack `loss`.
+pub(super) fn parse<T: DeserializeOwned>(mut value: Value) -> serde_json::Result<T> {
+    add_losses(&mut value);
+    serde_json::from_value(value)
+}
+
+fn add_losses(value: &mut Value) {
+    match value {
+        Value::Object(change) if change.contains_key("step") && change.contains_key("gives_up") => {
+            let loss = match change["step"].as_str() {
+                Some("target" | "budget") => Loss::AskedFor,
+                Some("eager") => Loss::Speed,
+                Some("cpu_offload" | "offload_experts") => Loss::MuchSpeed,
+                _ => Loss::Capacity,
+            };
+            change.entry("loss").or_insert(json!(loss));
+        }
+        Value::Object(fields) => fields.values_mut().for_each(add_losses),
+        Value::Array(items) => items.iter_mut().for_each(add_losses),
+        _ => {}
+    }
+}
+
 /// Parses a record. One of 554e454 has no `basis`, and says the same in other fields.
 pub(super) fn record(value: Value) -> serde_json::Result<Record> {
     let has_basis = value.get("basis").is_some();
-    let mut record: Record = serde_json::from_value(value)?;
+    let mut record: Record = parse(value)?;
     if !has_basis {
         let was_busy = record.flag_set.changes.iter().any(|change| change.cause == Cause::GpuBusy);
-        record.basis.free_gib = Hardware::least_free_gib(&record.gpus);
-        record.basis.is_owed_to_neighbour = record.owed_to_neighbour || was_busy;
+        record.validity.free_gib = Hardware::least_free_gib(&record.gpus);
+        record.validity.is_owed_to_neighbour = record.owed_to_neighbour || was_busy;
     }
     Ok(record)
 }

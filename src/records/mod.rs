@@ -1,6 +1,6 @@
 //! The state folder: remembered flag sets, interrupted climbs, the logs of failed launches, turns and status.
 
-mod basis;
+mod claims;
 mod climbs;
 mod folder;
 mod import;
@@ -18,8 +18,10 @@ mod starts;
 mod store;
 mod turn_locks;
 mod upgrade;
+mod validity;
+mod worth;
 
-pub use basis::{Basis, Present};
+pub use claims::Claim;
 pub use climbs::{Climbs, SavedClimb};
 pub use folder::StateFolder;
 pub use import::Import;
@@ -33,6 +35,8 @@ pub use starts::Start;
 pub use store::Store;
 pub use turn_locks::{Holder, TurnLocks};
 pub use upgrade::loss_by_upgrade;
+pub use validity::{HostState, Validity};
+pub use worth::Worth;
 
 pub fn is_same_model(one: &str, other: &str) -> bool {
     one.trim_end_matches('/') == other.trim_end_matches('/')

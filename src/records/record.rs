@@ -5,10 +5,11 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::Basis;
+use super::Validity;
 use crate::host::gpus::Gpu;
 use crate::ladder::steps::cap_context;
-use crate::ladder::{Attempt, Change, Facts};
+use crate::ladder::{Attempt, Change};
+use crate::memory::Facts;
 use crate::text;
 use crate::vllm::{Command, Context, Form, flag, secrets};
 
@@ -43,11 +44,11 @@ pub struct Record {
     /// What took its place after running out of memory while serving.
     pub after_oom: Option<FlagSet>,
     pub ooms_while_serving: Vec<Time>,
-    #[serde(default)]
-    pub basis: Basis,
+    #[serde(default, rename = "basis")]
+    pub validity: Validity,
     /// What `after_oom` rests on.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub basis_after_oom: Option<Basis>,
+    #[serde(default, rename = "basis_after_oom", skip_serializing_if = "Option::is_none")]
+    pub validity_after_oom: Option<Validity>,
     #[serde(default)]
     pub answer_check: AnswerCheck,
 }

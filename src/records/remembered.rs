@@ -2,8 +2,8 @@
 
 use super::folder::Stored;
 use super::record::Time;
-use super::{AnswerCheck, Basis, FlagSet, Key, Note, Present, Record, SavedClimb, Start, StateFolder};
-use crate::ladder::PastLaunch;
+use super::{AnswerCheck, FlagSet, HostState, Key, Note, Record, SavedClimb, Start, StateFolder, Validity};
+use crate::ladder::{Change, PastLaunch};
 use crate::vllm::Command;
 
 /// Without a state folder it still keeps the bound on relaunches.
@@ -21,37 +21,43 @@ pub struct Remembered {
     /// Whether the flags in force include a step taken after an OOM while serving.
     is_after_oom: bool,
     /// Why the flags in force are not to be replayed, if that is known already.
-    lapsed: Option<String>,
+    stale: Option<String>,
 }
 
 pub enum Recall<T> {
     Nothing,
     Valid(T),
     /// There is something, and this is why it would hold the server back.
-    Lapsed(String),
+    Stale(String),
 }
 
 impl Remembered {
     pub async fn open(mut folder: StateFolder, key: &Key, command: &Command) -> Self {
         let Stored { record, climb, of_model, notes, killed_starts } = folder.read(key, command).await;
         let ooms = record.as_ref().map(|record| record.ooms_while_serving.clone()).unwrap_or_default();
-        Self { folder, record, climb, of_model, notes, killed_starts, ooms, is_after_oom: false, lapsed: None }
+        Self { folder, record, climb, of_model, notes, killed_starts, ooms, is_after_oom: false, stale: None }
+    }
+
+    /// The changes of the record, whether or not they still apply.
+    pub fn recorded_changes(&self) -> &[Change] {
+        self.record.as_ref().map_or(&[], |record| &record.in_force(Time::now()).changes)
     }
 
     pub fn has_record(&self) -> bool {
         self.record.is_some()
     }
 
-    pub fn recall_record(&mut self, present: &Present) -> Recall<(&Record, &FlagSet)> {
+    pub fn recall_record(&mut self, state: &HostState) -> Recall<(&Record, &FlagSet)> {
         let Some(record) = &self.record else { return Recall::Nothing };
-        let has_lapsed = |basis: &Basis| basis.lapse(present).is_some();
-        let is_after_oom = record.is_after_oom(Time::now()) && !record.basis_after_oom.as_ref().is_some_and(has_lapsed);
+        let is_stale = |validity: &Validity| validity.why_stale(state).is_some();
+        let is_after_oom =
+            record.is_after_oom(Time::now()) && !record.validity_after_oom.as_ref().is_some_and(is_stale);
         let flag_set = record.after_oom.as_ref().filter(|_| is_after_oom).unwrap_or(&record.flag_set);
-        if let Some(why) = record.basis.lapse(present).filter(|_| !flag_set.changes.is_empty()) {
-            return Recall::Lapsed(why);
+        if let Some(why) = record.validity.why_stale(state).filter(|_| !flag_set.changes.is_empty()) {
+            return Recall::Stale(why);
         }
         if let Some(note) = self.notes.iter().find(|note| flag_set.changes.iter().any(|it| it.step == note.step)) {
-            return Recall::Lapsed(format!("{} has spoiled this model's answers", note.step));
+            return Recall::Stale(format!("{} has spoiled this model's answers", note.step));
         }
         self.is_after_oom = is_after_oom;
         Recall::Valid((record, flag_set))
@@ -66,14 +72,14 @@ impl Remembered {
         std::mem::take(&mut self.of_model).into_iter().find(is_ours)
     }
 
-    pub fn recall_climb(&self, present: &Present) -> Recall<&[PastLaunch]> {
+    pub fn recall_climb(&self, state: &HostState) -> Recall<&[PastLaunch]> {
         let Some((_, climb)) = &self.climb else { return Recall::Nothing };
-        climb.basis.lapse(present).map_or(Recall::Valid(&climb.launches), Recall::Lapsed)
+        climb.validity.why_stale(state).map_or(Recall::Valid(&climb.launches), Recall::Stale)
     }
 
     /// Keeps the flags in force from being replayed, or with `None` lets them be again.
-    pub fn set_lapsed(&mut self, why: Option<&str>) {
-        self.lapsed = why.map(str::to_owned);
+    pub fn set_stale(&mut self, why: Option<&str>) {
+        self.stale = why.map(str::to_owned);
     }
 
     pub fn save_climb(&mut self, key: &str, climb: SavedClimb) {
@@ -122,20 +128,20 @@ impl Remembered {
             let is_cut = !earlier.flag_set.changes.is_empty();
             if self.is_after_oom {
                 record.after_oom = Some(std::mem::replace(&mut record.flag_set, earlier.flag_set));
-                record.basis_after_oom = Some(match earlier.basis_after_oom {
-                    Some(basis) if is_replay => basis,
-                    Some(basis) => basis.and(&record.basis),
-                    None => record.basis.clone(),
+                record.validity_after_oom = Some(match earlier.validity_after_oom {
+                    Some(validity) if is_replay => validity,
+                    Some(validity) => validity.and(&record.validity),
+                    None => record.validity.clone(),
                 });
             }
             if is_replay || self.is_after_oom {
                 // The changes date from the memory and the files of back then, and this launch may have downloaded others.
-                let files = earlier.basis.files.clone().filter(|_| is_cut).or(record.basis.files);
-                record.basis = Basis { files, ..earlier.basis };
+                let files = earlier.validity.files.clone().filter(|_| is_cut).or(record.validity.files);
+                record.validity = Validity { files, ..earlier.validity };
                 (record.gpus, record.owed_to_neighbour) = (earlier.gpus, earlier.owed_to_neighbour);
             }
         }
-        record.basis.lapsed = self.lapsed.take().or(record.basis.lapsed);
+        record.validity.stale = self.stale.take().or(record.validity.stale);
         self.folder.forget_killed_starts(record.key.clone());
         self.folder.save_record(record.clone(), former_key);
         self.drop_climb();

@@ -1,6 +1,6 @@
 //! What a command has lost since it served on another release of vLLM.
 
-use super::basis::NOISE_GIB;
+use super::validity::DESKTOP_DRIFT_GIB;
 use super::{Hardware, Record, Served};
 use crate::text::thousands;
 use crate::vllm::Release;
@@ -12,7 +12,7 @@ const MARKED_LOSS: f64 = 0.1;
 pub fn loss_by_upgrade(earlier: &Record, now: &Record) -> Option<String> {
     let (old, new) = (earlier.vllm.as_deref()?, now.vllm.as_deref()?);
     let free = Hardware::least_free_gib(&earlier.gpus).zip(Hardware::least_free_gib(&now.gpus));
-    let has_new_neighbour = free.is_some_and(|(then, now)| now < then - NOISE_GIB);
+    let has_new_neighbour = free.is_some_and(|(then, now)| now < then - DESKTOP_DRIFT_GIB);
     if Release::parse(old) == Release::parse(new) || has_new_neighbour {
         return None;
     }

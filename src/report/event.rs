@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::detect::{Cause, Figures, Phase};
 use crate::ladder::{Change, Layout};
 use crate::memory::Target;
-use crate::records::Served;
+use crate::records::{Served, Worth};
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
@@ -65,6 +65,8 @@ pub enum Event {
         url: Option<String>,
         #[serde(flatten)]
         served: Served,
+        #[serde(flatten)]
+        worth: Worth,
         changes: Vec<Change>,
         memory: Option<Layout>,
         load: Option<Load>,

@@ -7,8 +7,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::Event;
 use crate::detect::Cause;
-use crate::ladder::Change;
-use crate::records::Served;
+use crate::ladder::{Change, Loss};
+use crate::records::{Served, Worth};
 use crate::vllm::{Command, Endpoint};
 
 #[derive(Default)]
@@ -22,6 +22,7 @@ pub struct Metrics {
     last_cause: Option<Cause>,
     changes: Vec<Change>,
     served: Served,
+    speed_bound: Option<f64>,
 }
 
 impl Metrics {
@@ -45,7 +46,9 @@ impl Metrics {
                 *self.failures.entry(cause.into()).or_default() += 1;
                 self.last_cause = Some(*cause);
             }
-            Event::Ready { changes, served, .. } => (self.changes, self.served) = (changes.clone(), *served),
+            Event::Ready { changes, served, worth, .. } => {
+                (self.changes, self.served, self.speed_bound) = (changes.clone(), *served, worth.max_tokens_per_second);
+            }
             Event::Recoverable { recoverable, .. } => {
                 self.is_recoverable = *recoverable;
                 return true;
@@ -68,9 +71,23 @@ impl Metrics {
             )
         };
         let is_degraded = self.changes.iter().any(Change::is_sacrifice);
+        let loss = Worth::of(&self.changes, None).loss;
         let families = [
             ("up", "gauge", "Whether the server is serving", plain(Some(self.is_up.into()))),
-            ("degraded", "gauge", "Whether any step is in force", plain(Some(is_degraded.into()))),
+            ("degraded", "gauge", "Whether any step in force gives something up", plain(Some(is_degraded.into()))),
+            ("slower", "gauge", "Whether a step costs much of the speed", plain(Some((loss >= Loss::Speed).into()))),
+            (
+                "much_slower",
+                "gauge",
+                "Whether a step makes it many times slower",
+                plain(Some((loss == Loss::MuchSpeed).into())),
+            ),
+            (
+                "max_tokens_per_second",
+                "gauge",
+                "The estimated bound that offload puts on one request",
+                plain(self.speed_bound.filter(|_| self.is_up)),
+            ),
             ("recoverable", "gauge", "Whether a restart would give up less", plain(Some(self.is_recoverable.into()))),
             ("launches_total", "counter", "Launches of vLLM", plain(Some(self.launches.into()))),
             (

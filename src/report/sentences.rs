@@ -43,12 +43,13 @@ pub fn of(event: &Event) -> Vec<String> {
                 .chain(evidence.iter().map(|text| format!("  evidence: {}", text::shorten(text, MOST_EVIDENCE_CHARS))))
                 .collect()
         }
-        Event::Ready { launches, seconds, url, served, changes, memory, load, logs } => {
+        Event::Ready { launches, seconds, url, served, worth, changes, memory, load, logs } => {
             let at = url.as_ref().map(|url| format!(" at {url}")).unwrap_or_default();
             let outcome = if changes.is_empty() { ", with your flags unchanged" } else { ", with these changes:" };
             let mut lines =
                 vec![format!("serving{at} after {} in {}{outcome}", text::launches(*launches), time(*seconds))];
             lines.extend(prices(changes).chain(capacity(served)));
+            lines.extend((!changes.is_empty()).then(|| format!("  this server: {}", worth.describe())));
             lines.extend(memory.iter().flat_map(bar::lines).map(|line| format!("  {line}")));
             lines.extend(load.iter().flat_map(under_load));
             lines.extend(logs.iter().map(|path| format!("  log of a failed launch: {path}")));

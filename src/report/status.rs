@@ -22,6 +22,7 @@ pub fn writer(given_dir: Option<PathBuf>, model: String) -> Worker<Update> {
         url: None,
         phase: Phase::Starting.to_string(),
         served: None,
+        worth: None,
         changes: vec![],
         launch: 0,
         pid: std::process::id(),
@@ -60,10 +61,11 @@ fn apply(event: &Event, instance: &mut Instance) -> bool {
         }
         Event::Phase { phase, .. } => phase.to_string(),
         Event::Failed { .. } => {
-            (instance.url, instance.served) = (None, None);
+            (instance.url, instance.served, instance.worth) = (None, None, None);
             "relaunching".into()
         }
-        Event::Ready { url, served, changes, .. } => {
+        Event::Ready { url, served, worth, changes, .. } => {
+            instance.worth = Some(*worth);
             (instance.url, instance.served, instance.changes) = (url.clone(), Some(*served), changes.clone());
             Phase::Serving.to_string()
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::{Event, printable};
 use crate::host::variable;
-use crate::ladder::Change;
+use crate::ladder::{Change, Loss};
 
 #[derive(Default)]
 pub struct Systemd {
@@ -44,7 +44,10 @@ impl Systemd {
             Event::Launch { launch, .. } => ("", format!("launch {launch}: starting{given_up}")),
             Event::Phase { launch, phase } => ("", format!("launch {launch}: {}{given_up}", phase.describe())),
             Event::Failed { launch, cause, .. } => ("", format!("launch {launch} failed: {cause}")),
-            Event::Ready { launches, .. } => ("READY=1\n", format!("serving from launch {launches}{given_up}")),
+            Event::Ready { launches, worth, .. } => {
+                let slower = if worth.loss >= Loss::Speed { format!(", {}", worth.describe()) } else { String::new() };
+                ("READY=1\n", format!("serving from launch {launches}{slower}{given_up}"))
+            }
             Event::Stopping { .. } => ("STOPPING=1\n", "stopping".into()),
             Event::GaveUp { reason, .. } => ("", reason.clone()),
             _ => return,

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
+use super::cards::{self, Cards};
 use super::hidden_limit::HiddenLimit;
 use super::turn::Turn;
 use crate::config::Settings;
 use crate::detect::{Cause, Diagnosis};
 use crate::host::install::Install;
 use crate::host::{Host, hub};
-use crate::ladder::{Change, Climb, Decision, NEIGHBOUR_GIB};
+use crate::ladder::{Change, Climb, Decision};
+use crate::memory::policy::NEIGHBOUR_GIB;
 use crate::records::{
-    AnswerCheck, Basis, Hardware, Import, Key, Note, Present, Recall, Remembered, SavedClimb, StateFolder,
+    AnswerCheck, Hardware, HostState, Import, Key, Note, Recall, Remembered, SavedClimb, StateFolder, Validity,
 };
 use crate::report::{Event, Reporter};
 use crate::text;
@@ -27,6 +29,9 @@ pub struct Boot {
     /// Whether the first launch is this machine's own record.
     pub is_from_record: bool,
     pub turn: Turn,
+    pub cards: Cards,
+    /// Whether a card of the deployment's own record is taken, so that this boot keeps another record.
+    has_fewer_cards: bool,
     pub waited_for_card: Duration,
     pub hidden_limit: HiddenLimit,
     pub answer_check: AnswerCheck,
@@ -45,19 +50,31 @@ impl Boot {
         let flags = &command.flags().clone();
         warn_of_ignored_settings(&command, reporter);
         let mut host = Host::new(install, &command, settings);
-        let mut turn = Turn::default();
+        let (mut turn, mut cards) = (Turn::default(), Cards::default());
+        reporter.systemd.extend(PREPARATION);
+        let mut folder = StateFolder::find(settings.state_dir.clone()).await;
+        folder.unusual_place().into_iter().for_each(|place| reporter.note(place));
         if will_launch {
-            reporter.systemd.extend(PREPARATION);
             // This reading only names the cards. Their memory counts once the turn is ours, so the survey reads again.
             host.read_gpus(flags).await;
+            cards.claim(flags, &host, &mut folder).await;
             reporter.systemd.keeping_alive(false, turn.take(&command, &mut host, settings, reporter)).await;
             reporter.systemd.extend(PREPARATION);
         }
         host.identify_files(&command).await;
         let mut facts = host.survey(flags, !will_launch).await;
-        let folder = StateFolder::find(settings.state_dir.clone()).await;
-        folder.unusual_place().into_iter().for_each(|place| reporter.note(place));
-        let remembered = Remembered::open(folder, &Key::of(&command, &host, settings), &command).await;
+        let has_assumed_cards = settings.gpu.is_some() || settings.gpu_memory_gib.is_some() || settings.gpus.is_some();
+        if !has_assumed_cards {
+            cards.refresh(flags, &host, &mut folder).await;
+            cards.update(flags, &host, &mut facts);
+        }
+        let key = Key::of(&command, &host, settings);
+        let mut remembered = Remembered::open(folder, &key, &command).await;
+        let has_fewer_cards = cards::is_one_taken(flags, &with_changes(flags, remembered.recorded_changes()), &facts);
+        if has_fewer_cards {
+            reporter.note("not replaying the remembered flags: one of their GPUs is taken; they are kept for later");
+            remembered = Remembered::open(remembered.folder, &key.with_fewer_cards(), &command).await;
+        }
         for Note { step, model, is_suspicion, .. } in &remembered.notes {
             facts.spoiling_steps.insert(step.clone());
             reporter.note(if *is_suspicion {
@@ -80,7 +97,7 @@ impl Boot {
             );
             if let Some(limit) = climb.patience(Cause::GpuBusy).filter(|_| will_launch) {
                 host.await_release(flags, limit).await;
-                host.update(flags, &mut climb.facts);
+                cards.update(flags, &host, &mut climb.facts);
             }
         }
         let mut boot = Self {
@@ -89,6 +106,8 @@ impl Boot {
             remembered,
             is_from_record: false,
             turn,
+            cards,
+            has_fewer_cards,
             waited_for_card: Duration::ZERO,
             hidden_limit: HiddenLimit::default(),
             answer_check: AnswerCheck::Usual,
@@ -126,33 +145,48 @@ impl Boot {
     }
 
     pub fn key(&self, settings: &Settings) -> Key {
-        Key::of(self.climb.typed(), &self.host, settings)
+        let key = Key::of(self.climb.typed(), &self.host, settings);
+        if self.has_fewer_cards { key.with_fewer_cards() } else { key }
     }
 
-    fn present(&self) -> Present {
+    /// Brings the facts up to the last reading, for a launch with these flags. Returns whether its cards are to be had.
+    pub fn update_cards(&mut self, flags: &Flags) -> bool {
+        self.cards.update(flags, &self.host, &mut self.climb.facts);
+        let typed = self.climb.typed().flags().clone();
+        let is_taken = cards::is_one_taken(&typed, flags, &self.climb.facts);
+        if is_taken {
+            self.cards.update(&typed, &self.host, &mut self.climb.facts);
+        }
+        !is_taken
+    }
+
+    fn host_state(&self) -> HostState {
         let flags = self.climb.typed().flags();
-        Present {
+        HostState {
             free_gib: self.host.free_gib(flags),
             total_gib: self.host.used(flags).first().map_or(0.0, |gpu| gpu.total_gib),
             files: self.host.files.clone(),
+            allotted_gpus: self.climb.facts.idle_gpus.filter(|_| self.climb.facts.are_gpus_allotted),
         }
     }
 
     /// What the climb so far rests on, with the log of a launch that it has not yet taken in.
-    pub fn basis(&self, last: Option<&Diagnosis>) -> Basis {
+    pub fn validity(&self, last: Option<&Diagnosis>) -> Validity {
         let last_neighbour = last.and_then(Diagnosis::neighbour_gib);
-        let Present { free_gib, total_gib, files } = self.present();
+        let HostState { free_gib, total_gib, files, .. } = self.host_state();
+        let idle_gpus = self.climb.facts.idle_gpus;
         if self.hidden_limit.is_known {
             // The logs take the limit for a neighbour, so only the driver's reading counts.
             let is_owed_to_neighbour = free_gib.is_some_and(|free| total_gib - free >= NEIGHBOUR_GIB);
-            return Basis { free_gib, is_owed_to_neighbour, files, lapsed: None };
+            return Validity { free_gib, is_owed_to_neighbour, files, stale: None, idle_gpus };
         }
         let beside_neighbour = total_gib - self.climb.neighbour_gib().max(last_neighbour.unwrap_or(0.0));
-        Basis {
+        Validity {
             free_gib: free_gib.map(|free| text::round(free.min(beside_neighbour), 2)),
             is_owed_to_neighbour: self.climb.is_owed_to_neighbour() || last_neighbour.is_some(),
             files,
-            lapsed: None,
+            stale: None,
+            idle_gpus,
         }
     }
 
@@ -163,14 +197,14 @@ impl Boot {
             return self.remembered.drop_climb();
         }
         let key = self.key(settings).current;
-        let climb = SavedClimb { model: self.climb.typed().model_name(), basis: self.basis(last), launches };
+        let climb = SavedClimb { model: self.climb.typed().model_name(), validity: self.validity(last), launches };
         self.remembered.save_climb(&key, climb);
     }
 
     fn resume_climb(&mut self, reporter: &Reporter) -> bool {
-        match self.remembered.recall_climb(&self.present()) {
+        match self.remembered.recall_climb(&self.host_state()) {
             Recall::Nothing => false,
-            Recall::Lapsed(why) => {
+            Recall::Stale(why) => {
                 reporter.note(format!("not going on from the flags of an interrupted climb: {why}"));
                 false
             }
@@ -187,9 +221,9 @@ impl Boot {
     }
 
     fn replay_record(&mut self, reporter: &Reporter) -> bool {
-        match self.remembered.recall_record(&self.present()) {
+        match self.remembered.recall_record(&self.host_state()) {
             Recall::Nothing => false,
-            Recall::Lapsed(why) => {
+            Recall::Stale(why) => {
                 reporter.note(format!("not replaying the remembered flags: {why}"));
                 false
             }
@@ -210,8 +244,10 @@ impl Boot {
         if !flags.model().is_some_and(|model| import.is_for(model)) {
             return reporter.warn("ignoring `--ladder-from`: the export is for another model");
         }
-        let (theirs, ours) =
-            (Hardware::describe(&import.gpus), Hardware::describe(&Hardware::of(self.host.used(flags))));
+        let changes = import.changes(flags, &settings.ladder);
+        let spread = with_changes(flags, &changes);
+        let used = Some(self.host.used(&spread)).filter(|used| !used.is_empty()).unwrap_or(self.host.used(flags));
+        let (theirs, ours) = (Hardware::describe(&import.gpus), Hardware::describe(&Hardware::of(used)));
         if theirs != ours {
             reporter.warn(format!(
                 "the export comes from {theirs}, and this is {ours}; the ladder climbs on if it does not fit"
@@ -222,11 +258,11 @@ impl Boot {
             reporter.warn(format!("the export comes from vLLM {theirs}, and this is {ours}"));
         }
         let is_alike = theirs == ours && import.vllm.as_deref() == version && !import.gpus.is_empty();
-        let there = Basis { free_gib: Hardware::least_free_gib(&import.gpus), ..Basis::default() };
-        if !is_alike || there.lapse(&self.present()).is_some() {
-            self.remembered.set_lapsed(Some("they came from an export of a machine that may be unlike this one"));
+        let there = Validity { free_gib: Hardware::least_free_gib(&import.gpus), ..Validity::default() };
+        if !is_alike || there.why_stale(&self.host_state()).is_some() {
+            self.remembered.set_stale(Some("they came from an export of a machine that may be unlike this one"));
         }
-        self.start_from(&import.changes(flags, &settings.ladder), false, "the export".into(), reporter);
+        self.start_from(&changes, false, "the export".into(), reporter);
     }
 
     fn start_from(&mut self, changes: &[Change], are_own: bool, source: String, reporter: &Reporter) {
@@ -237,6 +273,10 @@ impl Boot {
             reporter.tell(Event::Replay { source, changes: adopted });
         }
     }
+}
+
+fn with_changes(flags: &Flags, changes: &[Change]) -> Flags {
+    flags.with(&changes.iter().flat_map(|change| change.args.clone()).collect::<Vec<_>>())
 }
 
 fn warn_of_ignored_settings(command: &Command, reporter: &Reporter) {

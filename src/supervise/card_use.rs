@@ -6,26 +6,24 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::boot::Boot;
-use super::launch::{Launch, Surroundings};
+use super::launch::{Launch, Supervisor};
 use crate::host::gpus::Gpu;
 use crate::host::processes;
-use crate::ladder::NEIGHBOUR_GIB;
 use crate::memory::Budget;
+use crate::memory::policy::{NEIGHBOUR_GIB, PRINTED_GIB};
 use crate::report::{Event, Reporter};
 
-/// The driver counts in pages of 2 MiB, and we print hundredths.
-const ROUNDING_GIB: f64 = 0.01;
 /// The pause between readings doubles from the first of these to the second.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
 
 /// Warns if the server holds more than its budget. It is not ended for that, since it may have traffic.
-pub async fn check_budget(launch: &Launch, boot: &Boot, around: &Surroundings) {
-    let Some(budget) = around.settings.ladder.demands.budget else { return };
+pub async fn check_budget(launch: &Launch, boot: &Boot, supervisor: &Supervisor) {
+    let Some(budget) = supervisor.settings.ladder.demands.budget else { return };
     let flags = boot.climb.attempt().command.flags().clone();
     let (cards, pids) = (boot.host.read_aside(&flags).await, processes::descendants(launch.tree.keeper));
     let overrun = |(index, (before, now)): (usize, (&Gpu, &Gpu))| {
         let (limit, held) = (budget.gib(now.total_gib)?, own_gib(before, now, &pids));
-        (held > limit + ROUNDING_GIB).then(|| {
+        (held > limit + PRINTED_GIB).then(|| {
             format!("the server holds {held:.2} GiB of GPU {index}, which is {:.2} over its budget", held - limit)
         })
     };
@@ -34,7 +32,7 @@ pub async fn check_budget(launch: &Launch, boot: &Boot, around: &Surroundings) {
         None => boot.climb.overrun(),
     };
     if let Some(problem) = problem {
-        around.reporter.warn(format!("`--ladder-budget` is overrun: {problem}"));
+        supervisor.reporter.warn(format!("`--ladder-budget` is overrun: {problem}"));
     }
 }
 

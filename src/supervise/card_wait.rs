@@ -47,7 +47,7 @@ impl Boot {
             }
         };
         self.waited_for_card += began.elapsed();
-        self.host.update(flags, &mut self.climb.facts);
+        self.cards.update(flags, &self.host, &mut self.climb.facts);
         reporter.note(match (has_left, is_blind) {
             (true, _) => format!("the card has room after {}", text::duration(began.elapsed())),
             (_, true) => "nothing shows us the card, so the next launch will tell whether it is free".into(),
@@ -64,7 +64,7 @@ impl Boot {
     /// Whether memory has been freed since `held_back` saw the card, and what is still held costs nothing.
     fn has_room(&self, flags: &Flags, held_back: &Climb) -> bool {
         let mut now = held_back.clone();
-        self.host.update(flags, &mut now.facts);
+        self.cards.update(flags, &self.host, &mut now.facts);
         now.facts.seen.others_gib = None;
         let is_freer = now.facts.others_gib() < held_back.facts.others_gib() - NOISE_GIB;
         let is_mostly_gone = now.facts.others_gib() < held_back.facts.others_gib() / 2.0;

@@ -30,8 +30,8 @@ const READER_PATIENCE: Duration = Duration::from_secs(2);
 /// Nor longer than this for a process that SIGKILL does not end, such as one stuck in a driver.
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
 
-/// What every launch needs from its surroundings.
-pub struct Surroundings {
+/// What outlasts the launches of a boot.
+pub struct Supervisor {
     pub settings: Settings,
     pub reporter: Reporter,
     pub sinks: Sinks,
@@ -39,7 +39,7 @@ pub struct Surroundings {
     pub has_served: bool,
 }
 
-impl Surroundings {
+impl Supervisor {
     /// Waits for output to reach a slow reader: without limit, until we are asked to stop.
     pub async fn await_reader(signals: &mut Signals, sinks: &Sinks, done: impl Future<Output = ()>) {
         let given_up = async {
@@ -80,17 +80,18 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub async fn spawn(number: u32, host: &Host, attempt: &Attempt, around: &Surroundings) -> io::Result<Self> {
+    pub async fn spawn(number: u32, host: &Host, attempt: &Attempt, supervisor: &Supervisor) -> io::Result<Self> {
         let flags = attempt.command.flags();
         let endpoint = Endpoint::of(flags);
         let oom_kills = memory::oom_kills();
-        let (tree, pipes) = Tree::spawn(&host.install, attempt, endpoint.as_ref(), around.sinks.are_merged()).await?;
+        let (tree, pipes) =
+            Tree::spawn(&host.install, attempt, endpoint.as_ref(), supervisor.sinks.are_merged()).await?;
         let variables = host::variables().chain(attempt.env()).chain(secrets::in_wrapper(&host.install.text_words()));
         Ok(Self {
             number,
             started: Instant::now(),
             tree,
-            relay: Relay::start(pipes, &around.sinks, &around.settings.patterns)?,
+            relay: Relay::start(pipes, &supervisor.sinks, &supervisor.settings.patterns)?,
             node: match flags.count("node-rank") {
                 _ if !flags.is_headless() => Node::Server,
                 Some(1..) => Node::Follower,
@@ -148,16 +149,16 @@ impl Launch {
     }
 
     /// Asks once, and waits until vLLM has gone, its time is up, or we are asked again.
-    pub async fn ask_to_stop(&mut self, signal: i32, is_serving: bool, around: &mut Surroundings) {
+    pub async fn ask_to_stop(&mut self, signal: i32, is_serving: bool, supervisor: &mut Supervisor) {
         self.find_server();
-        let stop_timeout = around.settings.stop_timeout;
+        let stop_timeout = supervisor.settings.stop_timeout;
         let drain_seconds = self.flag("shutdown-timeout").and_then(number::float).unwrap_or(0.0).clamp(0.0, 1e8);
         let grace = if is_serving {
             stop_timeout + Duration::from_secs_f64(drain_seconds)
         } else {
             stop_timeout.min(STARTING_STOP_TIMEOUT)
         };
-        around.reporter.systemd.extend(grace + KILL_PATIENCE);
+        supervisor.reporter.systemd.extend(grace + KILL_PATIENCE);
         let server = self.signal(signal);
         let gone = async {
             self.tree.exited().await;
@@ -168,14 +169,14 @@ impl Launch {
         };
         tokio::select! {
             () = gone => {}
-            () = around.signals.asked(2) => around.reporter.note("asked again: killing vLLM"),
-            () = sleep(grace) => around.reporter.note(format!("vLLM has not stopped in {}: killing it", crate::text::duration(grace))),
+            () = supervisor.signals.asked(2) => supervisor.reporter.note("asked again: killing vLLM"),
+            () = sleep(grace) => supervisor.reporter.note(format!("vLLM has not stopped in {}: killing it", crate::text::duration(grace))),
         }
     }
 
     /// Kills whatever is left, and returns when it is gone and its output is passed on.
-    pub async fn end(&mut self, around: &mut Surroundings) {
-        let Surroundings { signals, sinks, reporter, .. } = around;
+    pub async fn end(&mut self, supervisor: &mut Supervisor) {
+        let Supervisor { signals, sinks, reporter, .. } = supervisor;
         let remind = async {
             loop {
                 sleep(KILL_PATIENCE).await;
@@ -191,7 +192,7 @@ impl Launch {
             () = given_up => {}
             () = remind => {}
         }
-        Surroundings::await_reader(signals, sinks, self.relay.drained()).await;
+        Supervisor::await_reader(signals, sinks, self.relay.drained()).await;
         self.relay.observed().detector.finish();
     }
 

@@ -4,6 +4,7 @@ mod answer;
 mod boot;
 mod card_use;
 mod card_wait;
+mod cards;
 mod download;
 mod driver;
 mod hidden_limit;
@@ -26,5 +27,5 @@ mod turn;
 
 pub use boot::Boot;
 pub use driver::{Goal, drive};
-pub use launch::Surroundings;
+pub use launch::Supervisor;
 pub use signals::Signals;

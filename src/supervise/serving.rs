@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::boot::Boot;
 use super::card_use;
 use super::http::Client;
-use super::launch::{Launch, Surroundings};
+use super::launch::{Launch, Supervisor};
 use super::probe::{self, Health};
 use super::relay::Relay;
 use super::signals::Request;
@@ -27,8 +27,8 @@ pub enum End {
     Stop(i32),
 }
 
-pub async fn watch(launch: &mut Launch, boot: &Boot, around: &mut Surroundings) -> End {
-    let Surroundings { reporter, signals, .. } = around;
+pub async fn watch(launch: &mut Launch, boot: &Boot, supervisor: &mut Supervisor) -> End {
+    let Supervisor { reporter, signals, .. } = supervisor;
     let (relay, client) = (launch.relay.clone(), launch.client.clone());
     let ill_health = until_unhealthy(&relay, client.as_ref(), reporter);
     let watchdog = feed_watchdog(client.as_ref(), reporter);

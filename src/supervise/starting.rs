@@ -8,14 +8,14 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep_until};
 
 use super::download::Downloads;
 use super::http::Client;
-use super::launch::{Launch, Surroundings};
+use super::launch::{Launch, Supervisor};
 use super::liveness::{Judgement, Liveness, Node, Progress, Timeouts};
 use super::probe::Probe;
 use super::signals::Request;
 use super::turn::Turn;
 use crate::detect::{Cause, Diagnosis, Phase, Sign, Trouble};
 use crate::host::processes;
-use crate::ladder::Climb;
+use crate::ladder::{Climb, Sizing};
 use crate::report::Event;
 
 const HEARTBEAT: Duration = Duration::from_secs(30);
@@ -27,7 +27,7 @@ pub enum Start {
     /// It would start with less context or cache than the user accepts.
     Missed(Box<Diagnosis>),
     /// The measured cache shows a better launch.
-    Refit(Box<Climb>),
+    Restart(Box<Climb>),
     Stalled(String),
     PortLost(String),
     Stop(i32),
@@ -40,21 +40,21 @@ struct Watch<'a> {
     liveness: Liveness,
     is_reachable: &'a AtomicBool,
     phase: Phase,
-    has_weighed_refit: bool,
+    has_weighed_restart: bool,
     has_told_doubt: bool,
     last_told: Instant,
 }
 
-pub async fn watch(launch: &mut Launch, climb: &Climb, turn: &mut Turn, around: &mut Surroundings) -> Start {
+pub async fn watch(launch: &mut Launch, climb: &Climb, turn: &mut Turn, supervisor: &mut Supervisor) -> Start {
     let (relay, node, is_reachable) = (launch.relay.clone(), launch.node, AtomicBool::new(false));
     let probe = Probe { typed: launch.client.clone(), is_typed_sure: launch.is_as_typed, keeper: launch.tree.keeper };
     let readiness =
         async { if node == Node::Server { probe.until_ready(&is_reachable).await } else { pending().await } };
     tokio::pin!(readiness);
 
-    let timeouts = Timeouts { idle: around.settings.stall_timeout, spin: around.settings.spin_timeout };
+    let timeouts = Timeouts { idle: supervisor.settings.stall_timeout, spin: supervisor.settings.spin_timeout };
     let period = (timeouts.idle.min(timeouts.spin) / 4).clamp(Duration::from_millis(50), Duration::from_secs(5));
-    let period = period.min(around.reporter.systemd.watchdog_interval()).max(Duration::from_millis(10));
+    let period = period.min(supervisor.reporter.systemd.watchdog_interval()).max(Duration::from_millis(10));
     let mut ticks = interval_at(launch.started + period, period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut watch = Watch {
@@ -64,16 +64,16 @@ pub async fn watch(launch: &mut Launch, climb: &Climb, turn: &mut Turn, around: 
         liveness: Liveness::new(launch.started, node, timeouts),
         is_reachable: &is_reachable,
         phase: Phase::Starting,
-        has_weighed_refit: false,
+        has_weighed_restart: false,
         has_told_doubt: false,
         last_told: launch.started,
     };
-    watch.show_life(around);
+    watch.show_life(supervisor);
     loop {
         let deadline = watch.liveness.failure_deadline();
         let end = tokio::select! {
             biased;
-            request = around.signals.next() => match request {
+            request = supervisor.signals.next() => match request {
                 Request::Stop(signal) => Some(Start::Stop(signal)),
                 Request::Forward(signal) => {
                     launch.signal(signal);
@@ -81,10 +81,10 @@ pub async fn watch(launch: &mut Launch, climb: &Climb, turn: &mut Turn, around: 
                 }
             },
             () = launch.tree.exited() => Some(Start::Failed),
-            () = sleep_until(deadline.unwrap_or(launch.started)), if deadline.is_some() => watch.judge(around),
+            () = sleep_until(deadline.unwrap_or(launch.started)), if deadline.is_some() => watch.judge(supervisor),
             outcome = &mut readiness => Some(outcome.map_or_else(Start::PortLost, |client| Start::Ready(Some(client)))),
-            _ = ticks.tick() => watch.on_tick(launch, around),
-            () = relay.news.notified() => watch.on_news(launch, around).await,
+            _ = ticks.tick() => watch.on_tick(launch, supervisor),
+            () = relay.news.notified() => watch.on_news(launch, supervisor).await,
         };
         if let Some(end) = end {
             return end;
@@ -93,7 +93,7 @@ pub async fn watch(launch: &mut Launch, climb: &Climb, turn: &mut Turn, around: 
 }
 
 impl Watch<'_> {
-    fn judge(&mut self, around: &Surroundings) -> Option<Start> {
+    fn judge(&mut self, supervisor: &Supervisor) -> Option<Start> {
         if self.is_reachable.load(Ordering::Relaxed) {
             self.liveness.reached();
         }
@@ -105,7 +105,7 @@ impl Watch<'_> {
             Judgement::Unknown => {
                 self.turn.release();
                 if !std::mem::replace(&mut self.has_told_doubt, true) {
-                    around.reporter.warn(
+                    supervisor.reporter.warn(
                         "this node has no port, and its log does not show whether it is up; it is left running, and \
                          `VLLM_LOGGING_LEVEL=INFO` would show more",
                     );
@@ -115,7 +115,7 @@ impl Watch<'_> {
         }
     }
 
-    async fn on_news(&mut self, launch: &mut Launch, around: &Surroundings) -> Option<Start> {
+    async fn on_news(&mut self, launch: &mut Launch, supervisor: &Supervisor) -> Option<Start> {
         launch.find_server();
         let (log, trouble) = {
             let observed = launch.relay.observed();
@@ -130,30 +130,30 @@ impl Watch<'_> {
         if log.phase != self.phase && log.phase != Phase::Serving && trouble == Trouble::None {
             (self.phase, self.last_told) = (log.phase, Instant::now());
             self.turn.take_back();
-            around.reporter.tell(Event::Phase { launch: launch.number, phase: log.phase });
+            supervisor.reporter.tell(Event::Phase { launch: launch.number, phase: log.phase });
         }
-        if let Some(failure) = self.climb.miss(&log) {
-            return Some(Start::Missed(Box::new(failure)));
+        let may_restart = self.may_restart(launch, &log).await;
+        match self.climb.after_sizing(&log, may_restart) {
+            Sizing::Missed(failure) => Some(Start::Missed(failure)),
+            Sizing::Restart(better) => Some(Start::Restart(better)),
+            Sizing::GoOn => self.judge(supervisor),
         }
-        if let Some(better) = self.refit(launch, &log).await {
-            return Some(Start::Refit(Box::new(better)));
-        }
-        self.judge(around)
     }
 
-    /// A server that may have traffic is never ended for a gain.
-    async fn refit(&mut self, launch: &Launch, log: &Diagnosis) -> Option<Climb> {
-        let client = launch.client.as_ref()?;
-        if log.cache_tokens().is_none() || std::mem::replace(&mut self.has_weighed_refit, true) {
-            return None;
+    /// True once, when the cache is first stated. A server that may have traffic is never ended for a gain.
+    async fn may_restart(&mut self, launch: &Launch, log: &Diagnosis) -> bool {
+        let Some(client) = &launch.client else { return false };
+        if log.cache_tokens().is_none() || std::mem::replace(&mut self.has_weighed_restart, true) {
+            return false;
         }
-        let may_have_traffic = log.shows(Sign::AboutToListen) || log.phase == Phase::Serving;
-        let better = refit(self.climb, log).filter(|_| !may_have_traffic)?;
-        let listens = self.is_reachable.load(Ordering::Relaxed) || launch.is_as_typed && client.connect().await.is_ok();
-        (!listens).then_some(better)
+        let may_have_traffic = log.shows(Sign::AboutToListen)
+            || log.phase == Phase::Serving
+            || self.is_reachable.load(Ordering::Relaxed)
+            || launch.is_as_typed && client.connect().await.is_ok();
+        !may_have_traffic
     }
 
-    fn on_tick(&mut self, launch: &mut Launch, around: &Surroundings) -> Option<Start> {
+    fn on_tick(&mut self, launch: &mut Launch, supervisor: &Supervisor) -> Option<Start> {
         launch.find_server();
         let now = Instant::now();
         let pids = processes::descendants(launch.tree.keeper);
@@ -170,14 +170,14 @@ impl Watch<'_> {
         } else {
             self.turn.take_back();
         }
-        if let Some(end) = self.judge(around) {
+        if let Some(end) = self.judge(supervisor) {
             return Some(end);
         }
-        self.show_life(around);
-        if now - self.last_told >= HEARTBEAT.min(around.settings.stall_timeout / 2) && !self.has_told_doubt {
+        self.show_life(supervisor);
+        if now - self.last_told >= HEARTBEAT.min(supervisor.settings.stall_timeout / 2) && !self.has_told_doubt {
             self.last_told = now;
             let phase = launch.relay.observed().detector.phase();
-            around.reporter.tell(Event::Heartbeat {
+            supervisor.reporter.tell(Event::Heartbeat {
                 launch: launch.number,
                 phase,
                 seconds: seconds_since(launch.started),
@@ -186,20 +186,15 @@ impl Watch<'_> {
         None
     }
 
-    fn show_life(&self, around: &Surroundings) {
-        let systemd = &around.reporter.systemd;
+    fn show_life(&self, supervisor: &Supervisor) {
+        let systemd = &supervisor.reporter.systemd;
         systemd
             .extend(self.liveness.stall_deadline().saturating_duration_since(Instant::now()) + Duration::from_secs(90));
         // The watchdog runs on during a relaunch after an OOM while serving.
-        if around.has_served {
+        if supervisor.has_served {
             systemd.feed_watchdog();
         }
     }
-}
-
-/// The climb with the better launch that this log shows. One node of several is never ended for a gain.
-pub fn refit(climb: &Climb, log: &Diagnosis) -> Option<Climb> {
-    climb.refit(log).filter(|_| !climb.typed().flags().is_one_node_of_several())
 }
 
 pub fn seconds_since(start: Instant) -> f64 {

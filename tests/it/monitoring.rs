@@ -56,7 +56,7 @@ fn events_are_versioned_json_lines_in_order() {
     let events: Vec<Value> = rig.read("events").lines().map(|line| line.parse().unwrap()).collect();
     assert!(events.iter().all(|event| event["schema"] == 1 && event["time"].is_string()));
     let kinds: Vec<_> = events.iter().filter_map(|event| event["event"].as_str()).filter(|it| *it != "phase").collect();
-    assert_eq!(kinds, ["launch", "failed", "change", "launch", "ready", "warning", "stopping", "stopped"]);
+    assert_eq!(kinds, ["launch", "failed", "change", "launch", "ready", "stopping", "stopped"]);
 }
 
 #[test]

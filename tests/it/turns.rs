@@ -1,5 +1,7 @@
 //! Launchers that share a state folder start one at a time on each card.
 
+mod spreading;
+
 use testkit::rig::Running;
 use testkit::world::Pastime;
 use testkit::{Fault, Rig, World, wait_until};

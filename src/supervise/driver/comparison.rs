@@ -67,11 +67,11 @@ impl Driver<'_> {
             self.boot.answer_check = AnswerCheck::AlwaysFails;
             let cleared = self.clear(Symptom::Nonsense);
             for step in &cleared {
-                self.around.reporter.note(format!("the answers are no better without {step}, so it is not blamed"));
+                self.supervisor.reporter.note(format!("the answers are no better without {step}, so it is not blamed"));
             }
             let better = self.with_steps_back(&cleared, log);
             if better.is_none() {
-                self.around.reporter.warn(format!(
+                self.supervisor.reporter.warn(format!(
                     "the answers look like nonsense, and no step of ours is to blame: a text that repeats was \
                      continued with {quoted}; check the checkpoint and your own flags"
                 ));
@@ -81,7 +81,7 @@ impl Driver<'_> {
         let mut climb = self.boot.climb.clone();
         let decision = climb.undo_step(&step, "it spoiled the answers", log);
         if reply.has_ended_turn && matches!(decision, Decision::Stop(_)) {
-            self.around.reporter.warn(format!(
+            self.supervisor.reporter.warn(format!(
                 "the answers are not checked: the model replied {quoted} and ended its turn, and no launch can show \
                  what it does without {step}"
             ));
@@ -94,7 +94,7 @@ impl Driver<'_> {
     /// `log` is that of a good start, and the climb has taken it as one.
     pub(super) async fn retry(&mut self, mut launch: Launch, log: &Diagnosis, retrial: Retrial) -> Step {
         let (step, reply, climb, decision) = match retrial {
-            Retrial::Cleared(climb) => return self.refit(launch, climb).await,
+            Retrial::Cleared(climb) => return self.restart(launch, climb).await,
             Retrial::Nonsense { step, reply, climb, decision } => (step, reply, climb, decision),
         };
         let text = format!("with {step} the answers are nonsense: a text that repeats was continued with {reply}");
@@ -103,7 +103,7 @@ impl Driver<'_> {
         self.boot.remembered.folder.save_spoiling_step(command.clone(), step.clone(), true);
         self.boot.remembered.folder.flush().await;
         self.suspects.push(Suspect { step, symptom: Symptom::Nonsense, command });
-        launch.end(self.around).await;
+        launch.end(self.supervisor).await;
         let evidence = Some(Evidence { line: 0, text });
         let failure = Diagnosis { cause: Cause::Other, phase: Phase::Serving, evidence, ..log.clone() };
         self.tell_failure(&launch, &failure).await;
@@ -125,13 +125,13 @@ impl Driver<'_> {
             return self.follow(decision, launch).await;
         }
         let cleared = self.clear(Symptom::Crash);
-        let is_asked_for = self.goal == Goal::Find || self.around.settings.prove.is_some();
+        let is_asked_for = self.goal == Goal::Find || self.supervisor.settings.prove.is_some();
         if is_asked_for || cleared.is_empty() {
             self.drop_suspects();
             let hint = "if this server takes only a proxy's requests, give `--ladder-prove none`";
             return Break(self.give_up(exit::SERVER_DIED, reason, vec![hint.into()]));
         }
-        self.around
+        self.supervisor
             .reporter
             .warn(format!("{reason}; no step of ours is to blame, so it gets no more requests from us"));
         self.boot.answer_check = AnswerCheck::AlwaysCrashes;

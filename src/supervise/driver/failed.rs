@@ -6,12 +6,12 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Driver, Step, or_stopped};
-use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign};
+use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
 use crate::host::{NOISE_GIB, RELEASE_LIMIT, RELEASE_QUIET};
-use crate::ladder::{Change, Decision, advice};
+use crate::ladder::{Change, Decision, Ending, advice};
 use crate::report::{Event, Tried};
 use crate::supervise::boot::Boot;
-use crate::supervise::launch::{Launch, Surroundings};
+use crate::supervise::launch::{Launch, Supervisor};
 use crate::supervise::probe;
 use crate::{exit, text};
 
@@ -20,7 +20,7 @@ const RETURN_QUIET: Duration = Duration::from_secs(5);
 
 impl Driver<'_> {
     pub(super) async fn on_failure(&mut self, mut launch: Launch, known: Option<Diagnosis>) -> Step {
-        launch.end(self.around).await;
+        launch.end(self.supervisor).await;
         let log = known.unwrap_or_else(|| launch.post_mortem());
         // A signal for the whole unit ends vLLM too, which is no failure of its flags.
         if !log.cause.is_device_memory() {
@@ -33,8 +33,10 @@ impl Driver<'_> {
     async fn decide(&mut self, log: &Diagnosis, launch: &Launch) -> Step {
         let was_overtaken = self.take_turn_again().await?;
         let was_released = self.await_memory(Some(log)).await?;
-        let decision = if was_overtaken && log.cause.is_device_memory() && self.may_repeat() {
-            self.around
+        let decision = if !self.boot.update_cards(&self.flags()) && log.cause.is_device_memory() && self.may_repeat() {
+            self.do_without_card(log)
+        } else if was_overtaken && log.cause.is_device_memory() && self.may_repeat() {
+            self.supervisor
                 .reporter
                 .note("another server started during the download, so this launch's figures do not count");
             self.boot.climb.start_again(log)
@@ -42,6 +44,27 @@ impl Driver<'_> {
             self.after_wait_for_card(log, was_released).await?
         };
         self.follow(decision, launch).await
+    }
+
+    /// A start that stopped making progress. The climb may know a cure, or undo our spreading.
+    pub(super) async fn on_stall(&mut self, mut launch: Launch, reason: String) -> Step {
+        self.end(&mut launch).await?;
+        let evidence = Some(Evidence { line: 0, text: reason.clone() });
+        let log = self.tell_failure(&launch, &Diagnosis { cause: Cause::Hang, evidence, ..launch.diagnosis() }).await;
+        self.take_turn_again().await?;
+        self.await_memory(Some(&log)).await?;
+        match self.boot.climb.after_failure(&log, false) {
+            Decision::Stop(mut verdict) => {
+                verdict
+                    .hints
+                    .push("if it is only slow, raise `--ladder-stall-timeout` or `--ladder-spin-timeout`".into());
+                let is_all_said = verdict.ending == Ending::VllmsOwn;
+                verdict.reason = if is_all_said { reason } else { format!("{reason}; {}", verdict.reason) };
+                verdict.ending = Ending::VllmsOwn;
+                Break(self.pronounce(verdict, exit::SERVER_DIED))
+            }
+            next @ Decision::Launch(_) => self.follow(next, &launch).await,
+        }
     }
 
     pub(super) async fn follow(&mut self, decision: Decision, launch: &Launch) -> Step {
@@ -67,7 +90,7 @@ impl Driver<'_> {
         let path = saved.map(|path| path.display().to_string());
         let Diagnosis { cause, phase, figures, evidence, .. } = log.clone();
         let evidence = evidence.map(|evidence| evidence.text);
-        self.around.reporter.tell(Event::Failed {
+        self.supervisor.reporter.tell(Event::Failed {
             launch: launch.number,
             cause,
             phase,
@@ -75,7 +98,7 @@ impl Driver<'_> {
             figures,
             log: path.clone(),
         });
-        self.boot.tell_warnings(&self.around.reporter);
+        self.boot.tell_warnings(&self.supervisor.reporter);
         let changes = self.attempt.changes.iter().map(Change::without_secrets).collect();
         self.tried.push(Tried { launch: launch.number, changes, cause, log: path });
         log
@@ -83,10 +106,10 @@ impl Driver<'_> {
 
     /// Waits for the dead launch's memory and looks at the host again. Returns whether a neighbour has freed some.
     pub(super) async fn await_memory(&mut self, failure: Option<&Diagnosis>) -> ControlFlow<u8, bool> {
-        let (flags, Boot { host, climb, hidden_limit, .. }) = (self.flags(), &mut self.boot);
+        let (flags, Boot { host, climb, hidden_limit, cards, remembered, .. }) = (self.flags(), &mut self.boot);
         let before = host.free_gib(&flags);
         let cause = failure.map_or(Cause::None, |log| log.cause);
-        let Surroundings { reporter, signals, has_served, .. } = &mut *self.around;
+        let Supervisor { reporter, signals, has_served, .. } = &mut *self.supervisor;
         let look = async {
             if let Some(before) = before {
                 // A neighbour that has grown will not give its memory back.
@@ -97,7 +120,8 @@ impl Driver<'_> {
                     host.await_release(&flags, limit).await;
                 }
             }
-            host.update(&flags, &mut climb.facts);
+            cards.refresh(&flags, host, &mut remembered.folder).await;
+            cards.update(&flags, host, &mut climb.facts);
             // A failed launch leaves the config, and often the weights, in the cache.
             host.read_checkpoint(&flags, true, &mut climb.facts).await;
         };
@@ -140,7 +164,7 @@ impl Driver<'_> {
         self.end(&mut launch).await?;
         self.tried.clear();
         let log = self.tell_failure(&launch, &while_serving(launch.post_mortem())).await;
-        let (recent, allowed) = (self.boot.remembered.recent_ooms(), self.around.settings.runtime_relaunches);
+        let (recent, allowed) = (self.boot.remembered.recent_ooms(), self.supervisor.settings.runtime_relaunches);
         if log.cause != Cause::RuntimeOom {
             if self.boot.climb.risky_step().is_some() && !log.cause.is_memory() {
                 self.boot.remembered.ask_for_check();
@@ -164,8 +188,8 @@ impl Driver<'_> {
         self.boot.remembered.note_oom();
         self.take_turn(&self.attempt.command.clone()).await?;
         let decision = self.decide(&log, &launch).await?;
-        let pause = self.around.settings.runtime_backoff * 2_u32.pow(recent.min(10) as u32);
-        let Surroundings { reporter, signals, .. } = &mut *self.around;
+        let pause = self.supervisor.settings.runtime_backoff * 2_u32.pow(recent.min(10) as u32);
+        let Supervisor { reporter, signals, .. } = &mut *self.supervisor;
         reporter.note(format!("relaunching in {} ({} of {allowed} in 24 hours)", text::duration(pause), recent + 1));
         (self.launches, self.began) = (0, Instant::now());
         or_stopped(signals, reporter, reporter.systemd.keeping_alive(true, sleep(pause))).await?;

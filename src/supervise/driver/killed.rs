@@ -15,7 +15,7 @@ const TELLING_KILLS: usize = 2;
 impl Driver<'_> {
     /// Leaves the trace that the next boot finds if this one is killed.
     pub(super) async fn note_start(&mut self) {
-        let key = self.boot.key(&self.around.settings).current;
+        let key = self.boot.key(&self.supervisor.settings).current;
         self.boot.remembered.folder.note_start(Start { key, steps: steps(&self.attempt), time: Time::now() }).await;
     }
 
@@ -28,19 +28,19 @@ impl Driver<'_> {
         }
         let boots = if kills == 1 { "an earlier boot was".into() } else { format!("{kills} earlier boots were") };
         let text = format!("{boots} killed during this launch, as happens to a container that runs out of host memory");
-        self.around.reporter.warn(&text);
+        self.supervisor.reporter.warn(&text);
         // Only offload makes a launch take more of the host than the user's own command does.
         let offloads = attempt.changes.iter().any(|change| Flags::parse(&change.args).has(flag::OFFLOAD));
         if kills < TELLING_KILLS || !offloads {
             return Continue(attempt);
         }
-        let key = self.boot.key(&self.around.settings).current;
+        let key = self.boot.key(&self.supervisor.settings).current;
         self.boot.remembered.folder.forget_killed_starts(key);
         let evidence = Some(Evidence { line: 0, text: text.clone() });
         let signs = [Sign::KilledByKernel].into();
         let log = Diagnosis { cause: Cause::HostMemory, evidence, signs, ..Diagnosis::default() };
         if let Decision::Launch(next) = self.boot.climb.after_failure(&log, false) {
-            self.boot.save_climb(&self.around.settings, None);
+            self.boot.save_climb(&self.supervisor.settings, None);
             self.tell_notes();
             return Continue(next);
         }

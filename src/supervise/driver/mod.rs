@@ -14,10 +14,10 @@ use tokio::time::{Instant, sleep};
 
 use self::comparison::Suspect;
 use super::boot::Boot;
-use super::launch::{Launch, Surroundings};
+use super::launch::{Launch, Supervisor};
 use super::signals::{self, Signals};
 use super::starting::{self, Start};
-use crate::detect::{Cause, Diagnosis, Sign};
+use crate::detect::{Diagnosis, Sign};
 use crate::exit;
 use crate::host::install::Install;
 use crate::host::{self, ports};
@@ -40,10 +40,10 @@ pub async fn drive(
     command: Command,
     install: Install,
     import: Option<Import>,
-    mut around: Surroundings,
+    mut supervisor: Supervisor,
 ) -> (u8, Option<Record>) {
     let began = Instant::now();
-    let Surroundings { settings, reporter, signals, .. } = &mut around;
+    let Supervisor { settings, reporter, signals, .. } = &mut supervisor;
     let preparing = Box::pin(Boot::prepare(command, install, import.as_ref(), settings, reporter, true));
     let (code, found) = match or_stopped(signals, reporter, preparing).await {
         Break(code) => (code, None),
@@ -52,18 +52,19 @@ pub async fn drive(
             let mut driver = Driver {
                 goal,
                 boot,
-                around: &mut around,
+                supervisor: &mut supervisor,
                 attempt,
                 began,
                 launches: 0,
                 tried: vec![],
                 suspects,
+                has_borne_load: false,
                 found: None,
             };
             let code = driver.run().await;
             let Driver { mut boot, found, .. } = driver;
             boot.turn.release();
-            let Surroundings { signals, reporter, .. } = &mut around;
+            let Supervisor { signals, reporter, .. } = &mut supervisor;
             tokio::select! {
                 () = boot.remembered.folder.close() => {}
                 () = async { signals.asked(1).await; sleep(Duration::from_secs(1)).await } => {}
@@ -72,11 +73,14 @@ pub async fn drive(
             (code, found)
         }
     };
-    Surroundings::await_reader(&mut around.signals, &around.sinks, around.reporter.flush()).await;
+    Supervisor::await_reader(&mut supervisor.signals, &supervisor.sinks, supervisor.reporter.flush()).await;
     signals::reap();
     // A script must not go on as if `find` had found something.
     let is_cut_short = goal == Goal::Find && code == exit::OK && found.is_none();
-    (around.signals.stopped_by().filter(|_| is_cut_short).map_or(code, |(_, signal)| exit::killed_by(signal)), found)
+    (
+        supervisor.signals.stopped_by().filter(|_| is_cut_short).map_or(code, |(_, signal)| exit::killed_by(signal)),
+        found,
+    )
 }
 
 /// Runs `work` while no launch is alive. A request to stop ends the boot instead.
@@ -105,7 +109,7 @@ type Step = ControlFlow<u8, Decision>;
 struct Driver<'a> {
     goal: Goal,
     boot: Boot,
-    around: &'a mut Surroundings,
+    supervisor: &'a mut Supervisor,
     /// The launch in force, or the last one.
     attempt: Attempt,
     began: Instant,
@@ -113,6 +117,8 @@ struct Driver<'a> {
     launches: u32,
     tried: Vec<Tried>,
     suspects: Vec<Suspect>,
+    /// Whether the changes of the launch in force have served in this boot, and so need no load proof again.
+    has_borne_load: bool,
     found: Option<Record>,
 }
 
@@ -137,8 +143,9 @@ impl Driver<'_> {
             return Break(self.refuse_relaunch(&attempt));
         }
         let attempt = self.mind_kills(attempt)?;
-        // A step may have added cards.
-        self.take_turn(&attempt.command).await?;
+        if !self.take_cards(&attempt.command).await? {
+            return Continue(self.do_without_card(&Diagnosis::default()));
+        }
         let endpoint = Endpoint::of(attempt.command.flags()).filter(|_| self.boot.host.knows_command);
         if let Some(obstacle) = endpoint.and_then(|endpoint| ports::obstacle(&endpoint.address)) {
             let hint = "free it, or give vLLM another address";
@@ -146,7 +153,7 @@ impl Driver<'_> {
         }
         self.announce(attempt);
         self.note_start().await;
-        let mut launch = match Launch::spawn(self.launches, &self.boot.host, &self.attempt, self.around).await {
+        let mut launch = match Launch::spawn(self.launches, &self.boot.host, &self.attempt, self.supervisor).await {
             Ok(launch) => launch,
             Err(error) => {
                 self.boot.remembered.folder.drop_start();
@@ -160,7 +167,7 @@ impl Driver<'_> {
                 return Break(self.give_up(code, reason, vec![hint.into()]));
             }
         };
-        let start = starting::watch(&mut launch, &self.boot.climb, &mut self.boot.turn, self.around).await;
+        let start = starting::watch(&mut launch, &self.boot.climb, &mut self.boot.turn, self.supervisor).await;
         self.boot.remembered.folder.drop_start();
         launch.relay.observed().output.stop_reading();
         match start {
@@ -168,14 +175,8 @@ impl Driver<'_> {
             Start::Stop(signal) => self.stop(launch, signal, false).await,
             Start::Failed => self.on_failure(launch, None).await,
             Start::Missed(failure) => self.on_failure(launch, Some(*failure)).await,
-            Start::Refit(better) => self.refit(launch, *better).await,
-            Start::Stalled(reason) => {
-                self.end(&mut launch).await?;
-                let stall = Diagnosis { cause: Cause::Other, evidence: None, ..launch.diagnosis() };
-                self.tell_failure(&launch, &stall).await;
-                let hint = "if it is only slow, raise `--ladder-stall-timeout` or `--ladder-spin-timeout`";
-                Break(self.give_up(exit::SERVER_DIED, reason, vec![hint.into()]))
-            }
+            Start::Restart(better) => self.restart(launch, *better).await,
+            Start::Stalled(reason) => self.on_stall(launch, reason).await,
             Start::PortLost(holder) => {
                 self.end(&mut launch).await?;
                 let reason = format!("{holder} began to listen on vLLM's address while it was starting");
@@ -185,7 +186,7 @@ impl Driver<'_> {
     }
 
     /// Ends a launch that would work, for a better one.
-    async fn refit(&mut self, mut launch: Launch, better: Climb) -> Step {
+    async fn restart(&mut self, mut launch: Launch, better: Climb) -> Step {
         self.boot.climb = better;
         self.save_climb(None).await;
         self.end(&mut launch).await?;
@@ -200,7 +201,7 @@ impl Driver<'_> {
 
     /// Whether a launch that showed nothing may be made again.
     fn may_repeat(&self) -> bool {
-        self.launches < self.around.settings.ladder.max_launches && !self.is_one_node()
+        self.launches < self.supervisor.settings.ladder.max_launches && !self.is_one_node()
     }
 
     /// The other nodes have died with this one, and would not join it again.
@@ -221,8 +222,31 @@ impl Driver<'_> {
         Continue(was_overtaken)
     }
 
+    /// Claims the cards of this launch and takes our turn on them. Returns whether those that a step added are still idle.
+    async fn take_cards(&mut self, command: &Command) -> ControlFlow<u8, bool> {
+        let (flags, boot) = (command.flags(), &mut self.boot);
+        let is_spread = flags.ranks() > boot.climb.typed().flags().ranks();
+        boot.cards.claim(flags, &boot.host, &mut boot.remembered.folder).await;
+        if !boot.update_cards(flags) {
+            return Continue(false);
+        }
+        self.take_turn(command).await?;
+        if is_spread {
+            self.boot.host.read_gpus(flags).await;
+        }
+        Continue(self.boot.update_cards(flags))
+    }
+
+    /// What the logs so far show of a neighbour may be of the card that is lost, so the climb begins anew.
+    fn do_without_card(&mut self, log: &Diagnosis) -> Decision {
+        self.supervisor
+            .reporter
+            .note("another process has taken one of the added GPUs, so the model is not spread over it");
+        self.boot.climb.start_again(log)
+    }
+
     async fn take_turn(&mut self, command: &Command) -> ControlFlow<u8> {
-        let Surroundings { settings, reporter, signals, has_served, .. } = &mut *self.around;
+        let Supervisor { settings, reporter, signals, has_served, .. } = &mut *self.supervisor;
         let turn = self.boot.turn.take(command, &mut self.boot.host, settings, reporter);
         or_stopped(signals, reporter, reporter.systemd.keeping_alive(*has_served, turn)).await
     }
@@ -230,7 +254,7 @@ impl Driver<'_> {
     /// The decision after a failure, once a neighbour that caused it has had its time to leave.
     async fn after_wait_for_card(&mut self, log: &Diagnosis, was_released: bool) -> Step {
         let may_wait = !was_released && self.may_repeat() && !self.boot.hidden_limit.is_known;
-        let Surroundings { settings, reporter, signals, has_served, .. } = &mut *self.around;
+        let Supervisor { settings, reporter, signals, has_served, .. } = &mut *self.supervisor;
         let wait = async { may_wait && self.boot.wait_for_card(Some(log), settings, reporter).await };
         let has_left =
             or_stopped(signals, reporter, reporter.systemd.keeping_alive(*has_served, Box::pin(wait))).await?;
@@ -240,18 +264,19 @@ impl Driver<'_> {
 
     fn tell_notes(&mut self) {
         for note in self.boot.climb.take_notes() {
-            self.around.reporter.note(note);
+            self.supervisor.reporter.note(note);
         }
     }
 
     fn announce(&mut self, attempt: Attempt) {
-        let reporter = &self.around.reporter;
+        let reporter = &self.supervisor.reporter;
         let is_new = |change: &&Change| {
             !self.attempt.changes.iter().any(|earlier| (&earlier.step, &earlier.args) == (&change.step, &change.args))
         };
         for change in attempt.changes.iter().filter(is_new) {
             reporter.tell(Event::Change(change.without_secrets()));
         }
+        self.has_borne_load &= self.attempt.changes == attempt.changes;
         self.launches += 1;
         let FlagSet { args, env, changes, .. } = FlagSet::of(&attempt.command, &attempt.changes);
         let program = crate::shell::join(attempt.command.form().program());
@@ -275,31 +300,31 @@ impl Driver<'_> {
 
     /// After a server has been up, its record is what the next boot starts from.
     async fn save_climb(&mut self, failure: Option<&Diagnosis>) {
-        if !self.around.has_served {
+        if !self.supervisor.has_served {
             // A first launch downloads the model, and the key changes with that.
             self.boot.host.identify_files(self.boot.climb.typed()).await;
-            self.boot.save_climb(&self.around.settings, failure);
+            self.boot.save_climb(&self.supervisor.settings, failure);
         }
     }
 
     /// Ends the launch, and everything else if we were asked to stop meanwhile.
     async fn end(&mut self, launch: &mut Launch) -> ControlFlow<u8> {
-        launch.end(self.around).await;
+        launch.end(self.supervisor).await;
         self.mind_signals().await
     }
 
     /// Ends the boot if a request to stop has come.
     async fn mind_signals(&mut self) -> ControlFlow<u8> {
-        or_stopped(&mut self.around.signals, &self.around.reporter, async {}).await
+        or_stopped(&mut self.supervisor.signals, &self.supervisor.reporter, async {}).await
     }
 
     async fn stop(&mut self, mut launch: Launch, signal: i32, is_serving: bool) -> Step {
-        announce_stop(&self.around.signals, &self.around.reporter);
+        announce_stop(&self.supervisor.signals, &self.supervisor.reporter);
         // It may have begun to serve since we last asked.
         let is_serving = is_serving || launch.diagnosis().shows(Sign::AboutToListen);
-        launch.ask_to_stop(signal, is_serving, self.around).await;
-        launch.end(self.around).await;
-        self.around.reporter.tell(Event::Stopped);
+        launch.ask_to_stop(signal, is_serving, self.supervisor).await;
+        launch.end(self.supervisor).await;
+        self.supervisor.reporter.tell(Event::Stopped);
         Break(exit::OK)
     }
 
@@ -309,7 +334,7 @@ impl Driver<'_> {
         self.boot.remembered.drop_climb();
         let exit_code = match verdict.ending {
             Ending::TryLater => exit::TRY_LATER,
-            _ if self.around.has_served => exit::SERVER_DIED,
+            _ if self.supervisor.has_served => exit::SERVER_DIED,
             Ending::DoesNotFit => exit::DOES_NOT_FIT,
             Ending::VllmsOwn => vllms_code,
         };
@@ -317,13 +342,13 @@ impl Driver<'_> {
         let Verdict { reason, missing_gib, hints, .. } = verdict;
         let reason = [reason].into_iter().chain(holders).collect::<Vec<_>>().join("; ");
         let tried = std::mem::take(&mut self.tried);
-        self.around.reporter.tell(Event::GaveUp { exit_code, reason, missing_gib, hints, tried });
+        self.supervisor.reporter.tell(Event::GaveUp { exit_code, reason, missing_gib, hints, tried });
         exit_code
     }
 
     fn give_up(&mut self, exit_code: u8, reason: String, hints: Vec<String>) -> u8 {
         let tried = std::mem::take(&mut self.tried);
-        self.around.reporter.tell(Event::GaveUp { exit_code, reason, missing_gib: None, hints, tried });
+        self.supervisor.reporter.tell(Event::GaveUp { exit_code, reason, missing_gib: None, hints, tried });
         exit_code
     }
 }

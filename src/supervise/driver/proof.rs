@@ -14,7 +14,7 @@ use crate::records::AnswerCheck;
 use crate::report::Load;
 use crate::supervise::answer::{self, Answer};
 use crate::supervise::http::Client;
-use crate::supervise::launch::{Launch, Surroundings};
+use crate::supervise::launch::{Launch, Supervisor};
 use crate::supervise::load::{Outcome, Workload};
 use crate::supervise::probe::{self, Health};
 use crate::supervise::prove::{self, Complaint};
@@ -42,22 +42,34 @@ impl Driver<'_> {
             AnswerCheck::Due => true,
             _ => self.boot.climb.lossy_step().is_some() || !self.suspects.is_empty(),
         };
-        let by_default = if self.goal == Goal::Find || is_in_doubt { Proof::Answer } else { Proof::None };
-        self.around.settings.prove.unwrap_or(by_default)
+        let is_replay = self.boot.is_from_record && self.boot.climb.is_replay();
+        let needs_load = self.boot.climb.needs_load_proof()
+            && !is_replay
+            && !self.has_borne_load
+            && self.boot.answer_check != AnswerCheck::AlwaysCrashes;
+        match self.supervisor.settings.prove {
+            Some(Proof::None) => Proof::None,
+            _ if needs_load => Proof::Load,
+            Some(asked_for) => asked_for,
+            None if self.goal == Goal::Find || is_in_doubt => Proof::Answer,
+            None => Proof::None,
+        }
     }
 
     /// Returns what the load proof measured, if it ran to its end.
     pub(super) async fn prove(&mut self, launch: &mut Launch, log: &Diagnosis) -> Result<Option<Load>, Unproved> {
-        let (proof, flags, limit) = (self.proof(), self.flags(), self.around.settings.stall_timeout);
+        let (proof, flags, limit) = (self.proof(), self.flags(), self.supervisor.settings.stall_timeout);
         if proof == Proof::None {
             return Ok(None);
         }
         let Some(client) = launch.client.clone().filter(|client| client.endpoint.speaks_http()) else {
-            self.around.reporter.warn("this server takes no plain HTTP requests, so only its start is proved");
+            self.supervisor.reporter.warn("this server takes no plain HTTP requests, so only its start is proved");
             return Ok(None);
         };
         if prove::takes_only_proxied_requests(launch.flags()) {
-            self.around.reporter.warn("this server takes requests only from its proxy, so only its start is proved");
+            self.supervisor
+                .reporter
+                .warn("this server takes requests only from its proxy, so only its start is proved");
             return Ok(None);
         }
         let listed = self.attend(launch, "the model's name", limit, prove::name(&client)).await?.flatten();
@@ -70,7 +82,7 @@ impl Driver<'_> {
                 self.attend(launch, "a first request", limit, prove::prove(&client, &model, may_generate)).await?;
             let path = outcome.unwrap_or_else(|| Err("it gave no answer in time".into()));
             let path = path.map_err(|complaint| Unproved::Failed(format!("its first request: {complaint}")))?;
-            self.around.reporter.note(format!("proved with a request to {path}"));
+            self.supervisor.reporter.note(format!("proved with a request to {path}"));
             may_generate = path == prove::COMPLETIONS;
             generates = may_generate;
         }
@@ -100,17 +112,17 @@ impl Driver<'_> {
         model: &str,
         is_expected: bool,
     ) -> Result<Answer, Unproved> {
-        let limit = self.around.settings.stall_timeout;
+        let limit = self.supervisor.settings.stall_timeout;
         let answer = self.attend(launch, "the answer check", limit, answer::check(client, model)).await?;
         let answer = answer.unwrap_or_else(|| Answer::Unknown(format!("no reply came in {}", text::duration(limit))));
         match &answer {
-            Answer::Sound => self.around.reporter.note("the answers are sound: it continued a text that repeats"),
+            Answer::Sound => self.supervisor.reporter.note("the answers are sound: it continued a text that repeats"),
             Answer::Unknown(why) if is_dead(client).await => {
                 return Err(Unproved::Failed(format!("its first request: {why}")));
             }
             Answer::Unknown(why) if is_expected => {
                 let why = self.redactor(launch).redact(why);
-                self.around.reporter.note(format!("the answers are not checked: {why}"));
+                self.supervisor.reporter.note(format!("the answers are not checked: {why}"));
             }
             _ => {}
         }
@@ -121,7 +133,7 @@ impl Driver<'_> {
         let context = log.context()?;
         let fitting = log.cache_tokens().map_or(1, |tokens| tokens as u64 / context);
         let most = Target { requests: fitting.min(self.boot.climb.seqs()).max(1), tokens: context };
-        let at_once = self.around.settings.ladder.demands.target.unwrap_or(most);
+        let at_once = self.supervisor.settings.ladder.demands.target.unwrap_or(most);
         let batch = log.figures.count(Figure::BatchTokens).or(self.flags().count(flag::BATCH));
         Some(Workload { model, generates, context, at_once, batch: batch.unwrap_or(USUAL_BATCH).max(1) })
     }
@@ -135,11 +147,11 @@ impl Driver<'_> {
         log: &Diagnosis,
     ) -> Result<Option<Load>, Unproved> {
         let Some(workload) = self.workload(model, generates, log) else {
-            self.around.reporter.warn("the load is not proved, because the server does not state its context");
+            self.supervisor.reporter.warn("the load is not proved, because the server does not state its context");
             return Ok(None);
         };
-        let (limit, at_once) = (self.around.settings.stall_timeout, workload.at_once);
-        self.around.reporter.note(format!(
+        let (limit, at_once) = (self.supervisor.settings.stall_timeout, workload.at_once);
+        self.supervisor.reporter.note(format!(
             "proving the load, for at most {}: a prompt of {} tokens, then {at_once} at once",
             text::duration(limit),
             thousands(workload.context)
@@ -149,7 +161,7 @@ impl Driver<'_> {
         let outcome = self.attend_with(launch, progress, limit, workload.run(client, &answered)).await?;
         let why = match outcome {
             Some(Ok(Outcome { load, was_preempted, had_traffic })) => {
-                match self.around.settings.ladder.demands.target.filter(|_| was_preempted) {
+                match self.supervisor.settings.ladder.demands.target.filter(|_| was_preempted) {
                     None => return Ok(Some(load)),
                     Some(_) if had_traffic => "requests were preempted while others used the server too".into(),
                     Some(target) => return Err(Unproved::Preempted(target)),
@@ -163,7 +175,7 @@ impl Driver<'_> {
         if is_dead(client).await || launch.diagnosis().cause.is_device_memory() {
             return Err(Unproved::Failed(format!("the load: {why}")));
         }
-        self.around.reporter.warn(format!("the load is not proved: {}", self.redactor(launch).redact(&why)));
+        self.supervisor.reporter.warn(format!("the load is not proved: {}", self.redactor(launch).redact(&why)));
         Ok(None)
     }
 
@@ -185,7 +197,7 @@ impl Driver<'_> {
         limit: Duration,
         work: impl Future<Output = T>,
     ) -> Result<Option<T>, Unproved> {
-        let Surroundings { signals, reporter, has_served, .. } = &mut *self.around;
+        let Supervisor { signals, reporter, has_served, .. } = &mut *self.supervisor;
         let (began, period) = (Instant::now(), (limit / 4).clamp(Duration::from_millis(50), PROGRESS_PERIOD));
         let mut ticks = interval_at(began + period, period);
         let (work, time_up) = (reporter.systemd.keeping_alive(*has_served, work), sleep(limit));

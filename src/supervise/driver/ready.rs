@@ -10,18 +10,18 @@ use crate::config::Proof;
 use crate::detect::{Diagnosis, Figure, Sign};
 use crate::exit;
 use crate::host::files;
-use crate::ladder::{Change, Layout};
-use crate::records::{self, FlagSet, Hardware, Key, Record, SCHEMA, Served, Time};
+use crate::ladder::{Change, Layout, Sizing};
+use crate::records::{self, FlagSet, Hardware, Key, Record, SCHEMA, Served, Time, Worth};
 use crate::report::{Event, Load};
 use crate::supervise::boot::Boot;
 use crate::supervise::card_use;
 use crate::supervise::http::Client;
-use crate::supervise::launch::{Launch, Surroundings};
+use crate::supervise::launch::{Launch, Supervisor};
 use crate::supervise::liveness::Node;
 use crate::supervise::prove;
 use crate::supervise::scrape::Metrics;
 use crate::supervise::serving::{self, End};
-use crate::supervise::starting::{self, seconds_since};
+use crate::supervise::starting::seconds_since;
 use crate::vllm::{Context, Flags, flag, secrets};
 
 /// With less cache than this many full-length requests, two long ones preempt each other.
@@ -32,29 +32,28 @@ impl Driver<'_> {
         launch.find_server();
         launch.client = client.map(|client| Client { api_key: launch.api_key(), ..client });
         if launch.client.is_none() && launch.node == Node::Server {
-            self.around.reporter.warn("vLLM says that it is up, but at no address that we can reach; going by its log");
+            self.supervisor
+                .reporter
+                .warn("vLLM says that it is up, but at no address that we can reach; going by its log");
         }
         let _ = timeout(Duration::from_millis(500), launch.relay.drained()).await;
         launch.relay.observed().detector.proved_healthy();
         let mut log = launch.diagnosis();
         if let Some(client) = launch.client.as_ref().filter(|client| client.endpoint.speaks_http()) {
-            let (flags, settings) = (self.flags(), &self.around.settings);
+            let (flags, settings) = (self.flags(), &self.supervisor.settings);
             // Without its cache, nothing shows whether a step could be given back.
             let has_changes = !self.attempt.changes.is_empty();
             let needs_cache =
                 has_changes || settings.ladder.demands.target.is_some() || settings.prove == Some(Proof::Load);
-            if self.around.signals.unless_stopped(fill_in(&mut log, client, &flags, needs_cache)).await.is_none() {
+            if self.supervisor.signals.unless_stopped(fill_in(&mut log, client, &flags, needs_cache)).await.is_none() {
                 return self.stop(launch, libc::SIGTERM, true).await;
             }
         }
-        if let Some(failure) = self.boot.climb.miss(&log) {
-            return self.on_failure(launch, Some(failure)).await;
-        }
         // What `find` starts has no traffic.
-        if self.goal == Goal::Find
-            && let Some(better) = starting::refit(&self.boot.climb, &log)
-        {
-            return self.refit(launch, better).await;
+        match self.boot.climb.after_sizing(&log, self.goal == Goal::Find) {
+            Sizing::Missed(failure) => return self.on_failure(launch, Some(*failure)).await,
+            Sizing::Restart(better) => return self.restart(launch, *better).await,
+            Sizing::GoOn => {}
         }
         let load = match self.prove(&mut launch, &log).await {
             Ok(load) => load,
@@ -63,13 +62,13 @@ impl Driver<'_> {
         let record = self.sum_up(&launch, &log, load).await;
         if self.goal == Goal::Find {
             self.found = Some(record);
-            launch.ask_to_stop(libc::SIGTERM, true, self.around).await;
-            launch.end(self.around).await;
+            launch.ask_to_stop(libc::SIGTERM, true, self.supervisor).await;
+            launch.end(self.supervisor).await;
             return Break(exit::OK);
         }
-        self.around.has_served = true;
+        (self.supervisor.has_served, self.has_borne_load) = (true, true);
         self.boot.turn.release();
-        match serving::watch(&mut launch, &self.boot, self.around).await {
+        match serving::watch(&mut launch, &self.boot, self.supervisor).await {
             End::Stop(signal) => self.stop(launch, signal, true).await,
             End::Died => self.on_death(launch).await,
         }
@@ -85,39 +84,43 @@ impl Driver<'_> {
             kv_tokens: log.figures.count(Figure::KvTokens),
             concurrency: log.figure(Figure::Concurrency),
         };
-        let better = starting::refit(&self.boot.climb, log).filter(|_| self.boot.climb.lapse(log).is_none());
-        let gain = better.and_then(|mut better| better.take_notes().into_iter().next());
+        let gain = self.boot.climb.gain_at_next_boot(log);
         let Boot { climb, remembered, .. } = &mut self.boot;
         let hints = climb.way_out(served.context);
         let is_target_unchecked =
-            self.around.settings.ladder.demands.target.is_some() && climb.requests_held(log).is_none();
+            self.supervisor.settings.ladder.demands.target.is_some() && climb.requests_held(log).is_none();
         if !climb.is_replay() {
-            remembered.set_lapsed(None);
+            remembered.set_stale(None);
         }
         if let Some(why) = climb.lapse(log) {
-            self.around.reporter.note(format!("{why}, so the next boot starts from your flags"));
-            remembered.set_lapsed(Some(why));
+            self.supervisor.reporter.note(format!("{why}, so the next boot starts from your flags"));
+            remembered.set_stale(Some(why));
         }
         climb.served(log);
-        let mut flag_set =
-            FlagSet::reproducing(&self.attempt, served, &climb.facts, self.around.settings.ladder.demands.min_context);
+        let mut flag_set = FlagSet::reproducing(
+            &self.attempt,
+            served,
+            &climb.facts,
+            self.supervisor.settings.ladder.demands.min_context,
+        );
         if launch.api_key().is_some() {
             flag_set.require_key();
         }
         let is_kept = |change: &&Change| flag_set.changes.iter().any(|kept| kept.step == change.step);
         let changes = self.attempt.changes.iter().filter(is_kept).map(Change::without_secrets).collect();
         let (record, loss) = self.remember(flag_set, log, gain.is_some()).await;
-        self.around.reporter.tell(Event::Ready {
+        self.supervisor.reporter.tell(Event::Ready {
             launches: self.launches,
             seconds: seconds_since(self.began),
             url: launch.client.as_ref().map(|client| client.endpoint.to_string()),
             served,
+            worth: Worth::of(&self.attempt.changes, self.boot.climb.speed_bound()),
             changes,
             memory: Layout::measured(log, &self.boot.climb.facts, self.boot.climb.share()),
             load,
             logs: self.tried.iter().filter_map(|tried| tried.log.clone()).collect(),
         });
-        let reporter = &self.around.reporter;
+        let reporter = &self.supervisor.reporter;
         if let Some(gain) = gain {
             reporter.note(format!("{gain}; the server may have traffic by now, so the next boot takes it"));
         }
@@ -130,21 +133,21 @@ impl Driver<'_> {
         if is_target_unchecked {
             reporter.warn("the target could not be checked, because neither the log nor `/metrics` states the cache");
         }
-        card_use::check_budget(launch, &self.boot, self.around).await;
+        card_use::check_budget(launch, &self.boot, self.supervisor).await;
         self.warn_of_tight_cache(served);
         if log.shows(Sign::FellBackToV0) && !self.boot.climb.typed().flags().has(flag::CACHE_DTYPE) {
-            self.around.reporter.warn("the fp8 cache made this vLLM fall back to its V0 engine");
+            self.supervisor.reporter.warn("the fp8 cache made this vLLM fall back to its V0 engine");
         }
         record
     }
 
     /// Returns the record, and what an upgrade has cost. With `has_gain` the next boot climbs on from this launch.
     async fn remember(&mut self, flag_set: FlagSet, log: &Diagnosis, has_gain: bool) -> (Record, Option<String>) {
-        let (boot, Surroundings { settings, reporter, .. }) = (&mut self.boot, &*self.around);
+        let (boot, Supervisor { settings, reporter, .. }) = (&mut self.boot, &*self.supervisor);
         // On a first boot the revision is known only now.
         boot.host.identify_files(boot.climb.typed()).await;
         boot.host.release_driver();
-        let (typed, install, basis) = (boot.climb.typed(), &boot.host.install, boot.basis(None));
+        let (typed, install, validity) = (boot.climb.typed(), &boot.host.install, boot.validity(None));
         let key = boot.key(settings);
         let record = Record {
             schema: SCHEMA,
@@ -156,14 +159,14 @@ impl Driver<'_> {
             bin: install.bin.as_ref().map(|bin| bin.display().to_string()),
             is_bin_added: install.missing_from_path().is_some(),
             working_dir: files::base_of(&[install.text_words(), typed.inlined().text_words()].concat()),
-            gpus: Hardware::of(boot.host.used(typed.flags())),
-            owed_to_neighbour: basis.is_owed_to_neighbour,
+            gpus: Hardware::of(boot.host.used(self.attempt.command.flags())),
+            owed_to_neighbour: validity.is_owed_to_neighbour,
             model_context: boot.climb.facts.model_context(),
             flag_set,
             after_oom: None,
             ooms_while_serving: vec![],
-            basis,
-            basis_after_oom: None,
+            validity,
+            validity_after_oom: None,
             answer_check: boot.answer_check,
         };
         let key_on = |release: &str| Key::on(release, typed, &boot.host, settings);
@@ -180,7 +183,8 @@ impl Driver<'_> {
 
     fn warn_of_tight_cache(&self, served: Served) {
         let by_tokens = served.kv_tokens.zip(served.context).map(|(tokens, context)| tokens as f64 / context as f64);
-        let (asked, reporter) = (self.around.settings.ladder.demands.min_concurrency, &self.around.reporter);
+        let (asked, reporter) = (self.supervisor.settings.ladder.demands.min_concurrency, &self.supervisor.reporter);
+        // A cut is made to fill the cache with one request, so that is no news.
         let is_cut = self.attempt.changes.iter().any(|change| Flags::parse(&change.args).has(flag::CONTEXT));
         match served.concurrency.or(by_tokens) {
             // vLLM rounds its figure.
@@ -190,10 +194,9 @@ impl Driver<'_> {
             None if asked > 1.0 => {
                 reporter.warn("`--ladder-min-concurrency` cannot be checked, because the log does not state the cache");
             }
-            Some(times) if times < TIGHT_CONCURRENCY && self.flags().count(flag::SEQS) != Some(1) => {
-                let cure = if is_cut { "; `--ladder-min-concurrency` trades context for room" } else { "" };
+            Some(times) if times < TIGHT_CONCURRENCY && !is_cut && self.flags().count(flag::SEQS) != Some(1) => {
                 reporter.warn(format!(
-                    "the cache holds only {times:.2} full-length requests, so long ones will preempt each other{cure}"
+                    "the cache holds only {times:.2} full-length requests, so long ones will preempt each other"
                 ));
             }
             _ => {}

@@ -5,29 +5,35 @@
 use serde::{Deserialize, Serialize};
 
 /// A desktop's use of a card moves by less than this.
-pub const NOISE_GIB: f64 = 0.75;
+pub const DESKTOP_DRIFT_GIB: f64 = 0.75;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Basis {
+pub struct Validity {
     /// The least that was free on the card for any launch behind the cut.
     pub free_gib: Option<f64>,
     pub is_owed_to_neighbour: bool,
     /// The fingerprint of the model's files.
     pub files: Option<String>,
     /// Set once the cut is known not to apply here, to the reason.
-    pub lapsed: Option<String>,
+    #[serde(rename = "lapsed")]
+    pub stale: Option<String>,
+    /// How many cards the model could have been spread over. Earlier releases did not note that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_gpus: Option<u64>,
 }
 
 /// The same things at this boot.
 #[derive(Clone, Debug, Default)]
-pub struct Present {
+pub struct HostState {
     pub free_gib: Option<f64>,
     pub total_gib: f64,
     pub files: Option<String>,
+    /// The idle cards, where several were plainly given to this server.
+    pub allotted_gpus: Option<u64>,
 }
 
-impl Basis {
+impl Validity {
     /// What a cut rests on if it was made for both.
     pub fn and(&self, later: &Self) -> Self {
         Self {
@@ -38,15 +44,18 @@ impl Basis {
     }
 
     /// Why the cut no longer applies, if it does not.
-    pub fn lapse(&self, present: &Present) -> Option<String> {
-        if self.lapsed.is_some() {
-            return self.lapsed.clone();
+    pub fn why_stale(&self, state: &HostState) -> Option<String> {
+        if self.stale.is_some() {
+            return self.stale.clone();
         }
-        if self.files.as_ref().zip(present.files.as_ref()).is_some_and(|(then, now)| then != now) {
+        if self.files.as_ref().zip(state.files.as_ref()).is_some_and(|(then, now)| then != now) {
             return Some("the model's files or the wrapper have changed since they were found".into());
         }
-        let clearly = (present.total_gib * 0.02).max(NOISE_GIB);
-        match present.free_gib.zip(self.free_gib) {
+        if state.allotted_gpus.zip(self.idle_gpus).is_some_and(|(now, then)| now > then) {
+            return Some("more GPUs are idle than when they were found".into());
+        }
+        let clearly = (state.total_gib * 0.02).max(DESKTOP_DRIFT_GIB);
+        match state.free_gib.zip(self.free_gib) {
             Some((now, then)) if now > then + clearly => Some("more memory is free than when they were found".into()),
             None if self.is_owed_to_neighbour => Some("another process made them necessary, and it may be gone".into()),
             _ => None,
