@@ -12,10 +12,19 @@ runtime_relaunches: 2   # in 24 hours, after running out of memory while serving
 # Cheapest sacrifice first. A step is taken only for a failure that it can cure;
 # `causes: [...]` on a step overrules which those are.
 steps:
-  - wait: { timeout: 30s, retries: 2 }  # for memory that another process is releasing
-  - defragment                          # expandable segments, where the figures show fragmentation
+  - drop_port                           # unsets a VLLM_PORT that Kubernetes made a URI
+  - offline                             # HF_HUB_OFFLINE for one boot, if the Hub is down and the model is cached
+  - writable_cache                      # other cache folders, where the usual ones cannot be written
   - fewer_jobs                          # MAX_JOBS, after the host has killed a kernel's compiler
   - pin_memory                          # VLLM_WSL2_ENABLE_PIN_MEMORY, where vLLM needs that under WSL2
+  - no_custom_all_reduce                # --disable-custom-all-reduce, after it crashed
+  - no_peer_to_peer                     # NCCL_P2P_DISABLE, after several GPUs hung in NCCL's set-up
+  - no_flashinfer_sampler               # vLLM's own sampler, where FlashInfer's cannot be built
+  - no_deep_gemm                        # VLLM_USE_DEEP_GEMM, where DeepGEMM is missing or fails
+  - longer_start                        # VLLM_ENGINE_READY_TIMEOUT_S, after it ran out
+  - fresh_cache                         # an empty compile cache for one boot, after the cached code crashed
+  - wait: { timeout: 30s, retries: 2 }  # for memory that another process is releasing
+  - defragment                          # expandable segments, where the figures show fragmentation
   - fit_media_item                      # --max-num-batched-tokens, where one image must fit a batch
   - allotted_gpus                       # the GPUs that were plainly given to this server; gives up nothing
   - lower_share: { min: 0.05 }          # --gpu-memory-utilization; gives up some cache

@@ -1,10 +1,19 @@
 # The context goes last: every other step is used up before it is cut.
 version: 1
 steps:
-  - wait
-  - defragment
+  - drop_port
+  - offline
+  - writable_cache
   - fewer_jobs
   - pin_memory
+  - no_custom_all_reduce
+  - no_peer_to_peer
+  - no_flashinfer_sampler
+  - no_deep_gemm
+  - longer_start
+  - fresh_cache
+  - wait
+  - defragment
   - fit_media_item
   - allotted_gpus
   - lower_share

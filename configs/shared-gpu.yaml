@@ -2,10 +2,19 @@
 # so that neighbours keep room: left alone, vLLM 0.34 and later take all the memory that is free.
 version: 1
 steps:
-  - wait
-  - defragment
+  - drop_port
+  - offline
+  - writable_cache
   - fewer_jobs
   - pin_memory
+  - no_custom_all_reduce
+  - no_peer_to_peer
+  - no_flashinfer_sampler
+  - no_deep_gemm
+  - longer_start
+  - fresh_cache
+  - wait
+  - defragment
   - fit_media_item
   - lower_share: { max: 0.85 }
   - cap_context

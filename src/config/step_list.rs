@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 
 use super::keys::{self, CAUSES, Causes};
 use super::values::TreatableCause;
+use crate::ladder::failures::{KnownCure, NoLimits};
 use crate::ladder::steps::{self, ForStep};
 use crate::ladder::{Rung, Step};
 use crate::scalar::{Key, normalise};
@@ -122,28 +123,53 @@ impl<'de> DeserializeSeed<'de> for Named {
 
 struct ReadLimits<'de, D>(D, std::marker::PhantomData<&'de ()>);
 
+impl<'de, D: Deserializer<'de>> ReadLimits<'de, D> {
+    fn read<L: DeserializeOwned, S: Step + Serialize + 'static>(
+        self,
+        step: impl FnOnce(L) -> S,
+    ) -> Result<Rung, D::Error> {
+        let mut causes: Causes = None;
+        let limits = keys::read(self.0, Some(&mut causes))?;
+        Ok(Rung::new(step(limits), causes.map(|causes| causes.into_iter().map(|cause| cause.0).collect())))
+    }
+}
+
 impl<'de, D: Deserializer<'de>> ForStep for ReadLimits<'de, D> {
     type Output = Result<Rung, D::Error>;
 
     fn call<S: Step + Serialize + DeserializeOwned + JsonSchema + 'static>(self) -> Self::Output {
-        let mut causes: Causes = None;
-        let step: S = keys::read(self.0, Some(&mut causes))?;
-        Ok(Rung::new(step, causes.map(|causes| causes.into_iter().map(|cause| cause.0).collect())))
+        self.read(|step: S| step)
+    }
+
+    fn call_for_cure(self, cure: KnownCure) -> Self::Output {
+        self.read(|NoLimits {}| cure)
     }
 }
 
 struct SchemaOfLimits<'a>(&'a mut SchemaGenerator);
 
-impl ForStep for SchemaOfLimits<'_> {
-    type Output = Value;
-
-    fn call<S: Step + Serialize + DeserializeOwned + JsonSchema + 'static>(self) -> Value {
-        let mut schema = S::json_schema(self.0).to_value();
+impl SchemaOfLimits<'_> {
+    fn of<L: JsonSchema>(self) -> Value {
+        let mut schema = L::json_schema(self.0).to_value();
         schema["properties"][CAUSES] = self.0.subschema_for::<Vec<TreatableCause>>().to_value();
         schema["properties"][CAUSES]["description"] = "The failures that this step treats".into();
         if schema["required"].is_null() {
             schema["type"] = ["object", "null"].into();
         }
+        schema
+    }
+}
+
+impl ForStep for SchemaOfLimits<'_> {
+    type Output = Value;
+
+    fn call<S: Step + Serialize + DeserializeOwned + JsonSchema + 'static>(self) -> Value {
+        self.of::<S>()
+    }
+
+    fn call_for_cure(self, cure: KnownCure) -> Value {
+        let mut schema = self.of::<NoLimits>();
+        schema["description"] = format!("Cures this failure: {}.", cure.failure.meaning).into();
         schema
     }
 }

@@ -148,6 +148,8 @@ pub enum Sign {
     ProfiledVideo,
     /// The Qwen2 or 2.5 family, with or without vision.
     Qwen2,
+    /// A later Qwen with vision, whose processor takes `max_pixels` too.
+    Qwen3Vision,
     GptOss,
     Unquantized,
     /// vLLM pins no host memory, as under WSL2.
@@ -177,6 +179,16 @@ pub enum Sign {
     PortTaken,
     /// The disk, the network or a file failed, which no flag of ours can cause.
     Surroundings,
+    /// Several ranks have begun to connect.
+    SeveralRanks,
+    LoadedCompileCache,
+    LoadsDraft,
+    /// vLLM has logged that the Hub is out of reach, and may have gone on.
+    HubUnreachable,
+    Segfault,
+    /// The host has every file of the checkpoint. No log shows this or the next.
+    CachedWhole,
+    HubCacheUnwritable,
     FlashInferWorkspace,
     AboutToListen,
     Preempted,

@@ -10,7 +10,7 @@ use super::envelope::{self, Level, Line, OWN_PREFIX, Peeler};
 use super::frames::Frames;
 use super::launch::{Launch, Record};
 use super::lines::Lines;
-use super::{Cause, Diagnosis, Phase, Trouble};
+use super::{Cause, Diagnosis, Phase, Trace, Trouble};
 
 const MOST_WRAPPED_LINES: usize = 24;
 const MOST_JOINED_BYTES: usize = 8 * 1024;
@@ -98,7 +98,8 @@ impl Detector {
     #[cfg(test)]
     pub fn held_bytes(&self) -> usize {
         let open = self.reader.open.iter().flatten().map(|open| open.record.text.len() + open.record.squeezed.len());
-        let processes = self.reader.tracebacks.keys().map(|name| name.len() + size_of::<Traceback>());
+        let bytes = |(name, open): (&String, &Traceback)| name.len() + size_of::<Traceback>() + open.trace.bytes();
+        let processes = self.reader.tracebacks.iter().map(bytes);
         self.lines.iter().map(Lines::held_bytes).chain(open).chain(processes).sum()
     }
 }
@@ -126,6 +127,7 @@ struct Open {
 #[derive(Default)]
 struct Traceback {
     frames: Frames,
+    trace: Trace,
     is_chained: bool,
     /// Python prints, and survives, exceptions in destructors.
     is_ignored: bool,
@@ -168,7 +170,7 @@ impl Reader {
         let record =
             |text: &str, level| Record::new(self.records, number, level, text, EXCEPTION.is_match(text.trim()));
         if !line.lead.is_empty() {
-            self.launch.read(&record(line.lead, Some(Level::Routine)), Frames::default());
+            self.launch.read(&record(line.lead, Some(Level::Routine)), Frames::default(), &Trace::default());
         }
         let mut new = Open {
             record: record(line.body, line.level),
@@ -178,7 +180,7 @@ impl Reader {
             is_quotation: is_quotation(line.body),
         };
         if let Some(own) = line.body.strip_prefix(OWN_PREFIX) {
-            self.launch.read_own_line(own);
+            self.launch.read_own_line(own, number);
         }
         let has_header = line.level.is_some() || !line.process.is_empty();
         // A narrow terminal can cut a line right behind its header.
@@ -230,7 +232,7 @@ impl Reader {
         }
         if record.level == Some(Level::Routine) {
             self.tracebacks.remove(&open.process);
-            return self.launch.read(record, Frames::default());
+            return self.launch.read(record, Frames::default(), &Trace::default());
         }
         if self.tracebacks.len() >= MOST_PROCESSES && !self.tracebacks.contains_key(&open.process) {
             self.tracebacks.clear();
@@ -249,11 +251,15 @@ impl Reader {
             }
         } else if let Some(function) = function_name(&squeezed).filter(|_| !record.is_exception) {
             traceback.frames.add(function);
+            traceback.trace.add_frame(&squeezed, function);
             traceback.expects_source = true;
         } else if traceback.is_ignored {
             traceback.is_ignored = !record.is_exception;
         } else if !is_source {
-            return self.launch.read(record, traceback.frames);
+            if record.is_exception {
+                traceback.trace.add_error(&squeezed);
+            }
+            return self.launch.read(record, traceback.frames, &traceback.trace);
         }
         false
     }

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, Figure, Figures, Phase, Sign, Site};
+use super::trace::{has_any, squeeze};
+use super::{Cause, Figure, Figures, Phase, Sign, Site, Trace};
 use crate::vllm::{Flags, Regime, Release};
 
 /// Less than this stays reserved in any healthy process.
@@ -32,11 +33,36 @@ pub struct Diagnosis {
     /// vLLM's echo of its arguments, which may hold secrets and so is never stored.
     #[serde(skip)]
     pub echoed_args: Option<String>,
+    /// The same holds for the errors around the evidence.
+    #[serde(skip)]
+    pub trace: Trace,
+    /// The cures that those errors call for, so that a stored diagnosis still does.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub calls_for: BTreeSet<String>,
+    /// A folder that the host has found for a cure's caches.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spare_folder: Option<String>,
 }
 
 impl Diagnosis {
     pub fn shows(&self, sign: Sign) -> bool {
         self.signs.contains(&sign)
+    }
+
+    /// Whether the evidence, or an error chained to it, has one of these `|`-separated texts.
+    pub fn says(&self, texts: &str) -> bool {
+        self.trace.says(texts)
+            || self.evidence.as_ref().is_some_and(|evidence| has_any(&squeeze(&evidence.text), texts))
+    }
+
+    /// Whether a frame of the traceback, as in `vllm/envs.py in get_vllm_port`, has one of them.
+    pub fn ran(&self, texts: &str) -> bool {
+        self.trace.ran(texts)
+    }
+
+    /// Whether several ranks are connecting, and none has begun to load its weights.
+    pub fn is_in_nccl_setup(&self) -> bool {
+        self.shows(Sign::SeveralRanks) && self.phase < Phase::Weights
     }
 
     pub fn figure(&self, figure: Figure) -> Option<f64> {

@@ -60,6 +60,7 @@ const FRAMES: &[(&str, Frame)] = &[
     ("init_device", Encloses(Phase::Device)),
     ("request_memory", Encloses(Phase::Device)),
     ("get_kv_cache_config", Encloses(Phase::KvSizing)),
+    ("plan_kv_cache", Encloses(Phase::KvSizing)),
     ("initialize_from_config", Encloses(Phase::KvAllocation)),
     ("initialize_kv_cache", Encloses(Phase::KvAllocation)),
     ("allocate_kv_cache", Encloses(Phase::KvAllocation)),

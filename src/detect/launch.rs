@@ -3,9 +3,9 @@
 use super::envelope::Level;
 use super::frames::Frames;
 use super::messages::{self, Failure, Match, Role};
-use super::{Cause, Diagnosis, Evidence, Figure, Figures, Phase, Sign, Site, UserPattern};
+use super::own_lines::OwnLine;
+use super::{Cause, Diagnosis, Evidence, Figure, Figures, Phase, Sign, Site, Trace, UserPattern};
 use crate::text;
-use crate::vllm::MODULE;
 
 const MOST_EVIDENCE_CHARS: usize = 2000;
 /// The two pipes have no mutual order, so this many lines of one may be read after a later line of the other.
@@ -74,8 +74,16 @@ struct Finding {
     evidence: Evidence,
     figures: Figures,
     frames: Frames,
+    trace: Trace,
     site: Option<Site>,
     rejected_flag: Option<&'static str>,
+}
+
+struct Told {
+    cause: Cause,
+    evidence: Evidence,
+    /// Whether that boot is over, so that a further verdict is of another.
+    is_final: bool,
 }
 
 #[derive(Default)]
@@ -88,6 +96,8 @@ struct State {
     oom_warning: Option<Finding>,
     has_pointer: bool,
     has_last_word: bool,
+    /// In a saved log, how our own lines say that it ended.
+    told: Option<Told>,
 }
 
 pub struct Launch {
@@ -125,15 +135,27 @@ impl Launch {
         }
     }
 
-    pub fn read_own_line(&mut self, line: &str) {
-        let names_program = line.contains(": vllm serve") || line.contains(MODULE);
-        if self.may_restart && line.starts_with("launch ") && names_program {
-            (self.state, self.previous) = (State::default(), None);
+    pub fn read_own_line(&mut self, text: &str, line: u64) {
+        let Some(own) = OwnLine::read(text).filter(|_| self.may_restart) else { return };
+        let evidence = |text: &str| Evidence { line, text: text::shorten(text, MOST_EVIDENCE_CHARS) };
+        let state = &mut self.state;
+        match own {
+            OwnLine::Launch => (self.state, self.previous) = (State::default(), None),
+            OwnLine::Failed(cause) => state.told = Some(Told { cause, evidence: evidence(text), is_final: false }),
+            OwnLine::Evidence(text) => state.told.iter_mut().for_each(|told| told.evidence = evidence(text)),
+            OwnLine::GaveUp(cause) => {
+                let is_of_launch = state.told.as_ref().map_or(state.verdict().is_some(), |told| !told.is_final);
+                if !is_of_launch {
+                    let progress = std::mem::take(&mut state.progress);
+                    *state = State { progress, ..State::default() };
+                }
+                state.told.get_or_insert(Told { cause, evidence: evidence(text), is_final: true }).is_final = true;
+            }
         }
     }
 
     /// Returns whether the record reports trouble.
-    pub fn read(&mut self, record: &Record, frames: Frames) -> bool {
+    pub fn read(&mut self, record: &Record, frames: Frames, trace: &Trace) -> bool {
         let user_cause = self.patterns.iter().find(|user| user.regex.is_match(&record.text)).map(|user| user.cause);
         if user_cause == Some(Cause::None) {
             return false;
@@ -161,7 +183,7 @@ impl Launch {
         };
         let is_trouble = finding.is_some();
         if let Some(finding) = finding {
-            self.state.weigh(finding);
+            self.state.weigh(Finding { trace: trace.clone(), ..finding });
         }
         let progress = &self.state.progress;
         let is_news =
@@ -205,8 +227,9 @@ impl Launch {
     fn pending_repeat(&self) -> Option<&Diagnosis> {
         let (previous, now) = (self.previous.as_ref()?, &self.state.progress);
         let is_same_command = now.echoed_args.is_none() || now.echoed_args == previous.echoed_args;
-        let is_pending = self.state.verdict().is_none() && now.phase <= previous.phase && now.phase < Phase::Serving;
-        (is_same_command && is_pending && previous.phase < Phase::Serving).then_some(previous)
+        let has_failed = self.state.verdict().is_some() || self.state.told.is_some();
+        let is_pending = !has_failed && now.phase <= previous.phase && now.phase < Phase::Serving;
+        (is_same_command && is_pending).then_some(previous)
     }
 
     pub fn diagnosis(&self) -> Diagnosis {
@@ -219,11 +242,20 @@ impl Launch {
             diagnosis.is_only_a_pointer = finding.weight <= Weight::Pointer;
             diagnosis.signs.extend((finding.weight == Weight::Pointer).then_some(Sign::LostError));
             diagnosis.site = finding.site;
+            diagnosis.trace = finding.trace.clone();
             diagnosis.rejected_flag = finding.rejected_flag.map(str::to_owned);
             diagnosis.signs.extend(finding.frames.signs());
             if finding.cause == Cause::KvCapacity && finding.frames.update_mamba_states() {
                 diagnosis.signs.insert(Sign::TooFewStates);
             }
+        }
+        // We saw the launch end, and so know more than a log that explains nothing.
+        let is_unexplained = diagnosis.cause == Cause::None || diagnosis.is_only_a_pointer;
+        if let Some(told) = self.state.told.as_ref().filter(|told| is_unexplained || told.cause == Cause::Hang) {
+            if diagnosis.cause != told.cause {
+                diagnosis.signs.remove(&Sign::LostError);
+            }
+            (diagnosis.cause, diagnosis.evidence) = (told.cause, Some(told.evidence.clone()));
         }
         diagnosis
     }
@@ -257,6 +289,9 @@ impl State {
             if message.role == Role::Banner || message.phase == Some(Phase::Device) {
                 self.read_banner(&record.text);
             }
+            if let Some(key) = message.echoes {
+                self.echo_fixed_cache(key, &record.text);
+            }
         }
     }
 
@@ -268,6 +303,15 @@ impl State {
         } else if let Some((_, rest)) = text.split_once("engine (v").or_else(|| text.split_once("version ")) {
             let version = rest.split([' ', ')']).next().unwrap_or_default();
             self.progress.version = Some(text::shorten(version, 60));
+        }
+    }
+
+    /// The tail of a log lacks the echo of the flags, and still says that one of them has fixed the cache.
+    fn echo_fixed_cache(&mut self, key: &str, text: &str) {
+        let blocks = text.rsplit_once('=').and_then(|(_, blocks)| blocks.trim().parse::<u64>().ok());
+        let bytes = self.progress.figure(Figure::KvAvailableGib).map(|gib| (gib * text::GIB) as u64);
+        if let Some(value) = if key.ends_with("bytes") { bytes } else { blocks } {
+            self.progress.echoed_args.get_or_insert(format!("{{'{key}': {value}}}"));
         }
     }
 
@@ -430,6 +474,7 @@ impl State {
             evidence: Evidence { line: record.line, text: text::shorten(&record.text, MOST_EVIDENCE_CHARS) },
             figures,
             frames,
+            trace: Trace::default(),
             site: frames.site(),
             rejected_flag: None,
         }
@@ -453,6 +498,9 @@ impl State {
             if new.weight <= old.weight && new.record != old.record && !(introduces_reason || is_fresher || is_tighter)
             {
                 old.is_fatal |= new.is_fatal && old.weight > Weight::StrayError;
+                if new.trace.continues(&old.trace) {
+                    old.trace = new.trace;
+                }
                 return;
             }
             if old.cause.is_device_memory() && new.cause.is_device_memory() {

@@ -18,10 +18,10 @@ const TELLING_WORDS: &[&str] = &[
     "died", "nterrupt", "version", "non-default", "Initializ", "oading", "load model", "model len", "_len",
     "batched_tokens", "architecture", "ache size", "ncoder cache", "concurrency", "blocks", "compile", "Dynamo", "warm",
     "aptur", "init engine", "Starting vLLM", "tartup", "reempt", "hutdown", "xtensible", "Falling", "ffload", "Started",
-    "exited", "usage: vllm", "vllm-ladder: ", "Namespace(",
+    "exited", "usage: vllm", "vllm-ladder: ", "Namespace(", "nccl", "irectly load",
     // The last words of a native crash, which come without a header.
     "terminate", "bad_alloc", "egmentation", "Illegal", "corruption", "MEMORY", "ALLOC", "EXHAUSTED", "exhausted",
-    "VRAM", "KILL",
+    "VRAM", "KILL", "SEGV", "egfault",
 ];
 
 static TELLING: LazyLock<AhoCorasick> = LazyLock::new(|| {

@@ -54,10 +54,12 @@ pub struct Message {
     pub phase: Option<Phase>,
     pub sign: Option<Sign>,
     pub only_after: Option<Sign>,
+    /// The setting whose value it states.
+    pub echoes: Option<&'static str>,
 }
 
 const fn row(role: Role, pattern: &'static str) -> Message {
-    Message { pattern, role, phase: None, sign: None, only_after: None }
+    Message { pattern, role, phase: None, sign: None, only_after: None, echoes: None }
 }
 
 const fn note(pattern: &'static str) -> Message {
@@ -97,6 +99,10 @@ impl Message {
         Self { sign: Some(sign), ..self }
     }
 
+    const fn echoes(self, setting: &'static str) -> Self {
+        Self { echoes: Some(setting), ..self }
+    }
+
     const fn only_after(self, sign: Sign) -> Self {
         Self { only_after: Some(sign), ..self }
     }
@@ -113,6 +119,7 @@ const MESSAGES: &[Message] = &[
     note(r"Using max model len {max_seq_len}"),
     note(r"Chunked prefill is enabled with max_num_batched_tokens={batch_tokens}"),
     sign(Sign::Qwen2, r"Resolved architecture: Qwen2"),
+    sign(Sign::Qwen3Vision, r"Resolved architecture: Qwen3\w*ForConditionalGeneration"),
     sign(Sign::GptOss, r"Resolved architecture: GptOss"),
     sign(Sign::Unquantized, r"LLM engine .* quantization=None"),
     sign(Sign::CannotPin, r"Using 'pin_memory=False' as WSL is detected"),
@@ -122,6 +129,11 @@ const MESSAGES: &[Message] = &[
     sign(Sign::V0Engine, r"Initializing (an|a V0) LLM engine"),
     sign(Sign::FellBackToV0, r"--kv-cache-dtype is not supported by the V1 Engine\. Falling back"),
     sign(Sign::Unchunked, r"LLM engine .* (enable_chunked_prefill|chunked_prefill_enabled)=False"),
+    sign(Sign::SeveralRanks, r"world_size=([2-9]|\d\d+) rank=\d+ local_rank|vLLM is using nccl=="),
+    sign(Sign::HubUnreachable, r"Error retrieving (file list|safetensors).*(Server [Ee]rror|Too Many Requests|Max retries|[Cc]onnect|timed out|name resolution|not known)|Cannot connect to Hugging Face Hub"),
+    sign(Sign::LoadsDraft, r"Loading draft(er)? model"),
+    sign(Sign::LoadedCompileCache, r"Directly load (the|AOT)"),
+    sign(Sign::Segfault, r"Segmentation fault|Segfault encountered|segfault at|SIGSEGV|status=11/SEGV|status=139|Failed core proc\(s\): \{[^}]*: -11|exit ?code:? (-11|139)"),
     marker(Phase::Weights, r"Starting to load model|Loading model from scratch|Loading \w+ checkpoint shards|Loading weights took"),
     note(r"Total CPU offloaded parameters: {offloaded_gib}"),
     sign(Sign::OffloadSkipped, r"CPU offloading skips weights"),
@@ -138,13 +150,15 @@ const MESSAGES: &[Message] = &[
     sign(Sign::Extensible, r"extensible KV cache (already takes|it defaults|is sized)|Memory after warmup:|Extended KV cache to"),
     marker(Phase::KvSizing, r"Available KV cache memory: (?<kv_first_gib>{kv_available_gib}) GiB"),
     marker(Phase::KvSizing, r"(Explicitly|Auto) set \({kv_available_gib}/{}\) GiB for KV cache"),
-    marker(Phase::KvSizing, r"reserved {kv_available_gib} GiB memory for KV Cache as specified"),
+    marker(Phase::KvSizing, r"reserved {kv_available_gib} GiB memory for KV Cache as specified").echoes("kv_cache_memory_bytes"),
+    note(r"Overriding num_gpu_blocks=\d+ with num_gpu_blocks_override=\d").echoes("num_gpu_blocks_override"),
     note(r"can use total_gpu_memory \({total_gib} GiB\)"),
     note(r"activation peak memory takes {activations_gib} GiB; the rest of the memory reserved for KV Cache is {kv_available_gib} GiB"),
     marker(Phase::KvAllocation, r"\x23 (GPU|cuda|rocm) blocks:"),
     marker(Phase::KvAllocation, r"KV cache size: {kv_tokens} tokens"),
     note(r"Maximum concurrency for {} tokens per request: {concurrency}x"),
     note(r"reduced (max_model_len)? from {fitted_from_len} to {fitted_len} (to fit|\()"),
+    note(r"Lowering max_model_len from {fitted_from_len} to {fitted_len} for"),
     note(r"Auto-fit max_model_len: (using max_model_len=|full model context length) {fitted_len}"),
     marker(Phase::Warmup, r"Compile and warming up model for size|JIT kernel warmup starting"),
     marker(Phase::GraphCapture, r"Capturing (CUDA graph|cudagraphs)"),
@@ -205,9 +219,13 @@ const MESSAGES: &[Message] = &[
     rejected("", r"error: (unrecognized arguments:|argument|ambiguous option:) .*(--max.model.len|--max.num.(seqs|batched)|memory.util|--kv.cache|--cpu.offload|enforce.eager|cuda.?graph|--limit.mm|language.model.only|--quantization|tensor.parallel|--swap.space|--compilation.config|custom.all.reduce)"),
     failure(Failure::Unrelated, r"No valid attention backend.*kv_cache_dtype[=:](auto|None)"),
     rejected(flag::CACHE_DTYPE, r"kv_cache_dtype not supported|does not support \w* (quantized)? kv-cache|FP8 KV cache (is not supported|is unsupported|not yet supported|on CPU requires)|is not supported with --kv-cache-dtype|kv-cache is not supported with fp8 checkpoints|type fp8e4nv not supported|for fp8_ds_mla|not supported by the CPU attention backend on this host|(?i:unsupported|unknown|invalid) (data type of)? kv.?cache"),
+    rejected(flag::CACHE_DTYPE, r"(?i)(fp8|int8|quantized)\w* KV.?cache (dtype)? (requires|needs|(is)? only supported|(is)? not (yet|currently)? (supported|implemented))|(does|do) not support (an)? (fp8|int8)\w* KV.?cache"),
     rejected(flag::CACHE_DTYPE, r"CPU backend only supports V1").only_after(Sign::FellBackToV0),
     rejected(flag::BATCH, r"max_num_batched_tokens \({}\) is smaller than max_model_len").sign(Sign::Unchunked),
-    rejected(flag::BATCH, r"must be greater than or equal to max_num_seqs|is larger than max_num_batched_tokens"),
+    rejected(flag::BATCH, r"must be greater than or equal to max_num_seqs|is larger than max_num_batched_tokens|Chunked prefill is disabled, but one step fits only|Consider increasing max_num_batched_tokens or|Prefill chunks aligned to \d+ tokens need|Increase max_num_batched_tokens to accommodate"),
+    rejected("max-loras", r"requires max_cpu_loras == max_loras"),
+    rejected("mamba-ssm-cache-dtype", r"Stochastic rounding for Mamba cache requires"),
+    rejected(flag::TEXT_ONLY, r"--language-model-only is incompatible with"),
     detail(r"max_tokens_per_mm_item \({media_item_tokens}\) is larger than max_num_batched_tokens \({batch_tokens}\)"),
     rejected(flag::CONTEXT, r"is greater than the derived max_model_len|cannot be greater than the max_model_len|cannot be larger than target_max_model_len"),
     rejected(flag::SEQS, r"cannot be greater than max_num_seqs"),
@@ -216,6 +234,7 @@ const MESSAGES: &[Message] = &[
     rejected(flag::DECODE_CONTEXT_PARALLEL, r"must be divisible by dcp_size|Decode context parallelism for GQA|decode-context-parallel-size` \(\d+\) exceeds"),
     rejected(flag::LORA_RANK, r"is greater than max_lora_rank"),
     rejected(flag::TENSOR_PARALLEL, r"must be divisible by tensor parallel size|is larger than the number of available GPUs|Error: \d+ is not divisible by \d|is not divisible by weight quantization block"),
+    rejected(flag::PIPELINE_PARALLEL, r"Pipeline parallelism is (not supported|only supported)"),
     rejected(flag::OFFLOAD, r"when CPU weight offloading is enabled|does not support CPU offload"),
     rejected(flag::QUANTIZATION, r"Quantization method specified in the model config|Unknown quantization method|is not supported for the current GPU\. Minimum capability|quantization is currently not supported in|Cannot find the config file for|no longer supports online quantization"),
     rejected(flag::MAX_CAPTURE, r"(capture|graph).sizes?.* are mutually exclusive|customized max_cudagraph_capture_size|No valid cudagraph sizes after rounding|cannot be combined with the prefill and decode CUDA graph"),
@@ -226,9 +245,10 @@ const MESSAGES: &[Message] = &[
     failure(Failure::Unrelated, r"Address already in use").sign(Sign::PortTaken),
     failure(Failure::Unrelated, r"No space left on device|Disk quota exceeded|(Connect|Connection|HTTP|Safetensor)Error|valid model identifier|Repository Not Found").sign(Sign::Surroundings),
     failure(Failure::Unrelated, r"UVA is not available").sign(Sign::NeedsPinning),
+    failure(Failure::Unrelated, r"Cuda error .*custom_all_reduce\S*:\d+ '[^o]|Watchdog caught collective operation timeout"),
     failure(Failure::Unrelated, r"in memory space [sv]mem"),
     failure(Failure::Unrelated, r"Buffer overflow when allocating memory for").sign(Sign::FlashInferWorkspace),
-    failure(Failure::Unrelated, r"out of resource: shared memory|Workspace is locked|(^vllm|\.py|\.main) (serve)?: error:|Segmentation fault|terminate called after|Illegal instruction|Fatal Python error|double free or corruption"),
+    failure(Failure::Unrelated, r"out of resource: shared memory|Workspace is locked|(^vllm|\.py|\.main) (serve)?: error:|Segmentation fault|Segfault encountered|terminate called after|Illegal instruction|Fatal Python error|double free or corruption"),
     row(Role::OomWarning, r"NCCL WARN .*out of memory|Cuda failure .*'out of memory'").sign(Sign::NcclOom),
     row(Role::OomWarning, r"memory allocation failed with OOM|memory mapping failed with OOM|OOM detected, falling back"),
     failure(Failure::Oom, r"NCCL error.*unhandled cuda error").only_after(Sign::NcclOom),

@@ -9,12 +9,15 @@ mod frames;
 mod launch;
 mod lines;
 mod messages;
+mod own_lines;
+mod trace;
 
 pub use cause::{Cause, Phase, Sign, Site};
 pub use detector::{Detector, Stream, UserPattern};
 pub use diagnosis::{Diagnosis, Evidence};
 pub use figures::{Figure, Figures};
 pub use launch::Trouble;
+pub use trace::Trace;
 
 #[cfg(test)]
 mod tests;

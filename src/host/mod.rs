@@ -18,6 +18,7 @@ mod nvidia;
 mod platform;
 pub mod ports;
 pub mod processes;
+mod scratch;
 pub mod server;
 pub mod storage;
 mod survey;

@@ -1,9 +1,9 @@
 //! Finds the step at fault when vLLM refuses a launch, or when a step did no good.
 
-use super::Ladder;
 use super::plan::{Launched, Plan};
 use super::situation::Ban;
 use super::step::{Comparison, Effect};
+use super::{Ladder, failures};
 use crate::detect::{Diagnosis, Phase, Sign};
 use crate::vllm::Flags;
 
@@ -30,18 +30,16 @@ pub fn named(ladder: &Ladder, plan: &Plan, log: &Diagnosis) -> Option<usize> {
 pub fn is_not_ours(log: &Diagnosis) -> bool {
     log.evidence.as_ref().is_some_and(|evidence| evidence.text.contains(": error: "))
         || log.phase >= Phase::EngineUp
-        || [Sign::PortTaken, Sign::Surroundings].into_iter().any(|sign| log.shows(sign))
+        || log.shows(Sign::Surroundings)
+        || failures::is_outside(log)
 }
 
-/// The likeliest rung to have caused an error that names none: the most costly risky one, newest first.
-pub fn suspect(
-    ladder: &Ladder,
-    plan: &Plan,
-    earlier: Option<&Plan>,
-    is_cleared: impl Fn(usize) -> bool,
-) -> Option<usize> {
-    let suspects = plan.rungs().filter(|rung| ladder.rungs[*rung].about.is_risky && !is_cleared(*rung));
-    suspects.max_by_key(|rung| (earlier.is_none_or(|earlier| !earlier.has(*rung)), *rung))
+/// What two launches that died of the same error have in common. Process ids, addresses and sizes differ.
+pub fn error_of(log: &Diagnosis) -> String {
+    let text = log.evidence.as_ref().map_or("", |evidence| &evidence.text);
+    let words = text.split(|letter: char| !letter.is_alphanumeric());
+    let words: Vec<_> = words.filter(|word| !word.contains(|letter: char| letter.is_ascii_digit())).collect();
+    format!("{}: {}", log.cause, words.join(" "))
 }
 
 /// The rungs taken between two failures whose logs show that they did no good, and how they show it.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::failures::{self, Lasts, Remedy};
 use crate::detect::{Cause, Diagnosis};
 use crate::shell;
 use crate::vllm::{Command, secrets};
@@ -29,6 +30,7 @@ pub enum Loss {
 pub struct Change {
     pub step: String,
     pub args: Vec<String>,
+    /// A cure that unsets a variable has it here with an empty value.
     pub env: BTreeMap<String, String>,
     /// The value that it replaces, where there was one.
     pub was: Option<String>,
@@ -61,7 +63,12 @@ pub struct PastLaunch {
 impl Attempt {
     /// The variables that we add.
     pub fn env(&self) -> BTreeMap<String, String> {
-        self.changes.iter().flat_map(|change| change.env.clone()).collect()
+        self.changes.iter().flat_map(Change::variables).collect()
+    }
+
+    /// The variables that we take away.
+    pub fn unset(&self) -> Vec<String> {
+        self.changes.iter().flat_map(Change::unset).collect()
     }
 }
 
@@ -74,11 +81,43 @@ impl Change {
         self.loss == Loss::AskedFor
     }
 
+    /// The variables that it sets.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        let (mut env, unset) = (self.env.clone(), self.unset());
+        env.retain(|name, _| !unset.contains(name));
+        env
+    }
+
+    pub fn unset(&self) -> Vec<String> {
+        let emptied = self.env.iter().filter(|(_, value)| value.is_empty() && self.remedy().is_some());
+        emptied.map(|(name, _)| name.clone()).collect()
+    }
+
+    /// Whether it cures a passing failure, and so belongs in no record or export.
+    pub fn is_for_one_boot(&self) -> bool {
+        self.remedy().is_some_and(|remedy| remedy.lasts == Lasts::OneBoot)
+    }
+
+    /// Whether it names folders of this machine.
+    pub fn is_local(&self) -> bool {
+        self.remedy().is_some_and(|remedy| remedy.lasts == Lasts::OnThisMachine)
+    }
+
+    /// Whether it is a cure that would replace one of the user's variables, as a recorded one can.
+    pub fn overrides(&self, variables: &BTreeMap<String, String>) -> bool {
+        self.remedy().is_some() && self.env.keys().any(|name| variables.contains_key(name))
+    }
+
+    fn remedy(&self) -> Option<&'static Remedy> {
+        failures::cured_by(&self.step)?.remedy.as_ref()
+    }
+
     /// The flags and variables as one would type them, without secrets.
     pub fn setting(&self) -> String {
-        let Self { args, env, .. } = self.without_secrets();
-        let variables = env.into_iter().map(|(name, value)| format!("{name}={}", shell::quote(&value)));
-        variables.chain(args.iter().map(|word| shell::quote(word))).collect::<Vec<_>>().join(" ")
+        let change = self.without_secrets();
+        let unset = change.unset().into_iter().map(|name| format!("env -u {name}"));
+        let variables = change.variables().into_iter().map(|(name, value)| format!("{name}={}", shell::quote(&value)));
+        unset.chain(variables).chain(change.args.iter().map(|word| shell::quote(word))).collect::<Vec<_>>().join(" ")
     }
 
     /// A custom step can carry a key like any other part of the command.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use super::failures::Failure;
 use super::{Demands, Loss};
 use crate::detect::{Cause, Diagnosis, Figure};
 use crate::memory::policy::MARGIN_FLOOR_GIB;
@@ -244,6 +245,11 @@ pub trait Step: fmt::Debug + Send + Sync {
 
     /// For a failure that the ledger has no item for. Before the first launch the log is empty.
     fn cure(&self, _: &Scope, _: &Diagnosis) -> Option<Cure> {
+        None
+    }
+
+    /// The row of the table that this step is the cure of.
+    fn known_failure(&self) -> Option<&'static Failure> {
         None
     }
 

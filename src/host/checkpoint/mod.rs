@@ -73,6 +73,23 @@ pub fn find(flags: &Flags, release: Option<Release>, reads_headers: bool, from_h
     Found { model, ..reader.found }
 }
 
+/// Whether vLLM finds the config, the weights and the tokenizer on this machine, and the same of any draft.
+pub fn is_whole(flags: &Flags) -> bool {
+    let Found { incomplete, .. } = find(flags, None, true, &FromHub::default());
+    let needs_weights = flags.text("load-format") != Some("dummy");
+    let revision = flags.text("tokenizer-revision").or(flags.text("revision"));
+    let tokenizer = places::redirected(flags.text("tokenizer").or(flags.model()).unwrap_or_default());
+    let is_tokenizer = |name: &str| {
+        ["tokenizer.", "vocab.", "tekken.", "tiktoken.", "spiece."].iter().any(|stem| name.starts_with(stem))
+            || name.ends_with(".gguf")
+    };
+    let mut folders = places::folders(&gguf::split(&tokenizer).0, revision, flags).into_iter().map(Folder::list);
+    let has_tokenizer = flags.is_on("skip-tokenizer-init")
+        || Path::new(&tokenizer).is_file()
+        || folders.any(|folder| folder.names().any(is_tokenizer));
+    has_tokenizer && incomplete.iter().all(|lacking| lacking.local.is_some() && !needs_weights)
+}
+
 /// The commit, or for a plain folder its config and file sizes. It keys records, so it never comes from the Hub.
 pub fn revision(flags: &Flags) -> Option<String> {
     let name = places::redirected(flags.text("hf-config-path").or(flags.model())?);

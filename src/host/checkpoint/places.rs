@@ -23,15 +23,17 @@ pub fn folders(model: &str, revision: Option<&str>, flags: &Flags) -> Vec<PathBu
     if Path::new(model).is_dir() {
         return vec![model.into()];
     }
-    let hub =
-        (path_in("HF_HUB_CACHE").or_else(|| path_in("HUGGINGFACE_HUB_CACHE"))).or_else(|| Some(hf_home()?.join("hub")));
     let revision = revision.unwrap_or("main");
     let snapshot = |cache: PathBuf| {
         let repository = cache.join(format!("models--{}", model.replace('/', "--")));
         let commit = files::read_text(repository.join("refs").join(revision)).unwrap_or_else(|| revision.to_owned());
         Some(repository.join("snapshots").join(commit.trim())).filter(|folder| folder.is_dir())
     };
-    flags.text("download-dir").map(expanded).into_iter().chain(hub).filter_map(snapshot).collect()
+    flags.text("download-dir").map(expanded).into_iter().chain(hub_cache()).filter_map(snapshot).collect()
+}
+
+pub fn hub_cache() -> Option<PathBuf> {
+    (path_in("HF_HUB_CACHE").or_else(|| path_in("HUGGINGFACE_HUB_CACHE"))).or_else(|| Some(hf_home()?.join("hub")))
 }
 
 pub fn commit_of(folder: &Path) -> Option<&str> {

@@ -1,6 +1,7 @@
 //! Gathers what the ladder may know about this host into [`Facts`].
 
 mod checkpoint;
+mod failure;
 
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use super::checkpoint::{Branch, FromHub, Incomplete};
 use super::driver::Driver;
 use super::gpus::Gpu;
 use super::install::Install;
+use super::scratch::Scratch;
 use super::{allotment, cards, limits, memory, platform, variable};
 use crate::config::Settings;
 use crate::ladder::{Facts, steps};
@@ -48,6 +50,7 @@ pub struct Host {
     assumed_host_gib: Option<f64>,
     assumed_gpu: Option<Gpu>,
     assumed_gpus: Option<u64>,
+    scratch: Scratch,
     warnings: Vec<String>,
     warned: usize,
 }
@@ -74,6 +77,7 @@ impl Host {
             assumed_host_gib: settings.host_memory_gib,
             assumed_gpu,
             assumed_gpus: settings.gpus,
+            scratch: Scratch::new(settings.state_dir.clone()),
             warnings: vec![],
             warned: 0,
         }

@@ -1,15 +1,14 @@
-//! Takes back the steps that vLLM refused, or that the host could not bear.
+//! Takes back the steps that vLLM refused, that the host could not bear, or that cured nothing.
 
 use super::Climb;
-use crate::detect::{Diagnosis, Figure};
-use crate::ladder::blame;
-use crate::ladder::plan::Launched;
+use crate::detect::{Cause, Diagnosis, Figure, Phase};
+use crate::ladder::plan::{Launched, Plan, Reasons};
 use crate::ladder::reasons::evidence_of;
 use crate::ladder::situation::Ban;
 use crate::ladder::step::{Move, Scope};
-use crate::vllm::{Context, flag};
-
-const MOST_GUESSED_REJECTIONS: usize = 2;
+use crate::ladder::{Decision, Verdict, blame};
+use crate::memory::Stage;
+use crate::vllm::{Context, Flags, flag};
 
 impl Climb {
     /// Whether the last log has made a step withdraw the move that is in force.
@@ -33,40 +32,183 @@ impl Climb {
         blame::named(&self.ladder, &self.plan, log).is_some()
     }
 
-    pub(super) fn undo_rejected(&mut self, log: &Diagnosis, before: Option<&Launched>) -> bool {
+    /// The next launch after an error that is not about memory, if one of our steps may be its cause.
+    pub(super) fn undo_rejected(&mut self, log: &Diagnosis) -> Option<Decision> {
         // We only ever shorten the user's length, so if ours is too long then theirs is too.
         let is_too_long =
             log.rejected_flag.as_deref() == Some(flag::CONTEXT) && evidence_of(log).contains("derived max_model_len");
         if is_too_long && self.ceilings.has(flag::CONTEXT) && self.flags().model() == self.ceilings.model() {
-            return false;
+            return None;
         }
-        if let Some(rung) = blame::named(&self.ladder, &self.plan, log) {
-            // The refusal may have told the step where its bound is.
-            let has_bound = self.facts.seen.refuses_auto && self.flags().context() == Context::Auto
-                || log.figure(Figure::MediaItemTokens).is_some();
-            if !(has_bound && self.withdraws_a_move("vLLM refused that value, so another is tried")) {
-                self.ban(rung, Ban::Harmful, "vLLM refused it");
+        let Some(rung) = blame::named(&self.ladder, &self.plan, log) else { return self.begin_trial(log) };
+        // The refusal may have told the step where its bound is.
+        let has_bound = self.facts.seen.refuses_auto && self.flags().context() == Context::Auto
+            || log.figure(Figure::MediaItemTokens).is_some();
+        if !(has_bound && self.withdraws_a_move("vLLM refused that value, so another is tried")) {
+            self.ban(rung, Ban::Harmful, "vLLM refused it");
+        }
+        Some(self.replan(log))
+    }
+
+    /// Takes back each cure whose own failure has come again.
+    pub(super) fn undo_failed_cures(&mut self, log: &Diagnosis) {
+        for rung in self.plan.rungs().collect::<Vec<_>>() {
+            if self.ladder.rungs[rung].step.known_failure().is_some_and(|failure| failure.is_in(log)) {
+                self.ban(rung, Ban::NoEffect, "the same failure came back");
             }
-            return true;
         }
-        if blame::is_not_ours(log) || self.suspected.len() >= MOST_GUESSED_REJECTIONS {
-            return false;
+    }
+
+    /// Whether the launch in force has more GPUs than the user's command.
+    pub fn is_spread(&self) -> bool {
+        self.flags().ranks() > self.ceilings.ranks()
+    }
+
+    /// Goes back to the user's own GPUs for good, and drops the cures that only several need.
+    pub(super) fn undo_spreading(&mut self) {
+        let sizes = [flag::TENSOR_PARALLEL, flag::PIPELINE_PARALLEL];
+        for index in 0..self.ladder.rungs.len() {
+            let (rung, taken) = (&self.ladder.rungs[index], self.plan.get(index));
+            let sets = |size| {
+                rung.about.flags.contains(&size) || taken.is_some_and(|taken| Flags::parse(&taken.args).has(size))
+            };
+            if sizes.into_iter().any(sets) && taken.is_some() {
+                self.ban(index, Ban::Harmful, "the GPUs do not work together here");
+            } else if sizes.into_iter().any(sets)
+                || rung.step.known_failure().is_some_and(|failure| failure.is_of_spreading)
+            {
+                self.leave_out(index);
+            }
         }
-        let error = evidence_of(log);
-        if let Some((innocent, _)) = self.suspected.last().filter(|(_, earlier)| *earlier == error) {
-            self.banned.remove(innocent);
-        }
-        let is_cleared = |rung| self.suspected.iter().any(|(suspect, _)| *suspect == rung);
-        let earlier = before.map(|launch| &launch.plan);
-        let Some(rung) = blame::suspect(&self.ladder, &self.plan, earlier, is_cleared) else { return false };
-        self.suspected.push((rung, error));
-        self.ban(rung, Ban::Harmful, "it is the likeliest reason for this failure");
-        true
     }
 
     pub(super) fn ban(&mut self, rung: usize, ban: Ban, why: &str) {
+        self.leave_out(rung);
         self.banned.insert(rung, ban);
-        (self.cures, self.proven) = (self.cures.without(rung), self.proven.without(rung));
         self.notes.push(format!("undoing {}: {why}", self.ladder.rungs[rung].name()));
+    }
+
+    fn leave_out(&mut self, rung: usize) {
+        self.banned.entry(rung).or_insert(Ban::Harmful);
+        (self.cures, self.proven) = (self.cures.without(rung), self.proven.without(rung));
+    }
+}
+
+/// An error that names none of our settings is put to a trial: one launch without our risky steps. If the error comes
+/// again, they are cleared. If it does not, they are left out one at a time, the likeliest first.
+impl Climb {
+    fn begin_trial(&mut self, log: &Diagnosis) -> Option<Decision> {
+        if blame::is_not_ours(log) {
+            return None;
+        }
+        let situation = self.situation();
+        if self.has_restarted && self.history.iter().any(|launch| !situation.has_failed(&launch.plan)) {
+            return Some(self.replan(log));
+        }
+        let suspects = self.suspects(log);
+        let got_further =
+            |launch: &Launched| launch.log.phase > log.phase && suspects.iter().all(|rung| !launch.plan.has(*rung));
+        let has_evidence = self.history.iter().any(got_further);
+        self.suspected = suspects.iter().map(|rung| (*rung, blame::error_of(log))).collect();
+        if suspects.is_empty() {
+            None
+        } else if has_evidence {
+            self.leave_out_a_suspect(log).then(|| self.replan(log))
+        } else {
+            self.launch_trial(&suspects, log)
+        }
+    }
+
+    /// Our risky steps with which no launch has got further, the newest and most costly first.
+    fn suspects(&self, log: &Diagnosis) -> Vec<usize> {
+        let is_suspect = |(rung, taken): &(usize, &Move)| {
+            let clears = |launch: &Launched| launch.log.phase > log.phase && launch.plan.get(*rung) == Some(taken);
+            self.ladder.rungs[*rung].about.is_risky && self.is_our_doing(*rung) && !self.history.iter().any(clears)
+        };
+        let mut suspects: Vec<_> = self.plan.iter().rev().filter(is_suspect).map(|(rung, _)| rung).collect();
+        let before = self.history.iter().rev().nth(1);
+        suspects.sort_by_key(|rung| before.is_some_and(|launch| launch.plan.has(*rung)));
+        suspects
+    }
+
+    /// The same flags without the suspects. Where those would run out of memory before the error, other steps take
+    /// their place, or else only the suspects go that can be spared.
+    fn launch_trial(&mut self, suspects: &[usize], log: &Diagnosis) -> Option<Decision> {
+        let spared = suspects.iter().fold(self.plan.only(|rung| !self.banned.contains_key(&rung)), |plan, rung| {
+            Some(plan.without(*rung)).filter(|less| self.may_reach(less, log.phase)).unwrap_or(plan)
+        });
+        let is_whole = suspects.iter().all(|rung| !spared.has(*rung)) && !self.situation().has_failed(&spared);
+        let other = if is_whole { None } else { self.without(suspects).next_plan(log).ok() };
+        self.suspected.retain(|(rung, _)| other.is_some() || !spared.has(*rung));
+        if other.is_none() && (self.suspected.is_empty() || self.situation().has_failed(&spared)) {
+            return None;
+        }
+        let left_out: Vec<_> = self.suspected.iter().map(|(rung, _)| *rung).collect();
+        *self = self.without(&left_out);
+        let names = self.names(&left_out);
+        self.notes.push(format!(
+            "the error names none of our settings; one launch without {names} will show whether they matter"
+        ));
+        match other {
+            Some(other) => self.take_found(other),
+            None => self.take(spared, Reasons::new()),
+        }
+        self.is_replay = false;
+        Some(self.launch())
+    }
+
+    /// Whether a launch with this plan is likely to get as far as that phase. Unified memory must not run out at all.
+    fn may_reach(&self, plan: &Plan, phase: Phase) -> bool {
+        let comes_first = |stage: Stage| match stage.cause() {
+            _ if self.facts.is_unified() => true,
+            Cause::GpuBusy => phase > Phase::Device,
+            Cause::Weights => phase > Phase::Weights,
+            Cause::Activations => phase > Phase::Profiling,
+            Cause::KvCapacity => phase > Phase::KvSizing,
+            _ => false,
+        };
+        !self.situation().predict(plan).stages().any(|(stage, headroom)| headroom.likely < 0.0 && comes_first(stage))
+    }
+
+    /// Takes in a launch that went without suspects. There is a decision only if their error has come again.
+    pub(super) fn judge_trial(&mut self, log: &Diagnosis, before: Option<&Launched>) -> Option<Decision> {
+        let error = self.suspected.first()?.1.clone();
+        let suspects = self.suspected.iter().map(|(rung, _)| *rung);
+        let absent: Vec<_> = suspects.filter(|rung| self.banned.contains_key(rung)).collect();
+        if blame::error_of(log) == error {
+            self.notes
+                .push(format!("the same error came without {}, so the cause lies elsewhere", self.names(&absent)));
+            self.banned.retain(|rung, _| !absent.contains(rung));
+            self.suspected.retain(|(rung, _)| self.plan.has(*rung));
+            let goes_on = self.leave_out_a_suspect(log);
+            return Some(if goes_on { self.replan(log) } else { Decision::Stop(Verdict::untreatable(log)) });
+        }
+        if absent.len() > 1 && before.is_some_and(|launch| blame::error_of(&launch.log) == error) {
+            self.banned.retain(|rung, _| !absent.contains(rung));
+            if !self.leave_out_a_suspect(log) {
+                self.leave_out(absent[0]);
+            }
+        }
+        None
+    }
+
+    /// The likeliest one that the climb can do without. Returns whether there is one.
+    fn leave_out_a_suspect(&mut self, log: &Diagnosis) -> bool {
+        let mut suspects = self.suspected.iter().map(|(rung, _)| *rung);
+        let Some(rung) = suspects.find(|rung| self.without(&[*rung]).next_plan(log).is_ok()) else { return false };
+        self.ban(rung, Ban::Harmful, "the error has come only in launches that had it");
+        true
+    }
+
+    fn without(&self, rungs: &[usize]) -> Self {
+        let mut climb = self.clone();
+        for rung in rungs {
+            climb.leave_out(*rung);
+        }
+        climb
+    }
+
+    fn names(&self, rungs: &[usize]) -> String {
+        rungs.iter().map(|rung| self.ladder.rungs[*rung].name()).collect::<Vec<_>>().join(" and ")
     }
 }

@@ -1,4 +1,5 @@
-//! One file for each step. To add one, write its file and add it to the list below.
+//! One file for each step. To add one, write its file and add it to the list below. The cures of known failures are
+//! steps too, and come from their table.
 
 pub mod budget;
 mod media_limits;
@@ -26,6 +27,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::failures::{self, KnownCure};
 use super::step::Step;
 
 /// Something that is done for each kind of step, such as reading its limits.
@@ -33,18 +35,20 @@ pub trait ForStep {
     type Output;
 
     fn call<S: Step + Serialize + DeserializeOwned + JsonSchema + 'static>(self) -> Self::Output;
+
+    fn call_for_cure(self, cure: KnownCure) -> Self::Output;
 }
 
 macro_rules! steps {
     ($($name:ident::$kind:ident,)*) => {
         $(pub mod $name;)*
 
-        pub const NAMES: &[&str] = &[$(stringify!($name)),*];
+        const IN_FILES: &[&str] = &[$(stringify!($name)),*];
 
         pub fn for_step<F: ForStep>(name: &str, work: F) -> Option<F::Output> {
             match name {
                 $(stringify!($name) => Some(work.call::<$name::$kind>()),)*
-                _ => None,
+                _ => KnownCure::named(name).map(|cure| work.call_for_cure(cure)),
             }
         }
     };
@@ -54,8 +58,6 @@ macro_rules! steps {
 steps! {
     wait::Wait,
     defragment::Defragment,
-    fewer_jobs::FewerJobs,
-    pin_memory::PinMemory,
     fit_media_item::FitMediaItem,
     allotted_gpus::AllottedGpus,
     lower_share::LowerShare,
@@ -86,7 +88,16 @@ steps! {
     custom::Custom,
 }
 
+/// Every step in its usual order, in which the cures come first.
+pub const NAMES: &[&str] = &{
+    let mut names = [""; failures::CURES.len() + IN_FILES.len()];
+    let (cures, others) = names.split_at_mut(failures::CURES.len());
+    cures.copy_from_slice(&failures::CURES);
+    others.copy_from_slice(IN_FILES);
+    names
+};
+
 /// The variables whose values steps need to know.
 pub fn variables() -> impl Iterator<Item = &'static str> {
-    defragment::VARIABLES.into_iter().chain([defragment::ROCM_VARIABLE, fewer_jobs::VARIABLE, pin_memory::VARIABLE])
+    defragment::VARIABLES.into_iter().chain([defragment::ROCM_VARIABLE]).chain(failures::variables())
 }
