@@ -29,7 +29,7 @@ pub fn main() -> ExitCode {
         return keeper::main(&words.collect::<Vec<_>>());
     }
     ExitCode::from(run(words.collect()).unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "{}", report::for_stderr(&error.to_string()));
+        let _ = writeln!(io::stderr(), "{error}");
         error.code
     }))
 }
@@ -92,7 +92,7 @@ fn printable_lines(lines: impl IntoIterator<Item = String>) -> String {
 }
 
 fn tell(line: &str) {
-    let _ = writeln!(io::stderr(), "vllm-ladder: {}", report::for_stderr(&report::printable(line)));
+    let _ = writeln!(io::stderr(), "vllm-ladder: {}", report::printable(line));
 }
 
 /// One thread is enough. It is left behind at the end, because a read that hangs must not hold up our exit.

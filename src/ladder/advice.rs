@@ -35,11 +35,19 @@ pub fn users_ceiling(typed: &Flags, cause: Cause, log: &Diagnosis) -> Option<Str
     Some(format!("{setting}, and the ladder never raises your values: raise it if the memory is free"))
 }
 
+fn short_stage(utmost: &Candidate) -> Option<Stage> {
+    utmost.prediction.stages().find(|(_, headroom)| headroom.likely < 0.0).map(|(stage, _)| stage)
+}
+
+/// The log's cause, or before any launch that of the first stage that is short.
+pub(super) fn cause_of_refusal(utmost: &Candidate, log: &Diagnosis) -> Cause {
+    if log.cause == Cause::None { short_stage(utmost).map_or(Cause::None, Stage::cause) } else { log.cause }
+}
+
 pub(super) fn what_would_fit(situation: &Situation, utmost: &Candidate, log: &Diagnosis) -> Vec<String> {
     let ledger = &utmost.prediction.ledger;
     let demands = &situation.ladder.demands;
-    let short = utmost.prediction.stages().find(|(_, headroom)| headroom.likely < 0.0).map(|(stage, _)| stage);
-    let cause = if log.cause == Cause::None { short.map_or(Cause::None, Stage::cause) } else { log.cause };
+    let (short, cause) = (short_stage(utmost), cause_of_refusal(utmost, log));
     let mut hints = Vec::from_iter(users_ceiling(situation.typed, cause, log));
     if !demands.keep.is_empty() {
         let kept: Vec<_> = demands.keep.iter().map(|flag| format!("`--{flag}`")).collect();

@@ -63,3 +63,11 @@ pub fn room<'a>(
     let is_short = stages().any(|(stage, headroom)| is_helped(stage) && headroom.is_short());
     Room { flags, prediction, most_gib: most.min(budget_gib), budget_gib, wanted_gib, is_short }
 }
+
+/// Raises the limit on the cache, if need be, to what the server must have to start.
+pub fn with_one_request(room: Room) -> Room {
+    let prediction = room.prediction;
+    let margins = prediction.stages().filter(|(stage, _)| stage.needs_cache()).map(|(_, headroom)| headroom.margin);
+    let needed_gib = prediction.ledger.needed_cache().likely + margins.fold(0.0, f64::max);
+    Room { budget_gib: room.budget_gib.max(needed_gib), ..room }
+}

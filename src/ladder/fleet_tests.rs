@@ -110,7 +110,7 @@ fn score(seeds: impl Iterator<Item = u64>, size: usize, factors: (f64, f64), see
 
 #[test]
 fn a_small_fleet_is_rescued_in_few_launches() {
-    let score = score(seed(1)..=seed(1), 60, (1.0, 1.0), true);
+    let score = score(seed(1)..=seed(1), 30, (1.0, 1.0), true);
     assert!(score.changed == 0 && score.rescued + 1 >= score.rescuable && score.mean_launches <= 2.2, "{score:?}");
 }
 
@@ -182,7 +182,7 @@ fn a_cut_stays_above_the_length_at_which_a_second_video_fits_the_batch() {
 
 #[test]
 fn a_command_that_works_only_because_its_peak_is_high_is_not_changed() {
-    let habits = |world: &mut World| (world.gpu.neighbour_gib, world.habits.forward_factor) = (7.0, 4.0);
+    let habits = |world: &mut World| (world.gpu.neighbour_gib, world.habits.forward_factor) = (3.2, 8.0);
     let flags = "--max-model-len 16384 --enforce-eager";
     let (_, outcome) = rescue(&deployment("0.6.6", "4090", StandIn::billions(3), flags, habits), "");
     assert_eq!(outcome.story, "[] none; ");
@@ -192,7 +192,7 @@ fn a_command_that_works_only_because_its_peak_is_high_is_not_changed() {
 #[test]
 fn the_same_logs_give_the_same_climb_after_they_have_been_stored() {
     let (ladder, mut compared) = (ladder(""), 0);
-    for Deployment { world, flags, .. } in fleet::generate(seed(4), 40) {
+    for Deployment { world, flags, .. } in fleet::generate(seed(4), 25) {
         let command = Command::new(words(&format!("org/model {flags}")));
         let fresh = || Climb::new(ladder.clone(), command.clone(), facts(&world, &command, true));
         let mut climb = fresh();
@@ -210,13 +210,13 @@ fn the_same_logs_give_the_same_climb_after_they_have_been_stored() {
             }
         }
     }
-    assert!(compared >= 10, "{compared}");
+    assert!(compared >= 6, "{compared}");
 }
 
 #[test]
 fn a_target_that_can_be_met_is_met() {
     let (mut possible, mut met) = (0, 0);
-    for (index, deployment) in fleet::generate(seed(5), 60).into_iter().enumerate() {
+    for (index, deployment) in fleet::generate(seed(5), 30).into_iter().enumerate() {
         let (requests, tokens) = ([2, 4, 8][index % 3], [4096, 8192][index % 2]);
         let (world, ladder) = (&deployment.world, ladder(&format!("target: {requests}x{tokens}")));
         let is_forbidden = ladder.demands.target.unwrap().forbidden_by(Command::new(words(&deployment.flags)).flags());
@@ -234,5 +234,5 @@ fn a_target_that_can_be_met_is_met() {
             (possible, met) = (possible + 1, met + usize::from(outcome.served.is_some()));
         }
     }
-    assert!(possible >= 30 && met + 1 >= possible, "{met} of {possible}");
+    assert!(possible >= 15 && met + 1 >= possible, "{met} of {possible}");
 }

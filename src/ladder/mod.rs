@@ -48,6 +48,8 @@ pub use crate::memory::Facts;
 pub use crate::memory::policy::NEIGHBOUR_GIB;
 
 #[cfg(test)]
+mod choice_tests;
+#[cfg(test)]
 mod fleet_tests;
 #[cfg(test)]
 mod tests;

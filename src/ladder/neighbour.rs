@@ -48,9 +48,11 @@ impl Climb {
 
 /// The steps of the best plan that fits. A length of `auto` says nothing, so the cache stands for it.
 fn given_up(situation: &Situation) -> Option<(Plan, Option<f64>)> {
-    let Found::Fits(best) = search(situation, |_| true) else { return None };
+    // Flags that failed beside the neighbour count as impossible, though they may fit without it.
+    let (Found::Fits(best) | Found::Unlikely(best) | Found::Impossible(best)) = search(situation, |_| true);
     let rungs = &situation.ladder.rungs;
     let plan = best.plan.only(|rung| !rungs[rung].is_implied);
     let is_cut = plan.rungs().any(|rung| rungs[rung].about.effect == Effect::Shortens);
-    Some((plan, is_cut.then(|| (best.prediction.ledger.cache().likely * 10.0).round())))
+    let cache = is_cut.then(|| (best.prediction.ledger.cache().likely * 10.0).round());
+    best.prediction.is_likely_to_start().then_some((plan, cache))
 }

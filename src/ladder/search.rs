@@ -250,19 +250,25 @@ impl<'a> Search<'a> {
         for (rung, moves) in listed.into_iter().filter(|(rung, _)| depths[*rung] > 0) {
             plan.take(ladder, rung, moves[depths[rung] - 1].clone());
         }
+        // Nothing is cut or refused for the host's reserve alone, so it gives way to a command that needs no step.
+        let reserve_gives_way =
+            ladder.demands.budget.is_none() && (self.scope.is_last_resort || depths.iter().all(|depth| *depth == 0));
         let mut prediction = situation.predict(&plan);
         // A step that shrinks the cache keeps to its cap or to the budget even while it is off.
         let acts = |rung: &usize| depths[*rung] > 0 || self.about(*rung).effect == Effect::ShrinksCache;
         for rung in sizing.into_iter().map(|(rung, _)| rung).filter(acts) {
             let (flags, treats) =
                 (plan.over(situation.typed), |stage| depths[rung] > 0 && situation.treats(rung, stage));
-            let sized = ladder.rungs[rung]
-                .step
-                .sized(&self.scope, &cache_size::room(&flags, &prediction, self.margins, treats));
+            let room = cache_size::room(&flags, &prediction, self.margins, treats);
+            let room = if reserve_gives_way { cache_size::with_one_request(room) } else { room };
+            let sized = ladder.rungs[rung].step.sized(&self.scope, &room);
             if let Some(sized) = sized.filter(|sized| !situation.touches_kept(&sized.args)) {
                 plan.take(ladder, rung, sized);
                 prediction = situation.predict(&plan);
             }
+        }
+        if reserve_gives_way {
+            prediction.headroom[Stage::Budget] = None;
         }
         self.waive_unknown(&plan, &mut prediction);
         Candidate { depths, plan, prediction: self.with_margins(prediction) }

@@ -27,6 +27,8 @@ fn any_ladder() -> impl Strategy<Value = Ladder> {
         "no_video",
         "take_margin",
         "int8_cache",
+        "decode_graphs_only",
+        "pipeline_parallel: { max: 3 }",
         "eager: { causes: [graph_capture, activations] }",
         "cpu_offload: { max_gib: 12 }",
         "tensor_parallel: { max: 4 }",
@@ -36,7 +38,7 @@ fn any_ladder() -> impl Strategy<Value = Ladder> {
         "custom: { name: mine, args: [--mine], causes: [weights, kv_capacity] }",
     ];
     let kept = vec![flag::CONTEXT, flag::SHARE, flag::CACHE_DTYPE, flag::SEQS, flag::OFFLOAD, flag::CACHE_BYTES];
-    let steps = subsequence(steps, 1..=20);
+    let steps = subsequence(steps, 1..=22);
     let steps = prop_oneof![steps.clone(), steps.prop_shuffle()];
     (steps, subsequence(kept, 0..=2), select(vec![1000, 4096, 20_000]), 1..12_u32).prop_map(
         |(steps, kept, floor, most)| {
@@ -198,8 +200,10 @@ fn a_capture_oom_lowers_the_share_only_where_the_cache_exists_by_then() {
         failure(Cause::GraphCapture, &[(Figure::TotalGib, 24.0), (Figure::FreeGib, 0.01), (Figure::TriedGib, 0.05)]);
     let trial = Diagnosis { signs: [Sign::TrialCapture].into(), ..log.clone() };
     assert_eq!(cure(11, "", &log).unwrap(), ["lower_share"]);
-    assert_eq!(cure(27, "", &trial).unwrap(), ["fewer_seqs"]);
-    assert_eq!(cure(35, "", &log).unwrap(), ["fewer_seqs"]);
+    assert_eq!(cure(27, "", &trial).unwrap()[0], "decode_graphs_only");
+    // The graphs' own steps come first, though they stand behind `fewer_seqs`.
+    let steps = cure(35, "", &log).unwrap();
+    assert!(steps.iter().all(|step| step.contains("graphs")), "{steps:?}");
 }
 
 #[test]
@@ -213,7 +217,7 @@ fn the_share_rises_only_for_a_quarter_more_context_and_only_where_nobody_set_it(
 #[test]
 fn steps_that_cannot_close_the_gap_alone_are_taken_together() {
     let steps = cure(11, "--gpu-memory-utilization 0.9", &small_cache(0.3));
-    assert_eq!(steps.unwrap(), ["cap_context", "fp8_cache"]);
+    assert_eq!(steps.unwrap()[..2], ["cap_context", "fp8_cache"]);
 }
 
 #[test]

@@ -29,6 +29,8 @@ pub enum Ending {
 #[derive(Clone, Debug)]
 pub struct Verdict {
     pub ending: Ending,
+    /// What failed, or was going to.
+    pub cause: Cause,
     pub reason: String,
     pub missing_gib: Option<f64>,
     pub hints: Vec<String>,
@@ -36,7 +38,7 @@ pub struct Verdict {
 
 impl Verdict {
     pub(super) fn new(ending: Ending, reason: impl Into<String>, hints: Vec<String>) -> Self {
-        Self { ending, reason: reason.into(), missing_gib: None, hints }
+        Self { ending, cause: Cause::None, reason: reason.into(), missing_gib: None, hints }
     }
 
     /// For a plan that is worth a launch, and by estimate will not start.
@@ -55,13 +57,16 @@ impl Verdict {
             Cause::FlagRejected => (Ending::VllmsOwn, "vLLM refused one of your settings"),
             _ => (Ending::VllmsOwn, "vLLM failed for a reason other than memory"),
         };
-        Self::new(ending, reason, advice::beyond_the_ladder(log))
+        Self { cause: log.cause, ..Self::new(ending, reason, advice::beyond_the_ladder(log)) }
     }
 
     pub(super) fn launches_used_up(launches: u32, next: &Attempt, log: &Diagnosis) -> Self {
         let hint = format!("raise `--ladder-max-launches`; the next would have had {}", changed_flags(next));
         let reason = format!("the limit of {} is used up", text::launches(launches));
-        Self::new(Ending::DoesNotFit, reason, [vec![hint], advice::beyond_the_ladder(log)].concat())
+        Self {
+            cause: log.cause,
+            ..Self::new(Ending::DoesNotFit, reason, [vec![hint], advice::beyond_the_ladder(log)].concat())
+        }
     }
 
     pub(super) fn for_one_node(alone: Decision) -> Self {
@@ -126,6 +131,7 @@ impl Verdict {
             advice::beyond_the_ladder(log),
         ];
         Self {
+            cause: advice::cause_of_refusal(utmost, log),
             missing_gib: (missing > 0.0).then(|| text::round(missing, 2).max(0.01)),
             ..Self::new(if blames_neighbour { Ending::TryLater } else { Ending::DoesNotFit }, reason, hints.concat())
         }

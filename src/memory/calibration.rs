@@ -4,7 +4,7 @@ use enum_map::EnumMap;
 
 use super::headroom::{self, Errors};
 use super::observed::Outcome;
-use super::policy::{EPSILON, MOST_WHILE_SERVING, OF_FAILED_ALLOCATION, UNSTATED_OVERFLOW};
+use super::policy::{EPSILON, MOST_WHILE_SERVING, UNSTATED_OVERFLOW};
 use super::stated::Stated;
 use super::{
     Amount, CacheFigure, Facts, Goal, Headroom, Item, Knobs, Ledger, Observed, Part, Prediction, Source, Stage,
@@ -146,13 +146,20 @@ impl Calibration {
         let failures: Vec<_> = self.launches.iter().filter(|launch| launch.failed_stage() == Some(stage)).collect();
         let tried = failures.last().map_or(0.0, |launch| tried_gib(launch, ledger, stage));
         let has_passed_with_less = outcome == Some(Outcome::Passed) && estimate >= then - EPSILON;
-        // The host's reserve is a margin already.
-        let is_reserve = stage == Stage::Budget && ledger.limit.is_some_and(|limit| limit.is_for_host);
         let margin = headroom::margin(error, tried, headroom::floor_gib(ledger, stage), failures.len());
+        let margin = match (stage, outcome) {
+            _ if has_passed_with_less => 0.0,
+            // The host's reserve is a margin already.
+            (Stage::Budget, _) if ledger.limit.is_some_and(|limit| limit.is_for_host) => 0.0,
+            (Stage::Serve, Some(Outcome::Failed { lacked_gib, .. })) => {
+                margin.min(MOST_WHILE_SERVING * ledger.likely(Part::Card) - lacked_gib)
+            }
+            _ => margin,
+        };
         Headroom {
             best: ledger.best_headroom(stage).max(likely),
             likely,
-            margin: if has_passed_with_less || is_reserve { 0.0 } else { margin },
+            margin,
             reference: reference.map(|launch| launch.number),
             has_failed: !failures.is_empty(),
             is_measured: measured.is_some() && error < EPSILON,
@@ -203,10 +210,7 @@ impl Calibration {
             // The weights come in many allocations, and the check of free memory makes none.
             Stage::Load if launch.log.figure(Figure::TriedGib).is_none() => tried_gib = 0.0,
             Stage::FreeCheck => tried_gib = 0.0,
-            Stage::Serve => {
-                lacked_gib = lacked_gib.min(MOST_WHILE_SERVING * card);
-                tried_gib = tried_gib.min((MOST_WHILE_SERVING * card - lacked_gib) / OF_FAILED_ALLOCATION);
-            }
+            Stage::Serve => lacked_gib = lacked_gib.min(MOST_WHILE_SERVING * card),
             _ => {}
         }
         let mut raised = *ledger;

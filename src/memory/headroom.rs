@@ -65,9 +65,15 @@ pub(super) fn margin(error_gib: f64, tried_gib: f64, floor_gib: f64, failures: u
     first * MARGIN_GROWTH.powi(failures.saturating_sub(1) as i32)
 }
 
-/// Nothing that is measured enters a cache whose size is fixed.
 pub(super) fn floor_gib(ledger: &Ledger, stage: Stage) -> f64 {
-    if stage.needs_cache() && ledger.fixed_cache_gib.is_some() { 0.0 } else { MARGIN_FLOOR_GIB }
+    let context = ledger.gib(Part::CudaContext);
+    match stage {
+        // Nothing that is measured enters a cache whose size is fixed.
+        _ if stage.needs_cache() && ledger.fixed_cache_gib.is_some() => 0.0,
+        // A cache that fills the card hides the context's error, which the smaller one under a budget does not.
+        Stage::Budget => MARGIN_FLOOR_GIB.max(context.high - context.likely),
+        _ => MARGIN_FLOOR_GIB,
+    }
 }
 
 /// What each stage loses when one item at a time is at its high figure.

@@ -35,6 +35,8 @@ pub use rows::{Row, StageRow};
 pub use stage::Stage;
 
 #[cfg(test)]
+mod calibration_tests;
+#[cfg(test)]
 mod measured;
 #[cfg(test)]
 mod tests;

@@ -157,12 +157,27 @@ fn on_unified_memory_the_first_launch_is_capped_and_nothing_is_offloaded() {
         let plan = rig.json(&format!("plan {model} --ladder-gpu GB10"));
         let (share, total) =
             (value_of(&strings(&plan["args"]).join(" "), "--gpu-memory-utilization"), &plan["gpus"][0]["total_gib"]);
-        assert!((12.0..16.0).contains(&((1.0 - share) * total.as_f64().unwrap())), "{plan}");
+        let left = plan["gpus"][0]["free_gib"].as_f64().unwrap() - share * total.as_f64().unwrap();
+        assert!((12.0..14.0).contains(&left), "{plan}");
         assert!(plan["changes"][0]["why"].as_str().unwrap().contains("hangs if it runs out"), "{plan}");
     }
     let rig = informed(&world("0.35.0").with(|world| world.model = Model::billions(70)));
-    let plan = rig.json("plan MODEL --ladder-gpu GB10");
+    let plan = rig.json("plan MODEL --ladder-gpu GB10 --ladder-keep quantization");
     assert!(plan["verdict"] == "does_not_fit" && !plan["args"].to_string().contains("offload"), "{plan}");
+}
+
+#[test]
+fn the_hosts_reserve_is_no_reason_to_cut_a_context_that_fits() {
+    let rig = informed(&world("0.35.0").with(|world| world.model = Model { weight_bits: 8, ..Model::billions(70) }));
+    let plan = |flags: &str| rig.json(&format!("plan MODEL --ladder-gpu GB10 {flags}"));
+    let steps = |plan: &serde_json::Value| {
+        plan["changes"].as_array().unwrap().iter().map(|change| change["step"].clone()).collect::<Vec<_>>()
+    };
+    // 100K tokens fit the free memory, and only with a part of the reserve.
+    let (short, long) = (plan("--max-model-len 8K"), plan("--max-model-len 100K"));
+    assert_eq!([steps(&short), steps(&long)], [["budget"], ["budget"]], "{long}");
+    assert!(long["figures"]["kv_tokens"].as_u64().unwrap() > 102_400, "{long}");
+    assert!(short["figures"]["kv_tokens"].as_u64().unwrap() < 102_400, "{short}");
 }
 
 #[test]

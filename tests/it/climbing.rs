@@ -85,7 +85,7 @@ fn graphs_are_cut_with_the_flag_of_each_release() {
 #[test]
 fn a_mamba_cache_gets_fewer_sequences() {
     let world = World::default().with(|world| (world.version, world.model) = ("0.27.1".into(), Model::hybrid(9)));
-    assert_eq!(rescued(&world, "--max-model-len 8192").steps(), ["fewer_seqs"]);
+    assert_eq!(rescued(&world, "--max-model-len 8192 --gpu-memory-utilization 0.92").steps(), ["fewer_seqs"]);
 }
 
 #[test]

@@ -59,7 +59,8 @@ fn a_tight_card_costs_context_first_and_the_picture_shows_each_server() {
 
 #[test]
 fn what_does_not_fit_is_named_with_its_shortfall() {
-    let rig = with_models();
+    let mut rig = with_models();
+    rig.set("VLLM_LADDER_KEEP", "quantization");
     for (servers, reason, missing) in [
         ("m8 --ladder-and m8", "together they need at least", 8.0..12.0),
         ("m1 --ladder-budget 60% --ladder-and m1 --ladder-budget 50%", "together they need", 2.3..2.5),

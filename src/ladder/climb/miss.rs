@@ -7,7 +7,7 @@ use crate::vllm::Context;
 
 impl Climb {
     /// Turns a length that vLLM fitted below the floor, or a cache that misses the target, into the failure that it is.
-    pub fn miss(&self, log: &Diagnosis) -> Option<Diagnosis> {
+    pub(super) fn miss(&self, log: &Diagnosis) -> Option<Diagnosis> {
         let mut failure =
             Diagnosis { cause: Cause::KvCapacity, phase: log.phase.min(Phase::FinalSizing), ..log.clone() };
         let text = if let Some((fitted, floor)) = self.fitted_below_floor(log) {

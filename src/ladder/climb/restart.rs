@@ -30,7 +30,7 @@ impl Climb {
         may_restart.then(|| self.refit(log)).flatten().map_or(Sizing::GoOn, |next| Sizing::Restart(Box::new(next)))
     }
 
-    pub fn refit(&self, log: &Diagnosis) -> Option<Self> {
+    fn refit(&self, log: &Diagnosis) -> Option<Self> {
         let has_spare_launches = self.launches + 2 <= self.ladder.max_launches;
         if self.has_served || !has_spare_launches || self.ceilings.is_one_node_of_several() {
             return None;
@@ -45,7 +45,7 @@ impl Climb {
             None if self.has_restarted => return None,
             None => {
                 next.has_restarted = true;
-                next.better_plan(log, self.lapse(log))?
+                next.better_plan(log, self.why_stale(log))?
             }
         };
         next.is_replay = false;
@@ -121,8 +121,12 @@ impl Climb {
         ours.into_iter().find_map(|rung| self.ladder.rungs[rung].step.regained(&now, &next))
     }
 
-    /// Why the record that this launch replays no longer applies, where only its log can show that.
     pub fn lapse(&self, log: &Diagnosis) -> Option<&'static str> {
+        self.why_stale(log)
+    }
+
+    /// Why the record that this launch replays no longer applies, where only its log can show that.
+    pub fn why_stale(&self, log: &Diagnosis) -> Option<&'static str> {
         let versions = log.version.as_ref().zip(self.facts.recorded_version.as_ref());
         let is_upgraded = versions.is_some_and(|(now, then)| Release::parse(now) != Release::parse(then));
         let growth =

@@ -43,10 +43,8 @@ impl Step for Quantize {
             facts.is_quantized(&scope.flags) || scope.flags.has("quantization-config"),
             "the weights are quantized already",
         )?;
-        unless(
-            facts.model.is_none() && !facts.shows(Sign::Unquantized),
-            "nothing shows that the weights have 16 bits",
-        )?;
+        let is_known_plain = facts.model.is_some() || facts.shows(Sign::Unquantized);
+        unless(!is_known_plain && !scope.is_last_resort, "nothing shows that the weights have 16 bits")?;
         unless(facts.is_preloaded(), "the weights are preloaded")?;
         unless(scope.knobs.offload_gib > 0.0, "it does not work with offload")?;
         check_card(scope)?;

@@ -152,7 +152,9 @@ fn a_small_card_gives_up_the_margin_before_any_weights() {
 
 #[test]
 fn experts_are_offloaded_first_where_the_release_can() {
-    let offload = |minor| first("", card_model("qwen3-30b-a3b"), 48.0, minor, "--max-model-len 8192").unwrap();
+    let offload = |minor| {
+        first("keep: [quantization]", card_model("qwen3-30b-a3b"), 48.0, minor, "--max-model-len 8192").unwrap()
+    };
     assert!(offload(27).contains("--cpu-offload-params experts --cpu-offload-gb"), "{}", offload(27));
     assert!(offload(14).contains("--cpu-offload-gb") && !offload(14).contains("experts"));
 }
@@ -188,11 +190,13 @@ fn a_cache_that_several_gpus_copy_is_divided_among_them() {
 
 #[test]
 fn every_reason_has_figures_that_call_for_its_step() {
-    let mut climb = climb("", llama_70b(), 80.0, 27, "--max-model-len 32768");
+    let mut climb = climb("keep: [quantization]", llama_70b(), 80.0, 27, "--max-model-len 32768");
+    climb.facts.host_free_gib = Some(256.0);
     let Decision::Launch(attempt) = climb.first() else { panic!() };
     let offload = attempt.changes.last().unwrap();
     assert!(
-        offload.why.starts_with("the weights need about") && offload.price.as_ref().unwrap().contains("cross the bus")
+        offload.why.starts_with("the weights need about")
+            && offload.price.as_ref().unwrap().contains("tokens a second")
     );
     let way_out = climb.way_out(Some(4096));
     assert!(way_out[0].contains("32,768 tokens") && way_out[0].contains("4 such GPUs"), "{way_out:?}");

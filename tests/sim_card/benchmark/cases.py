@@ -1,8 +1,9 @@
 """The deployments. Each fails as typed."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-NEW, OLD = "0.35.0", "0.10.2"
+NEW, OLD = (Path(__file__).parents[3] / "src/vllm/newest.txt").read_text().strip(), "0.10.2"
 
 
 @dataclass(frozen=True)
