@@ -11,7 +11,7 @@ use crate::exit::{self, Error, Result};
 use crate::host::install;
 use crate::host::processes;
 use crate::report::export::{Export, Format};
-use crate::report::{Reporter, Sinks, write_termination_log};
+use crate::report::{Reporter, Sinks, note_refusal, write_termination_log};
 use crate::supervise::{self, Goal, Signals, Supervisor, keeper};
 
 pub fn run(goal: Goal, matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
@@ -33,7 +33,13 @@ fn climb(goal: Goal, settings: Settings, words: Vec<OsString>, format: Option<Fo
             .hint("name the real `vllm` with `--ladder-vllm`"));
     }
     let (command, import) = inputs::command(words, &settings)?;
-    let install = install::find_for(&command, settings.vllm.as_deref())?;
+    let (state_dir, typed) = (settings.state_dir.clone(), command.clone());
+    let note = |error: &Error| {
+        if goal == Goal::Serve {
+            note_refusal(state_dir.as_ref(), &typed, error);
+        }
+    };
+    let install = install::find_for(&command, settings.vllm.as_deref()).inspect_err(note)?;
     // Our own help has taken the plain forms, unless the command is the module's.
     if linked::asks_for_help(command.words()) {
         let words = command.form().subcommand().map(OsString::from).into_iter().chain(command.words().iter().cloned());
@@ -44,7 +50,7 @@ fn climb(goal: Goal, settings: Settings, words: Vec<OsString>, format: Option<Fo
         let signals = Signals::listen()
             .map_err(|error| Error::new(exit::TRY_LATER, format!("cannot handle signals: {error}")))?;
         let sinks = Sinks::new(goal == Goal::Find);
-        let reporter = Reporter::full(&sinks, &settings, &command, goal == Goal::Serve);
+        let reporter = Reporter::full(&sinks, &settings, &command, goal == Goal::Serve).inspect_err(note)?;
         let supervisor = Supervisor { settings, reporter, sinks, signals, has_served: false };
         Ok(Box::pin(supervise::drive(goal, command, install, import, supervisor)).await)
     })?;

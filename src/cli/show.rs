@@ -11,6 +11,7 @@ use super::inputs;
 use crate::exit::{self, Error, Result};
 use crate::records::{self, Places, Record, Store};
 use crate::report::export::{Export, Format};
+use crate::vllm::flag;
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
     let places = places("show", matches)?;
@@ -59,7 +60,15 @@ pub fn of_model<'a>(
     records: &'a [(PathBuf, Record)],
     model: Option<&'a String>,
 ) -> impl Iterator<Item = &'a (PathBuf, Record)> {
-    records.iter().filter(move |(_, record)| model.is_none_or(|model| records::is_same_model(model, &record.model)))
+    let is_named = |record: &Record, name: &str| records::is_same_model(name, &record.model);
+    // Another model may be served under this one's name.
+    let is_a_model = model.is_some_and(|name| records.iter().any(|(_, record)| is_named(record, name)));
+    let is_served_as = move |record: &Record, name: &String| {
+        !is_a_model && record.flag_set.self_contained_command().flags().values(flag::SERVED_NAME).contains(name)
+    };
+    records
+        .iter()
+        .filter(move |(_, record)| model.is_none_or(|name| is_named(record, name) || is_served_as(record, name)))
 }
 
 pub fn nothing_for(model: Option<&String>, store: &Store) -> String {

@@ -1,7 +1,8 @@
-//! The state folder: remembered flag sets, interrupted climbs, the logs of failed launches, turns and status.
+//! The state folder: remembered flag sets, interrupted climbs, the logs of failed launches, turns, status and endings.
 
 mod claims;
 mod climbs;
+mod endings;
 mod folder;
 mod import;
 mod instances;
@@ -23,9 +24,10 @@ mod worth;
 
 pub use claims::Claim;
 pub use climbs::{Climbs, SavedClimb};
+pub use endings::{Ending, Endings};
 pub use folder::StateFolder;
 pub use import::Import;
-pub use instances::{Instance, instance_file, running};
+pub use instances::{Instance, Status, instance_file, note_killed};
 pub use key::Key;
 pub use places::{Places, state_dir};
 pub use record::{AnswerCheck, FlagSet, Hardware, Record, SCHEMA, Served, Time};
@@ -34,7 +36,7 @@ pub use spoiled::{Note, Spoiled};
 pub use starts::Start;
 pub use store::Store;
 pub use turn_locks::{Holder, TurnLocks};
-pub use upgrade::loss_by_upgrade;
+pub use upgrade::BeforeUpgrade;
 pub use validity::{HostState, Validity};
 pub use worth::Worth;
 

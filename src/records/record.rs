@@ -5,18 +5,18 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::Validity;
+use super::{BeforeUpgrade, Validity};
 use crate::host::gpus::Gpu;
 use crate::ladder::steps::cap_context;
 use crate::ladder::{Attempt, Change};
 use crate::memory::Facts;
 use crate::text;
-use crate::vllm::{Command, Context, Form, flag, secrets};
+use crate::vllm::{Command, Context, Flags, Form, flag, secrets};
 
 pub const SCHEMA: u64 = 1;
-/// How long an OOM while serving counts against the bound, and its step stays in force.
+/// How long a relaunch of a server counts against the bound, and a step for its OOM stays in force.
 const OOM_MEMORY: Duration = Duration::from_secs(24 * 3600);
-/// The cache differs between a cold and a warm start.
+/// An export has a number in place of `auto`, and must also start cold, with a smaller cache.
 const FITTED_MARGIN: f64 = 0.97;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,6 +44,17 @@ pub struct Record {
     /// What took its place after running out of memory while serving.
     pub after_oom: Option<FlagSet>,
     pub ooms_while_serving: Vec<Time>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hangs: Vec<Time>,
+    /// Kept for as long as the server has markedly less.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub before_upgrade: Option<BeforeUpgrade>,
+    /// The variables that named the folders of its caches.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub caches: BTreeMap<String, String>,
+    /// That of `--ladder-listen`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listen_port: Option<u16>,
     #[serde(default, rename = "basis")]
     pub validity: Validity,
     /// What `after_oom` rests on.
@@ -83,6 +94,9 @@ pub struct FlagSet {
     /// Whether the share in `args` only spells out the release's default.
     pub spells_out_share: bool,
     pub changes: Vec<Change>,
+    /// `changes` as they were launched, where those have a number in place of `auto`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub launched_changes: Vec<Change>,
     pub served: Served,
 }
 
@@ -168,7 +182,7 @@ impl FlagSet {
     /// The launch exactly as it is, without its secrets.
     pub fn of(command: &Command, changes: &[Change]) -> Self {
         let changes: Vec<Change> = changes.iter().map(Change::without_secrets).collect();
-        let env: BTreeMap<_, _> = changes.iter().flat_map(|change| change.env.clone()).collect();
+        let env: BTreeMap<_, _> = changes.iter().flat_map(Change::variables).collect();
         let (args, mut variables) = secrets::with_references(command);
         let inlined = command.config_path().filter(|_| !command.has_unread_config());
         let inlined = inlined.map(|_| secrets::with_references(&command.inlined()));
@@ -192,24 +206,34 @@ impl FlagSet {
     /// A launch that served, with whatever vLLM decided by itself written as a number.
     pub fn reproducing(attempt: &Attempt, served: Served, facts: &Facts, min_context: u64) -> Self {
         let (mut command, mut changes) = (attempt.command.clone(), attempt.changes.clone());
+        changes.retain(|change| !change.is_for_one_boot());
+        let mut launched_changes = vec![];
         if let Some(fitted) = served.context.filter(|_| command.flags().context() == Context::Auto) {
             let is_whole = facts.model_context() == Some(fitted);
             let with_margin =
                 cap_context::round_down((fitted as f64 * FITTED_MARGIN) as u64).max(min_context.min(fitted));
-            let args = vec![format!("--{}", flag::CONTEXT), if is_whole { fitted } else { with_margin }.to_string()];
-            command = command.with(&args);
-            changes.retain(|change| !(is_whole && change.args.iter().any(|word| word == "auto")));
-            changes
-                .iter_mut()
-                .filter(|change| change.args.iter().any(|word| word == "auto"))
-                .for_each(|change| change.args.clone_from(&args));
+            let length = if is_whole { fitted } else { with_margin }.to_string();
+            command = command.with(&[format!("--{}", flag::CONTEXT), length.clone()]);
+            let is_cut = |change: &Change| Flags::parse(&change.args).context() == Context::Auto;
+            if is_whole && !command.flags().has(flag::CACHE_BYTES) {
+                changes.retain(|change| !is_cut(change));
+            } else if changes.iter().any(is_cut) {
+                launched_changes = changes.iter().map(Change::without_secrets).collect();
+            }
+            let words = changes.iter_mut().filter(|change| is_cut(change)).flat_map(|change| &mut change.args);
+            words.filter(|word| *word == "auto").for_each(|word| word.clone_from(&length));
         }
         let default_share =
             facts.default_share(command.flags()).filter(|share| *share < 1.0 && !command.flags().has(flag::SHARE));
         if let Some(share) = default_share {
             command = command.with(&[format!("--{}", flag::SHARE), share.to_string()]);
         }
-        Self { served, spells_out_share: default_share.is_some(), ..Self::of(&command, &changes) }
+        Self { served, launched_changes, spells_out_share: default_share.is_some(), ..Self::of(&command, &changes) }
+    }
+
+    /// vLLM compiles for the length that it is given, so only the same words find its compile cache.
+    pub fn replayed_changes(&self) -> &[Change] {
+        if self.launched_changes.is_empty() { &self.changes } else { &self.launched_changes }
     }
 
     pub fn form(&self) -> Form {
@@ -230,6 +254,11 @@ impl FlagSet {
         if !self.secrets.iter().any(|name| name == secrets::API_KEY_VARIABLE) {
             self.secrets.push(secrets::API_KEY_VARIABLE.into());
         }
+    }
+
+    /// The variables that must not be set.
+    pub fn unset(&self) -> Vec<String> {
+        self.changes.iter().flat_map(Change::unset).collect()
     }
 
     /// The variables that an export must set: ours, and the secrets that vLLM reads from its environment.

@@ -18,6 +18,7 @@ pub struct Remembered {
     pub notes: Vec<Note>,
     pub killed_starts: Vec<Start>,
     ooms: Vec<Time>,
+    hangs: Vec<Time>,
     /// Whether the flags in force include a step taken after an OOM while serving.
     is_after_oom: bool,
     /// Why the flags in force are not to be replayed, if that is known already.
@@ -35,7 +36,8 @@ impl Remembered {
     pub async fn open(mut folder: StateFolder, key: &Key, command: &Command) -> Self {
         let Stored { record, climb, of_model, notes, killed_starts } = folder.read(key, command).await;
         let ooms = record.as_ref().map(|record| record.ooms_while_serving.clone()).unwrap_or_default();
-        Self { folder, record, climb, of_model, notes, killed_starts, ooms, is_after_oom: false, stale: None }
+        let hangs = record.as_ref().map(|record| record.hangs.clone()).unwrap_or_default();
+        Self { folder, record, hangs, climb, of_model, notes, killed_starts, ooms, is_after_oom: false, stale: None }
     }
 
     /// The changes of the record, whether or not they still apply.
@@ -63,13 +65,13 @@ impl Remembered {
         Recall::Valid((record, flag_set))
     }
 
-    /// The last record of this deployment before this boot, once. `key_on` gives its key on a release.
+    /// The last record of this deployment. `key_on` gives its key on a release.
     pub fn take_last_on_any_release(&mut self, key: &Key, key_on: impl Fn(&str) -> Key) -> Option<Record> {
         let is_ours = |record: &Record| {
             let has = |key: &Key| key.all().contains(&record.key);
             has(key) || record.vllm.as_deref().is_some_and(|release| has(&key_on(release)))
         };
-        std::mem::take(&mut self.of_model).into_iter().find(is_ours)
+        std::mem::take(&mut self.of_model).into_iter().find(is_ours).or_else(|| self.record.clone())
     }
 
     pub fn recall_climb(&self, state: &HostState) -> Recall<&[PastLaunch]> {
@@ -95,8 +97,9 @@ impl Remembered {
         }
     }
 
-    pub fn recent_ooms(&self) -> usize {
-        self.ooms.iter().filter(|time| time.is_recent(Time::now())).count()
+    /// After an OOM while serving, or a hang.
+    pub fn recent_relaunches(&self) -> usize {
+        self.ooms.iter().chain(&self.hangs).filter(|time| time.is_recent(Time::now())).count()
     }
 
     /// Saved at once, so that the bound holds even if we are restarted before the next launch serves.
@@ -112,6 +115,15 @@ impl Remembered {
         }
     }
 
+    pub fn note_hang(&mut self) {
+        self.hangs.retain(|time| time.is_recent(Time::now()));
+        self.hangs.push(Time::now());
+        if let Some(record) = &mut self.record {
+            record.hangs.clone_from(&self.hangs);
+            self.folder.save_record(record.clone(), None);
+        }
+    }
+
     /// Has the next boot check the answers before it reports that it is ready.
     pub fn ask_for_check(&mut self) {
         if let Some(record) = self.record.as_mut().filter(|record| record.answer_check == AnswerCheck::Usual) {
@@ -123,6 +135,7 @@ impl Remembered {
     /// Saves the record of a launch that is serving. `is_replay` says that its changes came from the earlier record.
     pub fn note_served(&mut self, mut record: Record, is_replay: bool) -> Record {
         record.ooms_while_serving.clone_from(&self.ooms);
+        record.hangs.clone_from(&self.hangs);
         let former_key = self.record.as_ref().map(|earlier| earlier.key.clone()).filter(|key| *key != record.key);
         if let Some(earlier) = self.record.take() {
             let is_cut = !earlier.flag_set.changes.is_empty();

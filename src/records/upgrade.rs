@@ -1,5 +1,7 @@
 //! What a command has lost since it served on another release of vLLM.
 
+use serde::{Deserialize, Serialize};
+
 use super::validity::DESKTOP_DRIFT_GIB;
 use super::{Hardware, Record, Served};
 use crate::text::thousands;
@@ -8,16 +10,33 @@ use crate::vllm::Release;
 /// A cold and a warm start of one release differ by a few percent.
 const MARKED_LOSS: f64 = 0.1;
 
-/// `earlier` is the last record of the same command on the same cards.
-pub fn loss_by_upgrade(earlier: &Record, now: &Record) -> Option<String> {
-    let (old, new) = (earlier.vllm.as_deref()?, now.vllm.as_deref()?);
-    let free = Hardware::least_free_gib(&earlier.gpus).zip(Hardware::least_free_gib(&now.gpus));
-    let has_new_neighbour = free.is_some_and(|(then, now)| now < then - DESKTOP_DRIFT_GIB);
-    if Release::parse(old) == Release::parse(new) || has_new_neighbour {
-        return None;
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BeforeUpgrade {
+    vllm: String,
+    served: Served,
+}
+
+impl BeforeUpgrade {
+    /// What the command served on another release, if `now` has markedly less. `earlier` is its last record.
+    pub fn of(earlier: &Record, now: &Record) -> Option<Self> {
+        let free = Hardware::least_free_gib(&earlier.gpus).zip(Hardware::least_free_gib(&now.gpus));
+        let has_new_neighbour = free.is_some_and(|(then, now)| now < then - DESKTOP_DRIFT_GIB);
+        let last = earlier.vllm.clone().map(|vllm| Self { vllm, served: earlier.flag_set.served });
+        let mut candidates = last.filter(|_| !has_new_neighbour).into_iter().chain(earlier.before_upgrade.clone());
+        candidates.find(|before| before.loss(now).is_some())
     }
-    let losses = losses(earlier.flag_set.served, now.flag_set.served, old);
-    (!losses.is_empty()).then(|| format!("on vLLM {new} this command gets {}", losses.join(", and ")))
+
+    fn loss(&self, now: &Record) -> Option<String> {
+        let new = now.vllm.as_deref().filter(|new| Release::parse(new) != Release::parse(&self.vllm))?;
+        let losses = losses(self.served, now.flag_set.served, &self.vllm);
+        (!losses.is_empty()).then(|| format!("on vLLM {new} this command gets {}", losses.join(", and ")))
+    }
+}
+
+impl Record {
+    pub fn loss_by_upgrade(&self) -> Option<String> {
+        self.before_upgrade.as_ref()?.loss(self)
+    }
 }
 
 fn losses(then: Served, now: Served, old: &str) -> Vec<String> {

@@ -22,11 +22,15 @@ impl Worth {
         }
     }
 
-    pub fn describe(&self) -> String {
+    /// `changes` are those that it was made of.
+    pub fn describe(&self, changes: &[Change]) -> String {
+        let mut given_up: Vec<_> =
+            changes.iter().filter(|it| it.is_sacrifice()).map(|it| it.gives_up.as_str()).collect();
+        given_up.dedup();
         match (self.loss, self.max_tokens_per_second) {
             (Loss::AskedFor | Loss::Nothing, _) => "nothing given up".into(),
-            (Loss::Capacity, _) => "reduced, at about its full speed".into(),
-            (Loss::Speed, _) => "slower, without CUDA graphs".into(),
+            (Loss::Capacity, _) => format!("gave up {}", given_up.join(", ")),
+            (Loss::Speed, _) => "slower, since it runs without CUDA graphs".into(),
             (Loss::MuchSpeed, None) => "many times slower, with weights in host RAM".into(),
             (Loss::MuchSpeed, Some(speed)) => {
                 format!("many times slower, with weights in host RAM: at most {} for a request", offload::speed(speed))

@@ -46,10 +46,12 @@ impl io::Write for Console {
 pub fn show(event: &Event) {
     // One record for all of an event's lines, so that vLLM's output does not come between them.
     let text = sentences::of(event).iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n");
-    let text = super::for_stderr(&text);
+
     match event {
         Event::GaveUp { .. } => tracing::error!("{text}"),
-        Event::Warning { .. } | Event::Failed { .. } => tracing::warn!("{text}"),
+        Event::Warning { .. } | Event::Unresponsive { unresponsive: true, .. } | Event::Failed { .. } => {
+            tracing::warn!("{text}")
+        }
         _ => tracing::info!("{text}"),
     }
 }

@@ -27,6 +27,11 @@ pub enum Event {
         recoverable: bool,
         message: Option<String>,
     },
+    /// The server shows no sign of life, or shows some again.
+    Unresponsive {
+        unresponsive: bool,
+        message: Option<String>,
+    },
     /// The first launch starts from a record or an export.
     Replay {
         source: String,
@@ -62,12 +67,14 @@ pub enum Event {
     Ready {
         launches: u32,
         seconds: f64,
+        seconds_by_part: Seconds,
         url: Option<String>,
         #[serde(flatten)]
         served: Served,
         #[serde(flatten)]
         worth: Worth,
         changes: Vec<Change>,
+        upgrade_loss: Option<String>,
         memory: Option<Layout>,
         load: Option<Load>,
         logs: Vec<String>,
@@ -75,9 +82,12 @@ pub enum Event {
     Stopping {
         reason: String,
     },
-    Stopped,
+    Stopped {
+        reason: String,
+    },
     GaveUp {
         exit_code: u8,
+        cause: Cause,
         reason: String,
         missing_gib: Option<f64>,
         hints: Vec<String>,
@@ -89,6 +99,21 @@ pub enum Event {
     Warning {
         message: String,
     },
+}
+
+/// Where the time went, from the start of the boot until it served.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Seconds {
+    /// For our own readings, a turn or a card.
+    pub waiting: f64,
+    pub earlier_launches: f64,
+    pub start_up: f64,
+    pub weights: f64,
+    /// vLLM compiles the model in this phase.
+    pub profiling: f64,
+    pub cache_and_graphs: f64,
+    pub api_server: f64,
+    pub proofs: f64,
 }
 
 /// What the load proof measured.

@@ -2,9 +2,9 @@
 //!
 //! Each has its own thread, so that one that blocks holds up no other.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{File, OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, SystemTime};
@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 use serde::Serialize;
 
 use super::metrics::Metrics;
-use super::status::{self, Update};
+use super::status::{self, Entry, Update};
 use super::{Event, console, sentences};
 use crate::config::Settings;
 use crate::host::files;
@@ -34,14 +34,17 @@ pub struct Files {
     events: Option<(PathBuf, Worker<ForEvents>)>,
     metrics: Option<(PathBuf, Worker<ForMetrics>)>,
     termination_log: Option<(PathBuf, Worker<String>)>,
-    status: Option<Worker<Update>>,
+    status: Option<(Entry, Worker<Update>)>,
+    /// Only a service has an ending worth keeping.
+    is_service: bool,
 }
 
 impl Files {
-    pub fn new(settings: &Settings, command: &Command) -> Self {
+    pub fn new(settings: &Settings, command: &Command, entry: &Entry, is_service: bool) -> Self {
         let verdicts = |path: PathBuf| Worker::spawn(move |verdict: String| write_termination_log(&path, &verdict));
         Self {
-            status: Some(status::writer(settings.state_dir.clone(), command.model_name())),
+            is_service,
+            status: Some((entry.clone(), status::writer(settings.state_dir.clone(), entry.clone()))),
             events: settings.events.clone().map(|path| (path.clone(), event_writer(path))),
             metrics: settings.metrics.clone().map(|path| (path.clone(), metrics_writer(path, command))),
             termination_log: settings.termination_log.clone().map(|path| (path.clone(), verdicts(path))),
@@ -49,13 +52,15 @@ impl Files {
     }
 
     pub fn write(&self, event: Event) {
-        if let (Some((_, writer)), Event::GaveUp { .. } | Event::Stopped) = (&self.termination_log, &event) {
+        if let (Some((_, writer)), Event::GaveUp { .. } | Event::Stopped { .. }) = (&self.termination_log, &event) {
             writer.send(sentences::of(&event).join("\n"));
         }
         let (in_metrics, awaited) = channel();
-        if let Some(writer) = &self.status {
-            let is_last = matches!(event, Event::Stopped | Event::GaveUp { .. });
-            writer.send(if is_last { Update::End } else { Update::Event(event.clone().into(), in_metrics.clone()) });
+        if let Some((entry, writer)) = self.status.as_ref().filter(|(entry, _)| entry.apply(&event)) {
+            writer.send(match entry.ending(&event) {
+                Some(ending) => Update::End(self.is_service.then_some(ending)),
+                None => Update::Changed(in_metrics.clone()),
+            });
         }
         if let Some((_, writer)) = &self.metrics {
             writer.send((event.clone(), in_metrics));
@@ -68,8 +73,8 @@ impl Files {
     /// For the end of a run, since it takes us off the status too.
     pub async fn flush(&self) {
         let leave_status = async {
-            if let Some(writer) = &self.status {
-                writer.send(Update::End);
+            if let Some((_, writer)) = &self.status {
+                writer.send(Update::End(None));
                 writer.flush_unless_stuck(WRITE_PATIENCE).await;
             }
         };
@@ -103,13 +108,21 @@ fn complain_once(has_complained: &mut bool, path: &Path, outcome: io::Result<()>
 }
 
 fn metrics_writer(path: PathBuf, command: &Command) -> Worker<ForMetrics> {
-    let (mut metrics, mut has_complained) = (Metrics::new(command, &path), false);
+    let replica = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    let (mut metrics, mut has_complained) = (Metrics::new(command, replica), false);
     Worker::spawn_periodic(METRICS_PERIOD, move |item: Option<ForMetrics>| {
         if item.as_ref().is_none_or(|(event, _)| metrics.update(event)) {
+            let _ = create_readable(&path);
             let outcome = files::update(&path, metrics.render(SystemTime::now()).as_bytes());
             complain_once(&mut has_complained, &path, outcome);
         }
     })
+}
+
+/// The collector runs as another user, and the metrics hold no secret. A file that exists keeps its owner and mode.
+fn create_readable(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+    File::create_new(path)?.set_permissions(Permissions::from_mode(0o644))
 }
 
 #[derive(Serialize)]

@@ -2,20 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::path::Path;
+
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::Event;
+use super::{Event, status};
 use crate::detect::Cause;
+use crate::exit;
 use crate::ladder::{Change, Loss};
 use crate::records::{Served, Worth};
-use crate::vllm::{Command, Endpoint};
+use crate::vllm::Command;
 
 #[derive(Default)]
 pub struct Metrics {
     /// Those that every sample has.
     labels: Vec<(&'static str, String)>,
+    started: Option<SystemTime>,
     is_up: bool,
+    is_hung: bool,
+    has_upgrade_loss: bool,
+    exit_code: Option<u8>,
     is_recoverable: bool,
     launches: u32,
     failures: BTreeMap<&'static str, u32>,
@@ -27,12 +32,13 @@ pub struct Metrics {
 
 impl Metrics {
     /// The collector drops a series that another file has too. Replicas in containers may share an address, and nodes
-    /// may have none, so the name of the file is a label as well.
-    pub fn new(command: &Command, path: &Path) -> Self {
-        let address = Endpoint::of(command.flags()).map(|endpoint| endpoint.address.to_string()).unwrap_or_default();
-        let replica = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    /// may have none, so `replica` is a label as well.
+    pub fn new(command: &Command, replica: String) -> Self {
+        let address = status::address(command).unwrap_or_default();
         let labels = vec![("model", command.model_name()), ("address", address), ("replica", replica)];
-        Self { labels, ..Self::default() }
+        // A counter that appears with its first failure would show no increase.
+        let failures = [(Cause::Hang.into(), 0)].into();
+        Self { labels, failures, started: Some(SystemTime::now()), ..Self::default() }
     }
 
     /// Returns whether anything changed.
@@ -46,78 +52,33 @@ impl Metrics {
                 *self.failures.entry(cause.into()).or_default() += 1;
                 self.last_cause = Some(*cause);
             }
-            Event::Ready { changes, served, worth, .. } => {
+            Event::Ready { changes, served, worth, upgrade_loss, .. } => {
+                self.has_upgrade_loss = upgrade_loss.is_some();
                 (self.changes, self.served, self.speed_bound) = (changes.clone(), *served, worth.max_tokens_per_second);
             }
             Event::Recoverable { recoverable, .. } => {
                 self.is_recoverable = *recoverable;
                 return true;
             }
-            Event::Stopping { .. } | Event::Stopped | Event::GaveUp { .. } => {}
+            Event::Unresponsive { unresponsive, .. } => {
+                (self.is_up, self.is_hung) = (!unresponsive, *unresponsive);
+                return true;
+            }
+            Event::Stopping { .. } => {}
+            Event::Stopped { .. } => self.exit_code = Some(exit::OK),
+            Event::GaveUp { exit_code, cause, .. } => {
+                (self.exit_code, self.last_cause) = (Some(*exit_code), Some(*cause))
+            }
             _ => return false,
         }
-        (self.is_up, self.is_recoverable) = (matches!(event, Event::Ready { .. }), false);
+        (self.is_up, self.is_hung, self.is_recoverable) = (matches!(event, Event::Ready { .. }), false, false);
         true
     }
 
     pub fn render(&self, now: SystemTime) -> String {
-        let seconds = now.duration_since(UNIX_EPOCH).ok().map(|since| since.as_secs() as f64);
-        let plain = |value: Option<f64>| value.map(|value| (vec![], value)).into_iter().collect::<Vec<_>>();
-        let served = if self.is_up { self.served } else { Served::default() };
-        let change = |change: &Change| {
-            (
-                vec![("step", change.step.clone()), ("cause", change.cause.to_string()), ("setting", change.setting())],
-                1.0,
-            )
-        };
-        let is_degraded = self.changes.iter().any(Change::is_sacrifice);
-        let loss = Worth::of(&self.changes, None).loss;
-        let families = [
-            ("up", "gauge", "Whether the server is serving", plain(Some(self.is_up.into()))),
-            ("degraded", "gauge", "Whether any step in force gives something up", plain(Some(is_degraded.into()))),
-            ("slower", "gauge", "Whether a step costs much of the speed", plain(Some((loss >= Loss::Speed).into()))),
-            (
-                "much_slower",
-                "gauge",
-                "Whether a step makes it many times slower",
-                plain(Some((loss == Loss::MuchSpeed).into())),
-            ),
-            (
-                "max_tokens_per_second",
-                "gauge",
-                "The estimated bound that offload puts on one request",
-                plain(self.speed_bound.filter(|_| self.is_up)),
-            ),
-            ("recoverable", "gauge", "Whether a restart would give up less", plain(Some(self.is_recoverable.into()))),
-            ("launches_total", "counter", "Launches of vLLM", plain(Some(self.launches.into()))),
-            (
-                "failures_total",
-                "counter",
-                "Failed launches",
-                self.failures
-                    .iter()
-                    .map(|(cause, count)| (vec![("cause", (*cause).to_owned())], f64::from(*count)))
-                    .collect(),
-            ),
-            (
-                "last_cause",
-                "gauge",
-                "The cause of the last failure",
-                self.last_cause.iter().map(|cause| (vec![("cause", cause.to_string())], 1.0)).collect(),
-            ),
-            ("change", "gauge", "A step in force", self.changes.iter().map(change).collect()),
-            ("context_tokens", "gauge", "The context served", plain(served.context.map(|tokens| tokens as f64))),
-            (
-                "kv_cache_tokens",
-                "gauge",
-                "The size of the KV cache",
-                plain(served.kv_tokens.map(|tokens| tokens as f64)),
-            ),
-            ("concurrency", "gauge", "Full-length requests that the cache holds", plain(served.concurrency)),
-            ("written_timestamp_seconds", "gauge", "When this file was written", plain(seconds)),
-        ];
         let mut text = String::new();
-        for (name, kind, help, samples) in families {
+        for (name, help, samples) in self.families(now) {
+            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
             let _ = writeln!(text, "# HELP vllm_ladder_{name} {help}\n# TYPE vllm_ladder_{name} {kind}");
             for (labels, value) in samples {
                 let labels = self.labels.iter().cloned().chain(labels);
@@ -127,7 +88,49 @@ impl Metrics {
         }
         text
     }
+
+    /// Each with its name and its help.
+    fn families(&self, now: SystemTime) -> Vec<(&'static str, &'static str, Vec<Sample>)> {
+        let number = |value: Option<f64>| Vec::from_iter(value.map(|value| (vec![], value)));
+        let flag = |is_so: bool| number(Some(is_so.into()));
+        let tokens = |count: Option<u64>| number(count.map(|count| count as f64));
+        let time = |time: Option<SystemTime>| {
+            tokens(time.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).map(|since| since.as_secs()))
+        };
+        let by_cause = |cause: &str, value: f64| (vec![("cause", cause.to_owned())], value);
+        let failures = self.failures.iter().map(|(cause, count)| by_cause(cause, (*count).into())).collect();
+        let last_cause = self.last_cause.iter().map(|cause| by_cause(cause.into(), 1.0)).collect();
+        let change = |change: &Change| {
+            let Change { step, cause, .. } = change;
+            (vec![("step", step.clone()), ("cause", cause.to_string()), ("setting", change.setting())], 1.0)
+        };
+        let (served, speed) = if self.is_up { (self.served, self.speed_bound) } else { Default::default() };
+        let loss = Worth::of(&self.changes, None).loss;
+        vec![
+            ("up", "Whether the server is serving", flag(self.is_up)),
+            ("hung", "Whether the server is running and shows no sign of life", flag(self.is_hung)),
+            ("degraded", "Whether any step in force gives something up", flag(loss > Loss::Nothing)),
+            ("slower", "Whether a step costs much of the speed", flag(loss >= Loss::Speed)),
+            ("much_slower", "Whether a step makes it many times slower", flag(loss == Loss::MuchSpeed)),
+            ("max_tokens_per_second", "The estimated bound that offload puts on one request", number(speed)),
+            ("recoverable", "Whether a restart would give up less", flag(self.is_recoverable)),
+            ("upgrade_loss", "Whether it served markedly more on another vLLM", flag(self.has_upgrade_loss)),
+            ("launches_total", "Launches of vLLM", number(Some(self.launches.into()))),
+            ("failures_total", "Failed launches", failures),
+            ("last_cause", "The cause of the last failure or refusal", last_cause),
+            ("exit_code", "The code with which vllm-ladder has ended", number(self.exit_code.map(f64::from))),
+            ("change", "A step in force", self.changes.iter().map(change).collect()),
+            ("context_tokens", "The context served", tokens(served.context)),
+            ("kv_cache_tokens", "The size of the KV cache", tokens(served.kv_tokens)),
+            ("concurrency", "Full-length requests that the cache holds", number(served.concurrency)),
+            ("started_timestamp_seconds", "When vllm-ladder was started", time(self.started)),
+            ("written_timestamp_seconds", "When these metrics were written", time(Some(now))),
+        ]
+    }
 }
+
+/// Its own labels, and its value.
+type Sample = (Vec<(&'static str, String)>, f64);
 
 fn escape(label: &str) -> String {
     label.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")

@@ -6,26 +6,28 @@ mod event;
 pub mod export;
 mod files;
 pub mod ledger;
+mod listener;
 mod metrics;
 mod sentences;
 mod sink;
 mod status;
 mod systemd;
-mod wording;
 
-pub use event::{Event, Load, Tried};
+pub use event::{Event, Load, Seconds, Tried};
 pub use files::write_termination_log;
 pub use sentences::{capacity, describe_change, explain_change, printable};
 pub use sink::{Sink, Sinks};
-pub use wording::for_stderr;
+pub use status::note_refusal;
 
 use crate::config::Settings;
+use crate::exit::Result;
 use crate::vllm::Command;
 
 /// Hands each event to every view. No view can block or fail the caller.
 pub struct Reporter {
     console: console::Console,
     files: files::Files,
+    listener: Option<listener::Listener>,
     pub systemd: systemd::Systemd,
 }
 
@@ -35,21 +37,31 @@ impl Reporter {
         Self {
             console: console::Console::install(sinks),
             files: files::Files::default(),
+            listener: None,
             systemd: systemd::Systemd::default(),
         }
     }
 
-    pub fn full(sinks: &Sinks, settings: &Settings, command: &Command, is_service: bool) -> Self {
-        Self {
-            files: files::Files::new(settings, command),
+    /// It fails only if the port of `--ladder-listen` cannot be had.
+    pub fn full(sinks: &Sinks, settings: &Settings, command: &Command, is_service: bool) -> Result<Self> {
+        let entry = status::Entry::new(command);
+        let listen = |address| listener::Listener::start(address, command, entry.clone());
+        Ok(Self {
+            listener: settings.listen.as_deref().map(listen).transpose()?,
+            files: files::Files::new(settings, command, &entry, is_service),
             systemd: if is_service { systemd::Systemd::from_environment() } else { systemd::Systemd::default() },
             ..Self::console(sinks)
-        }
+        })
+    }
+
+    pub fn listen_port(&self) -> Option<u16> {
+        self.listener.as_ref().map(|listener| listener.port)
     }
 
     pub fn tell(&self, event: Event) {
         console::show(&event);
         self.systemd.tell(&event);
+        self.listener.iter().for_each(|listener| listener.tell(&event));
         self.files.write(event);
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Event, Load, Tried, bar};
+use super::{Event, Load, Seconds, Tried, bar};
 use crate::detect::Cause;
 use crate::ladder::Change;
 use crate::records::Served;
@@ -20,6 +20,10 @@ pub fn of(event: &Event) -> Vec<String> {
             vec![format!("waiting up to {} for the card before giving anything up: {holder}", time(*seconds))]
         }
         Event::Recoverable { message, .. } => message.iter().cloned().collect(),
+        Event::Unresponsive { message: Some(silence), .. } => {
+            vec![format!("warning: the server does not answer: {silence}; it is reported as not ready")]
+        }
+        Event::Unresponsive { .. } => vec!["the server answers again".into()],
         Event::Replay { source, changes } if changes.is_empty() => {
             vec![format!("replaying {source}: your command worked unchanged")]
         }
@@ -43,21 +47,26 @@ pub fn of(event: &Event) -> Vec<String> {
                 .chain(evidence.iter().map(|text| format!("  evidence: {}", text::shorten(text, MOST_EVIDENCE_CHARS))))
                 .collect()
         }
-        Event::Ready { launches, seconds, url, served, worth, changes, memory, load, logs } => {
+        Event::Ready {
+            launches, seconds, seconds_by_part, url, served, worth, changes, memory, load, logs, ..
+        } => {
             let at = url.as_ref().map(|url| format!(" at {url}")).unwrap_or_default();
             let outcome = if changes.is_empty() { ", with your flags unchanged" } else { ", with these changes:" };
             let mut lines =
                 vec![format!("serving{at} after {} in {}{outcome}", text::launches(*launches), time(*seconds))];
-            lines.extend(prices(changes).chain(capacity(served)));
-            lines.extend((!changes.is_empty()).then(|| format!("  this server: {}", worth.describe())));
+            // Each was told at length when it was taken or replayed.
+            lines.extend(changes.iter().map(|change| format!("  {}: {}", change.step, change.setting())));
+            lines.extend(capacity(served));
+            lines.extend((!changes.is_empty()).then(|| format!("  result: {}", worth.describe(changes))));
             lines.extend(memory.iter().flat_map(bar::lines).map(|line| format!("  {line}")));
             lines.extend(load.iter().flat_map(under_load));
+            lines.extend(time_spent(seconds_by_part));
             lines.extend(logs.iter().map(|path| format!("  log of a failed launch: {path}")));
             lines
         }
         Event::Stopping { reason } => vec![format!("stopping: {reason}")],
-        Event::Stopped => vec!["stopped".into()],
-        Event::GaveUp { exit_code, reason, missing_gib, hints, tried } => {
+        Event::Stopped { .. } => vec!["stopped".into()],
+        Event::GaveUp { exit_code, reason, missing_gib, hints, tried, .. } => {
             let mut lines = vec![format!("giving up with exit code {exit_code}: {reason}")];
             lines.extend(tried.iter().flat_map(attempt));
             lines.extend(
@@ -95,6 +104,23 @@ pub fn capacity(served: &Served) -> Option<String> {
     ];
     let parts: Vec<_> = parts.into_iter().flatten().collect();
     (!parts.is_empty()).then(|| format!("  {}", parts.join(", ")))
+}
+
+/// Parts of under a second are left out.
+fn time_spent(seconds: &Seconds) -> Option<String> {
+    let parts = [
+        (seconds.waiting, "waiting"),
+        (seconds.earlier_launches, "earlier launches"),
+        (seconds.start_up, "start-up"),
+        (seconds.weights, "weights"),
+        (seconds.profiling, "compiling and profiling"),
+        (seconds.cache_and_graphs, "cache and graphs"),
+        (seconds.api_server, "API server"),
+        (seconds.proofs, "proofs"),
+    ];
+    let parts = parts.into_iter().filter(|(seconds, _)| *seconds >= 1.0);
+    let parts: Vec<_> = parts.map(|(seconds, name)| format!("{name} {}", time(seconds.round()))).collect();
+    (!parts.is_empty()).then(|| format!("  time: {}", parts.join(", ")))
 }
 
 fn under_load(load: &Load) -> [String; 2] {

@@ -2,75 +2,137 @@
 
 use std::path::PathBuf;
 use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use super::Event;
 use crate::detect::Phase;
-use crate::host;
-use crate::records::{self, Instance, Time};
+use crate::records::{self, Ending, Endings, Instance, Time};
+use crate::vllm::{Command, Endpoint};
 use crate::worker::Worker;
+use crate::{exit, host};
+
+/// The file is written this often, so that its time tells when a launcher was killed.
+const PERIOD: Duration = Duration::from_secs(60);
+pub const HUNG: &str = "hung";
+pub const ENDED: &str = "ended";
+
+/// This launcher's entry, as of the last event.
+#[derive(Clone)]
+pub struct Entry(Arc<Mutex<Instance>>);
 
 pub enum Update {
     Begin,
-    /// With a channel that closes once the file reflects it.
-    Event(Box<Event>, Sender<()>),
-    End,
+    /// With a channel that closes once the file reflects the entry.
+    Changed(Sender<()>),
+    End(Option<Ending>),
 }
 
-pub fn writer(given_dir: Option<PathBuf>, model: String) -> Worker<Update> {
-    let mut instance = Instance {
-        model,
-        url: None,
-        phase: Phase::Starting.to_string(),
-        served: None,
-        worth: None,
-        changes: vec![],
-        launch: 0,
-        pid: std::process::id(),
-        host: host::name(),
-        started_at: Time::now(),
+impl Entry {
+    pub fn new(command: &Command) -> Self {
+        Self(Arc::new(Mutex::new(Instance {
+            model: command.model_name(),
+            address: address(command),
+            url: None,
+            phase: Phase::Starting.to_string(),
+            served: None,
+            worth: None,
+            changes: vec![],
+            upgrade_loss: None,
+            launch: 0,
+            pid: std::process::id(),
+            host: host::name(),
+            started_at: Time::now(),
+            last_ending: None,
+        })))
+    }
+
+    pub fn get(&self) -> MutexGuard<'_, Instance> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns whether the event bears on the status.
+    pub fn apply(&self, event: &Event) -> bool {
+        let instance = &mut *self.get();
+        instance.phase = match event {
+            Event::Waiting { .. } | Event::WaitingForCard { .. } => "waiting".into(),
+            Event::Launch { launch, changes, .. } => {
+                (instance.launch, instance.changes) = (*launch, changes.clone());
+                Phase::Starting.to_string()
+            }
+            Event::Phase { phase, .. } => phase.to_string(),
+            Event::Failed { .. } => {
+                (instance.url, instance.served, instance.worth) = (None, None, None);
+                "relaunching".into()
+            }
+            Event::Ready { url, served, worth, changes, upgrade_loss, .. } => {
+                (instance.url, instance.served, instance.worth) = (url.clone(), Some(*served), Some(*worth));
+                (instance.changes, instance.upgrade_loss) = (changes.clone(), upgrade_loss.clone());
+                Phase::Serving.to_string()
+            }
+            Event::Unresponsive { unresponsive: true, .. } => HUNG.into(),
+            Event::Unresponsive { .. } => Phase::Serving.to_string(),
+            Event::Stopping { .. } => "stopping".into(),
+            Event::Stopped { .. } | Event::GaveUp { .. } => ENDED.into(),
+            _ => return false,
+        };
+        true
+    }
+
+    /// The ending that this event tells of, if any.
+    pub fn ending(&self, event: &Event) -> Option<Ending> {
+        let (exit_code, cause, reason, log) = match event {
+            Event::Stopped { reason } => (exit::OK, None, format!("stopped: {reason}"), None),
+            Event::GaveUp { exit_code, cause, reason, tried, .. } => {
+                (*exit_code, Some(*cause), reason.clone(), tried.last().and_then(|tried| tried.log.clone()))
+            }
+            _ => return None,
+        };
+        let Instance { model, address, .. } = self.get().clone();
+        Some(Ending { model, address, ended_at: Time::now(), exit_code: Some(exit_code), cause, reason, log })
+    }
+}
+
+pub fn address(command: &Command) -> Option<String> {
+    Endpoint::of(command.flags()).map(|endpoint| endpoint.address.to_string())
+}
+
+/// For a boot that ends before it has a reporter.
+pub fn note_refusal(given_dir: Option<&PathBuf>, command: &Command, error: &exit::Error) {
+    let ending = Ending {
+        model: command.model_name(),
+        address: address(command),
+        ended_at: Time::now(),
+        exit_code: Some(error.code),
+        cause: None,
+        reason: error.message.clone(),
+        log: None,
     };
-    let mut file = None;
-    let writer = Worker::spawn(move |update: Update| {
+    let _ = records::state_dir(given_dir).map(|folder| Endings::new(&folder).save(&ending));
+}
+
+pub fn writer(given_dir: Option<PathBuf>, entry: Entry) -> Worker<Update> {
+    let mut place = None;
+    let writer = Worker::spawn_periodic(PERIOD, move |update: Option<Update>| {
         let _reflected = match update {
-            Update::Begin => {
-                file = records::state_dir(given_dir.as_ref()).map(|folder| records::instance_file(&folder));
+            Some(Update::Begin) => {
+                place = records::state_dir(given_dir.as_ref())
+                    .map(|folder| (records::instance_file(&folder), Endings::new(&folder)));
+                let Instance { model, address, .. } = entry.get().clone();
+                let last_ending = place.as_ref().and_then(|(_, endings)| endings.read(&model, address.as_deref()));
+                entry.get().last_ending = last_ending;
                 None
             }
-            Update::End => {
-                file = None;
-                return;
+            Some(Update::End(ending)) => {
+                let _ = place.take().zip(ending).map(|((_listed, endings), ending)| endings.save(&ending));
+                None
             }
-            Update::Event(event, reflected) if apply(&event, &mut instance) => Some(reflected),
-            Update::Event(..) => return,
+            Some(Update::Changed(reflected)) => Some(reflected),
+            None => None,
         };
-        if let Some(file) = &mut file {
-            let _ = file.write(&instance);
-        }
+        let instance = entry.get().clone();
+        let _ = place.as_mut().map(|(file, _)| file.write(&instance));
     });
     writer.send(Update::Begin);
     writer
-}
-
-/// Returns whether the event bears on the status.
-fn apply(event: &Event, instance: &mut Instance) -> bool {
-    instance.phase = match event {
-        Event::Waiting { .. } | Event::WaitingForCard { .. } => "waiting".into(),
-        Event::Launch { launch, changes, .. } => {
-            (instance.launch, instance.changes) = (*launch, changes.clone());
-            Phase::Starting.to_string()
-        }
-        Event::Phase { phase, .. } => phase.to_string(),
-        Event::Failed { .. } => {
-            (instance.url, instance.served, instance.worth) = (None, None, None);
-            "relaunching".into()
-        }
-        Event::Ready { url, served, worth, changes, .. } => {
-            instance.worth = Some(*worth);
-            (instance.url, instance.served, instance.changes) = (url.clone(), Some(*served), changes.clone());
-            Phase::Serving.to_string()
-        }
-        Event::Stopping { .. } => "stopping".into(),
-        _ => return false,
-    };
-    true
 }

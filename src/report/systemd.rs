@@ -15,6 +15,8 @@ pub struct Systemd {
     /// The unit's `WatchdogSec=`.
     pub watchdog_limit: Option<Duration>,
     given_up: RefCell<String>,
+    /// The status of the server that is up.
+    serving: RefCell<String>,
 }
 
 impl Systemd {
@@ -30,7 +32,7 @@ impl Systemd {
         let limit = variable("WATCHDOG_USEC")
             .and_then(|micros| micros.parse().ok())
             .filter(|micros| *micros > 0 && is_ours && channel.is_some());
-        Self { channel, watchdog_limit: limit.map(Duration::from_micros), given_up: RefCell::default() }
+        Self { channel, watchdog_limit: limit.map(Duration::from_micros), ..Self::default() }
     }
 
     pub fn tell(&self, event: &Event) {
@@ -44,10 +46,14 @@ impl Systemd {
             Event::Launch { launch, .. } => ("", format!("launch {launch}: starting{given_up}")),
             Event::Phase { launch, phase } => ("", format!("launch {launch}: {}{given_up}", phase.describe())),
             Event::Failed { launch, cause, .. } => ("", format!("launch {launch} failed: {cause}")),
-            Event::Ready { launches, worth, .. } => {
-                let slower = if worth.loss >= Loss::Speed { format!(", {}", worth.describe()) } else { String::new() };
-                ("READY=1\n", format!("serving from launch {launches}{slower}{given_up}"))
+            Event::Ready { launches, worth, changes, .. } => {
+                let slower =
+                    if worth.loss >= Loss::Speed { format!(", {}", worth.describe(changes)) } else { String::new() };
+                self.serving.replace(format!("serving from launch {launches}{slower}{given_up}"));
+                ("READY=1\n", self.serving.borrow().clone())
             }
+            Event::Unresponsive { message: Some(silence), .. } => ("", format!("not answering: {silence}")),
+            Event::Unresponsive { .. } => ("", self.serving.borrow().clone()),
             Event::Stopping { .. } => ("STOPPING=1\n", "stopping".into()),
             Event::GaveUp { reason, .. } => ("", reason.clone()),
             _ => return,

@@ -28,6 +28,8 @@ pub struct Boot {
     pub remembered: Remembered,
     /// Whether the first launch is this machine's own record.
     pub is_from_record: bool,
+    /// The context that the flags in force have served before.
+    pub promised_context: Option<u64>,
     pub turn: Turn,
     pub cards: Cards,
     /// Whether a card of the deployment's own record is taken, so that this boot keeps another record.
@@ -105,6 +107,7 @@ impl Boot {
             climb,
             remembered,
             is_from_record: false,
+            promised_context: None,
             turn,
             cards,
             has_fewer_cards,
@@ -232,7 +235,8 @@ impl Boot {
                 self.climb.facts.recorded_version.clone_from(&record.vllm);
                 self.climb.facts.seen.model_context = record.model_context;
                 self.climb.facts.recorded_kv_tokens = flag_set.served.kv_tokens;
-                let (changes, time) = (flag_set.changes.clone(), String::from(record.served_at));
+                self.promised_context = flag_set.served.context;
+                let (changes, time) = (flag_set.replayed_changes().to_vec(), String::from(record.served_at));
                 let source = format!("what served on {}", time.split('T').next().unwrap_or_default());
                 self.start_from(&changes, true, source, reporter);
                 true

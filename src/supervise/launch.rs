@@ -205,6 +205,7 @@ impl Launch {
     fn how_it_ended(&self) -> String {
         match self.tree.status.map(|status| (status.code(), status.signal())) {
             Some((Some(code), _)) => format!("vLLM exited with code {code} and gave no reason"),
+            Some((_, Some(libc::SIGSEGV))) => format!("vLLM was killed by signal {} (SIGSEGV)", libc::SIGSEGV),
             Some((_, Some(signal))) => format!("vLLM was killed by signal {signal}"),
             _ => "vLLM ended and gave no reason".into(),
         }

@@ -19,6 +19,9 @@ const LISTEN_GRACE: Duration = Duration::from_secs(10);
 /// A follower that is this quiet after sizing its cache is waiting for work.
 const FOLLOWER_SILENCE: Duration = Duration::from_secs(30);
 
+/// NCCL's set-up takes seconds, and ranks that wait in it spin. A guess, which leaves room for a slow import.
+const JOINING_SILENCE: Duration = Duration::from_secs(180);
+
 /// An idle Python process still wakes up now and then, and vLLM's processes poll one another.
 const IDLE_CPU_SHARE: f64 = 0.03;
 const IDLE_BYTES_PER_SECOND: f64 = 2048.0;
@@ -54,6 +57,8 @@ pub struct Progress {
     pub is_treatable: bool,
     /// Whether vLLM logs its progress at all, which it does not above the INFO level.
     pub is_logged: bool,
+    /// Whether its ranks may be in NCCL's set-up, with no other node to wait for.
+    pub is_joining: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -90,6 +95,7 @@ impl Liveness {
                 trouble: Trouble::None,
                 is_treatable: false,
                 is_logged: false,
+                is_joining: false,
             },
             sampled: (now, Work::default()),
             last_progress: now,
@@ -142,7 +148,8 @@ impl Liveness {
     pub fn stall_deadline(&self) -> Instant {
         let Timeouts { idle, spin } = self.timeouts;
         let spinning = (self.last_activity + idle).min(self.last_progress + spin);
-        spinning.max(self.last_progress + idle)
+        let deadline = spinning.max(self.last_progress + idle);
+        if self.progress.is_joining { deadline.min(self.last_progress + JOINING_SILENCE) } else { deadline }
     }
 
     pub fn judge(&self, now: Instant) -> Judgement {
@@ -186,7 +193,8 @@ impl Liveness {
     fn describe_stall(&self, now: Instant) -> String {
         let is_active = self.last_activity + self.timeouts.idle > now;
         let what = if is_active { "nothing but CPU use or repeated lines" } else { "no output, CPU use or I/O" };
-        format!("the launch stalled: it showed {what} for {}", text::duration(now - self.last_progress))
+        let place = if self.progress.is_joining { " in NCCL's set-up" } else { "" };
+        format!("the launch stalled{place}: it showed {what} for {}", text::duration(now - self.last_progress))
     }
 }
 
@@ -201,7 +209,7 @@ mod tests {
 
     fn at(phase: Phase, trouble: Trouble) -> Progress {
         let is_treatable = matches!(trouble, Trouble::Fatal(cause) if cause.is_memory());
-        Progress { phase, trouble, is_treatable, is_logged: true }
+        Progress { phase, trouble, is_treatable, is_logged: true, is_joining: false }
     }
 
     fn launch(node: Node, progress: Progress) -> Liveness {
@@ -240,6 +248,13 @@ mod tests {
         assert_eq!(loading(COMPUTING), Some((1800, "stalled")));
         assert_eq!(loading(Work { socket_wakeups: 5, ..IDLE }), Some((1800, "stalled")));
         assert_eq!(loading(DOWNLOADING), None);
+    }
+
+    #[test]
+    fn ranks_that_are_joining_get_minutes_unless_they_download() {
+        let joining =
+            |rate| end(launch(Node::Server, Progress { is_joining: true, ..at(Phase::Device, Trouble::None) }), rate);
+        assert_eq!([IDLE, COMPUTING, DOWNLOADING].map(joining), [Some((180, "stalled")), Some((180, "stalled")), None]);
     }
 
     #[test]

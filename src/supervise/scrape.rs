@@ -16,7 +16,11 @@ pub struct Metrics(String);
 
 impl Metrics {
     pub async fn read(client: &Client) -> Self {
-        let response = timeout(PATIENCE, client.get("/metrics")).await.ok().and_then(Result::ok);
+        Self::read_within(PATIENCE, client).await
+    }
+
+    pub async fn read_within(patience: Duration, client: &Client) -> Self {
+        let response = timeout(patience, client.get("/metrics")).await.ok().and_then(Result::ok);
         let body = response.filter(|response| response.status.is_success()).map(|response| response.body);
         Self(String::from_utf8_lossy(&body.unwrap_or_default()).into_owned())
     }
@@ -36,15 +40,31 @@ impl Metrics {
         self.sum("vllm:num_preemptions_total")
     }
 
+    /// Figures that only a working engine moves. The cache's use rises during a prefill, while the counts stand still.
+    pub fn progress(&self) -> Option<Vec<f64>> {
+        let names = [
+            "vllm:prompt_tokens_total",
+            "vllm:generation_tokens_total",
+            "vllm:iteration_tokens_total_count",
+            "vllm:num_preemptions_total",
+            "vllm:kv_cache_usage_perc",
+            "vllm:gpu_cache_usage_perc",
+        ];
+        let figures: Vec<_> =
+            names.into_iter().filter_map(|name| self.sum(name)).filter(|sum| sum.is_finite()).collect();
+        (!figures.is_empty()).then_some(figures)
+    }
+
+    pub fn has_requests(&self) -> bool {
+        ["vllm:num_requests_running", "vllm:num_requests_waiting"].iter().any(|name| self.sum(name) > Some(0.0))
+    }
+
     /// Whether others have used the server since `before`, beyond our own requests and their prompts' tokens.
     pub fn shows_traffic(&self, before: &Self, requests: u64, tokens: u64) -> bool {
-        let is_busy = |metrics: &Self| {
-            ["vllm:num_requests_running", "vllm:num_requests_waiting"].iter().any(|name| metrics.sum(name) > Some(0.0))
-        };
         let rose_past = |name, ours: u64| self.sum(name).unwrap_or(0.0) - before.sum(name).unwrap_or(0.0) > ours as f64;
         // A prompt is counted again when it is read again after a preemption, so that count needs a wide margin.
-        is_busy(before)
-            || is_busy(self)
+        before.has_requests()
+            || self.has_requests()
             || rose_past("vllm:request_success_total", requests)
             || rose_past("vllm:prompt_tokens_total", 3 * tokens)
     }

@@ -1,20 +1,26 @@
-//! Watches a server that is up. It sets no timer and makes no request unless a watchdog, an error or a neighbour
-//! calls for one.
+//! Watches a server that is up: for its death, a hang, and a neighbour that leaves.
 
+use std::cell::Cell;
 use std::future::pending;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::boot::Boot;
 use super::card_use;
+use super::checker::Checker;
+use super::hang::{Hang, Judgement, Server};
 use super::http::Client;
 use super::launch::{Launch, Supervisor};
 use super::probe::{self, Health};
+use super::prove;
 use super::relay::Relay;
 use super::signals::Request;
+use crate::config::{Proof, Settings};
 use crate::detect::{Sign, Trouble};
-use crate::report::Reporter;
+use crate::records::AnswerCheck;
+use crate::report::{Event, Reporter};
+use crate::{host, text};
 
 /// When one rank fails and the others wait for it, `/health` stays good until the engine's own 5-minute timeout.
 const FATAL_SUSPICION: Duration = Duration::from_secs(6 * 60);
@@ -23,32 +29,85 @@ const MOST_UNANSWERED: u32 = 6;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub enum End {
-    Died,
+    /// With how long it had been silent, if that is long enough to explain its death.
+    Died(Option<Duration>),
+    Hung(Duration),
     Stop(i32),
 }
 
 pub async fn watch(launch: &mut Launch, boot: &Boot, supervisor: &mut Supervisor) -> End {
-    let Supervisor { reporter, signals, .. } = supervisor;
+    let Supervisor { reporter, signals, settings, .. } = supervisor;
     let (relay, client) = (launch.relay.clone(), launch.client.clone());
     let ill_health = until_unhealthy(&relay, client.as_ref(), reporter);
     let watchdog = feed_watchdog(client.as_ref(), reporter);
     let neighbour = card_use::watch_neighbour(boot, launch.tree.keeper, reporter);
-    tokio::pin!(ill_health, watchdog, neighbour);
+    let silent_for = Cell::new(Duration::ZERO);
+    let hang = until_hung(hang_watch(launch, boot, settings), &silent_for, reporter);
+    // With worker processes, vLLM ends itself when a step takes too long.
+    let died = || End::Died(Some(silent_for.get()).filter(|time| *time > settings.hang_timeout / 2));
+    tokio::pin!(ill_health, watchdog, neighbour, hang);
     loop {
         tokio::select! {
-            biased;
-            request = signals.next() => match request {
-                Request::Stop(signal) => return End::Stop(signal),
-                Request::Forward(signal) => {
-                    launch.signal(signal);
+                    biased;
+                    request = signals.next() => match request {
+                        Request::Stop(signal) => return End::Stop(signal),
+                        Request::Forward(signal) => {
+                            launch.signal(signal);
+                        }
+                    },
+                    () = launch.tree.exited() => return died(),
+        () = &mut ill_health => return died(),
+        time = &mut hang => return End::Hung(time),
+                    () = &mut watchdog => {}
+                    () = &mut neighbour => {}
                 }
-            },
-            () = launch.tree.exited() => return End::Died,
-            () = &mut ill_health => return End::Died,
-            () = &mut watchdog => {}
-            () = &mut neighbour => {}
+    }
+}
+
+/// `None` where the watch is turned off, or the server takes no plain HTTP requests.
+fn hang_watch(launch: &Launch, boot: &Boot, settings: &Settings) -> Option<(Hang, Checker)> {
+    let client =
+        launch.client.clone().filter(|client| client.endpoint.speaks_http() && !settings.hang_timeout.is_zero())?;
+    let flags = launch.flags();
+    let has_dev_routes = host::variable("VLLM_SERVER_DEV_MODE").is_some_and(|value| value != "0");
+    let server = Server {
+        is_on_cpu: boot.climb.facts.is_cpu(),
+        may_be_blocked: has_dev_routes || flags.has("weight-transfer-config") || flags.has("worker-extension-cls"),
+        speed_bound: boot.climb.speed_bound(),
+    };
+    let may_send_requests = !prove::takes_only_proxied_requests(flags)
+        && settings.prove != Some(Proof::None)
+        && boot.answer_check != AnswerCheck::AlwaysCrashes;
+    let hang = Hang::new(Instant::now(), settings.hang_timeout, server);
+    let has_sleep_mode = flags.is_on("enable-sleep-mode");
+    let checker = Checker::new(client, launch.tree.keeper, hang.period(), may_send_requests, has_sleep_mode);
+    Some((hang, checker))
+}
+
+/// Returns how long the server has been silent.
+async fn until_hung(watch: Option<(Hang, Checker)>, silent_for: &Cell<Duration>, reporter: &Reporter) -> Duration {
+    let Some((mut hang, mut checker)) = watch else { return pending().await };
+    let (mut began, mut was_unresponsive) = (Instant::now(), false);
+    loop {
+        sleep_until(began + hang.period()).await;
+        began = Instant::now();
+        let check = checker.check().await;
+        let judgement = hang.judge(began, Instant::now(), check);
+        tracing::debug!("checked the server: {check:?}, so {judgement:?}");
+        let time = match judgement {
+            Judgement::Hung(time) => return time,
+            Judgement::Unresponsive(time) => Some(time),
+            Judgement::Serving => None,
+        };
+        silent_for.set(time.unwrap_or_default());
+        if std::mem::replace(&mut was_unresponsive, time.is_some()) != time.is_some() {
+            reporter.tell(Event::Unresponsive { unresponsive: time.is_some(), message: time.map(describe_silence) });
         }
     }
+}
+
+pub fn describe_silence(time: Duration) -> String {
+    format!("its counters have stood still and its probes have failed for {}", text::duration(time))
 }
 
 /// A loaded vLLM can take 40 s over `/health` (its pull request 38157), so an answer gets all the time that systemd gives.

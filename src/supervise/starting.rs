@@ -6,12 +6,15 @@ use std::time::Duration;
 
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep_until};
 
+use super::boot::Boot;
 use super::download::Downloads;
 use super::http::Client;
 use super::launch::{Launch, Supervisor};
 use super::liveness::{Judgement, Liveness, Node, Progress, Timeouts};
 use super::probe::Probe;
 use super::signals::Request;
+use super::steady;
+use super::timeline::{Timeline, seconds_since};
 use super::turn::Turn;
 use crate::detect::{Cause, Diagnosis, Phase, Sign, Trouble};
 use crate::host::processes;
@@ -36,6 +39,8 @@ pub enum Start {
 struct Watch<'a> {
     climb: &'a Climb,
     turn: &'a mut Turn,
+    timeline: &'a mut Timeline,
+    promised_context: Option<u64>,
     downloads: Downloads,
     liveness: Liveness,
     is_reachable: &'a AtomicBool,
@@ -45,7 +50,12 @@ struct Watch<'a> {
     last_told: Instant,
 }
 
-pub async fn watch(launch: &mut Launch, climb: &Climb, turn: &mut Turn, supervisor: &mut Supervisor) -> Start {
+pub async fn watch(
+    launch: &mut Launch,
+    boot: &mut Boot,
+    timeline: &mut Timeline,
+    supervisor: &mut Supervisor,
+) -> Start {
     let (relay, node, is_reachable) = (launch.relay.clone(), launch.node, AtomicBool::new(false));
     let probe = Probe { typed: launch.client.clone(), is_typed_sure: launch.is_as_typed, keeper: launch.tree.keeper };
     let readiness =
@@ -58,8 +68,10 @@ pub async fn watch(launch: &mut Launch, climb: &Climb, turn: &mut Turn, supervis
     let mut ticks = interval_at(launch.started + period, period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut watch = Watch {
-        climb,
-        turn,
+        climb: &boot.climb,
+        turn: &mut boot.turn,
+        timeline,
+        promised_context: boot.promised_context,
         downloads: Downloads::new(launch.started),
         liveness: Liveness::new(launch.started, node, timeouts),
         is_reachable: &is_reachable,
@@ -68,6 +80,7 @@ pub async fn watch(launch: &mut Launch, climb: &Climb, turn: &mut Turn, supervis
         has_told_doubt: false,
         last_told: launch.started,
     };
+    watch.liveness.read_log(launch.started, progress(watch.climb, &Diagnosis::default(), Trouble::None));
     watch.show_life(supervisor);
     loop {
         let deadline = watch.liveness.failure_deadline();
@@ -121,16 +134,20 @@ impl Watch<'_> {
             let observed = launch.relay.observed();
             (observed.detector.diagnosis(), observed.detector.trouble())
         };
-        let is_treatable = log.cause.is_memory() || log.cause == Cause::FlagRejected && self.climb.blames_a_step(&log);
-        let progress = Progress { phase: log.phase, trouble, is_treatable, is_logged: log.shows(Sign::LogsProgress) };
-        self.liveness.read_log(Instant::now(), progress);
+
+        self.liveness.read_log(Instant::now(), progress(self.climb, &log, trouble));
         if let Trouble::Fatal(_) = trouble {
             return None;
         }
         if log.phase != self.phase && log.phase != Phase::Serving && trouble == Trouble::None {
             (self.phase, self.last_told) = (log.phase, Instant::now());
             self.turn.take_back();
+            self.timeline.reach(log.phase);
             supervisor.reporter.tell(Event::Phase { launch: launch.number, phase: log.phase });
+        }
+        if let Some((next, why)) = steady::regain_context(self.climb, &log, self.promised_context) {
+            supervisor.reporter.note(why);
+            return Some(Start::Restart(Box::new(next)));
         }
         let may_restart = self.may_restart(launch, &log).await;
         match self.climb.after_sizing(&log, may_restart) {
@@ -197,6 +214,14 @@ impl Watch<'_> {
     }
 }
 
-pub fn seconds_since(start: Instant) -> f64 {
-    crate::text::round(start.elapsed().as_secs_f64(), 3)
+fn progress(climb: &Climb, log: &Diagnosis, trouble: Trouble) -> Progress {
+    // A quiet log has no line about NCCL, and our own spreading must be undone soon in any case.
+    let may_be_joining = log.is_in_nccl_setup() || climb.is_spread() && log.phase < Phase::Weights;
+    Progress {
+        phase: log.phase,
+        trouble,
+        is_treatable: log.cause.is_memory() || log.cause == Cause::FlagRejected && climb.blames_a_step(log),
+        is_logged: log.shows(Sign::LogsProgress),
+        is_joining: may_be_joining && !climb.typed().flags().is_one_node_of_several(),
+    }
 }

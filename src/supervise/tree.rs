@@ -133,4 +133,7 @@ fn set_environment(command: &mut Command, attempt: &Attempt) {
         command.env("PYTHONUNBUFFERED", "1");
     }
     command.envs(attempt.env());
+    for name in attempt.unset() {
+        command.env_remove(name);
+    }
 }

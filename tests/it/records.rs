@@ -158,8 +158,7 @@ fn a_record_and_an_export_of_format_1_open_whole() {
     let (record, export): (Value, Value) = (fixture("record").parse().unwrap(), fixture("export").parse().unwrap());
     let rig = informed(&World::default());
     rig.write(&format!("state/records/{}.json", record["key"].as_str().unwrap()), fixture("record"));
-    let shown = rig.json("show");
-    export.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(&shown[key], value, "{key}"));
+    crate::upgrades::assert_has_all(&rig.json("show"), &export);
 
     let context = value_of(&strings(&export["args"]).join(" "), "--max-model-len");
     rig.write("export.json", fixture("export"));

@@ -92,7 +92,9 @@ fn an_oom_quoted_in_the_log_moves_nothing() {
 #[test]
 fn a_tight_cache_is_warned_of_and_preemption_once() {
     let rig = rig(&World::default());
-    let mut running = rig.serve("serve MODEL");
+    rig.output("find MODEL");
+    assert!(rig.events("warning").is_empty(), "our own cut fills the cache: {}", rig.told());
+    let mut running = rig.serve(&format!("serve MODEL {}", rig.launches()[1]));
     assert!(running.await_event("warning", 1)["message"].as_str().unwrap().contains("will preempt"));
     (0..3).for_each(|_| drop(rig.post("/test/preempt", "")));
     running.await_event("warning", 2);

@@ -7,7 +7,7 @@ use testkit::{Fault, Rig, World, wait_until};
 use crate::{LADDER, repository, rig};
 
 /// A rig of its own, since a rig has one file for output and checks that nothing is left running.
-fn onlooker(server: &Rig) -> Rig {
+pub fn onlooker(server: &Rig) -> Rig {
     let mut rig = Rig::bare(LADDER);
     rig.set("VLLM_LADDER_STATE_DIR", server.path("state"));
     rig

@@ -2,10 +2,24 @@
 
 mod released;
 
+use serde_json::Value;
 use testkit::world::Model;
 use testkit::{Fault, Rig, World};
 
 use crate::{informed, rig, value_of};
+
+/// Fields may have been added, at any depth.
+#[track_caller]
+pub fn assert_has_all(now: &Value, released: &Value) {
+    match released {
+        Value::Object(fields) => fields.iter().for_each(|(key, value)| assert_has_all(&now[key], value)),
+        Value::Array(items) => {
+            assert_eq!(now.as_array().map(Vec::len), Some(items.len()), "{now}");
+            items.iter().enumerate().for_each(|(index, item)| assert_has_all(&now[index], item));
+        }
+        _ => assert_eq!(now, released),
+    }
+}
 
 fn on(version: &str, buffers_gib: f64) -> World {
     World::default().with(|world| (world.version, world.habits.buffers_gib) = (version.into(), buffers_gib))
@@ -32,6 +46,9 @@ fn a_marked_loss_on_a_new_release_is_told_once_with_both_figures() {
         rig.assert_told(&format!("a KV cache of {after} tokens, where vLLM 0.12.0 gave {before}"));
         cache_on("0.13.0", 1.5, "4096");
         assert!(!is_told(), "a second boot: {}", rig.told());
+        let _running = rig.serve("serve MODEL --max-model-len 4096 --ladder-metrics metrics");
+        assert_eq!(rig.metric("metrics", "upgrade_loss"), Some(1.0));
+        assert!(crate::status::onlooker(&rig).output("status").contains(&format!("where vLLM 0.12.0 gave {before}")));
     }
 }
 
@@ -63,7 +80,7 @@ fn a_gain_that_shows_once_the_port_is_open_is_taken_by_find_at_once_and_by_serve
 }
 
 #[test]
-fn a_dear_result_is_followed_by_a_way_out() {
+fn a_costly_result_is_followed_by_a_way_out() {
     let rig = informed(&World::default().with(|world| world.model = Model::billions(14)));
     assert_eq!(rig.serve("serve MODEL").stop(), 0);
     let told = rig.told();

@@ -1,4 +1,6 @@
 //! Compose and Kubernetes, on vLLM's own image. Both read `$$` as one dollar sign.
+//!
+//! A server that ran with `--ladder-listen` keeps vllm-ladder in front of it, so that its probes have a port to ask.
 
 use super::{Export, Word, comments, word, yaml_string};
 use crate::vllm::Form;
@@ -11,6 +13,7 @@ struct Container {
     program: String,
     args: Vec<String>,
     port: u64,
+    listen_port: Option<u16>,
     gpus: u64,
     notes: String,
 }
@@ -37,7 +40,8 @@ impl Container {
                 .filter(|model| model.starts_with(['/', '.']))
                 .map(|model| format!("Mount {model} into the container.")),
         ];
-        Self {
+        let mut container = Self {
+            listen_port: export.record.listen_port,
             image: format!(
                 "vllm/vllm-openai:{}",
                 version.filter(is_tag).map_or("latest".into(), |version| format!("v{version}"))
@@ -47,13 +51,26 @@ impl Container {
             port: flags.count("port").unwrap_or(8000),
             gpus: flags.ranks(),
             notes: comments(notes.into_iter().flatten()),
+        };
+        if let Some(port) = container.listen_port {
+            let (own, version) = (env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"));
+            let note =
+                format!("Build the image from {own}'s configs/deploy/Dockerfile, with VLLM_IMAGE={}.", container.image);
+            container.notes += &comments([note]);
+            container.image = format!("{own}:{version}");
+            let rest = if export.set.python.is_some() { container.program } else { yaml_string("serve") };
+            container.program = format!("{}, {rest}", yaml_string(own));
+            container.args.push(format!("--ladder-listen=0.0.0.0:{port}"));
         }
+        container
     }
 }
 
-/// The variables, without those that choose among the host's cards.
+/// The variables, without those that choose among the host's cards or name its folders.
 fn env<'a>(export: &'a Export) -> impl Iterator<Item = (&'a str, Word<'a>)> {
-    export.env().filter(|(name, _)| !name.ends_with("_VISIBLE_DEVICES"))
+    let is_local =
+        |name: &str| export.set.changes.iter().any(|change| change.is_local() && change.env.contains_key(name));
+    export.env().filter(move |(name, _)| !name.ends_with("_VISIBLE_DEVICES") && !is_local(name))
 }
 
 fn text(text: &str) -> String {
@@ -66,7 +83,7 @@ fn block(indent: usize, heading: &str, items: impl Iterator<Item = String>) -> S
 }
 
 pub fn compose(export: &Export) -> String {
-    let Container { image, program, args, port, gpus, notes } = Container::of(export);
+    let Container { image, program, args, port, listen_port, gpus, notes } = Container::of(export);
     let value = |word| match word {
         Word::Text(plain) => text(plain),
         Word::Secret(name) => format!("\"${{{name}:?}}\""),
@@ -75,27 +92,33 @@ pub fn compose(export: &Export) -> String {
         block(4, "command", args.iter().map(|text| word(export.set, text)).map(|word| format!("- {}", value(word))));
     let environment =
         block(4, "environment", env(export).map(|(name, word)| format!("{}: {}", yaml_string(name), value(word))));
+    let healthcheck = listen_port.map_or_else(String::new, |port| {
+        let ask = format!("import urllib.request as r; r.urlopen('http://127.0.0.1:{port}/ready')");
+        let lines = [format!(r#"test: ["CMD", "python3", "-c", "{ask}"]"#), "interval: 10s".into()];
+        block(4, "healthcheck", lines.into_iter())
+    });
     format!(
         r#"{notes}services:
   vllm:
     image: {image}
     entrypoint: [{program}]
-{command}{environment}    ports: ["{port}:{port}"]
+{command}{environment}{healthcheck}    ports: ["{port}:{port}"]
     ipc: host
     restart: unless-stopped
-    volumes: ["models:/root/.cache/huggingface"]
+    volumes: ["models:/root/.cache/huggingface", "compiled:/root/.cache/vllm"]
     deploy:
       resources:
         reservations:
           devices: [{{ driver: nvidia, count: {gpus}, capabilities: [gpu] }}]
 volumes:
   models: {{}}
+  compiled: {{}}
 "#
     )
 }
 
 pub fn kubernetes(export: &Export) -> String {
-    let Container { image, program, args, port, gpus, notes } = Container::of(export);
+    let Container { image, program, args, port, listen_port, gpus, notes } = Container::of(export);
     let args = args.iter().map(|text| word(export.set, text)).map(|word| match word {
         Word::Text(plain) => format!("- {}", text(plain)),
         Word::Secret(name) => format!("- \"$({name})\""),
@@ -110,6 +133,15 @@ pub fn kubernetes(export: &Export) -> String {
         .iter()
         .map(|name| format!("- {{ name: {name}, valueFrom: {{ secretKeyRef: {{ name: vllm, key: {name} }} }} }}"));
     let (args, env) = (block(10, "args", args), block(10, "env", plain.chain(secrets)));
+    let probes = match listen_port {
+        Some(port) => {
+            let probe = |path| format!("httpGet: {{ path: {path}, port: {port} }}");
+            let patient = ["timeoutSeconds: 10".into(), "failureThreshold: 6".into()];
+            block(10, "readinessProbe", [probe("/ready")].into_iter())
+                + &block(10, "livenessProbe", [probe("/live")].into_iter().chain(patient))
+        }
+        None => block(10, "readinessProbe", [format!("tcpSocket: {{ port: {port} }}")].into_iter()),
+    };
     format!(
         r"{notes}apiVersion: apps/v1
 kind: Deployment
@@ -130,12 +162,15 @@ spec:
           image: {image}
           command: [{program}]
 {args}{env}          ports: [{{ containerPort: {port} }}]
-          readinessProbe:
-            tcpSocket: {{ port: {port} }}
-          resources:
+{probes}          resources:
             limits: {{ nvidia.com/gpu: {gpus} }}
-          volumeMounts: [{{ name: shm, mountPath: /dev/shm }}]
-      volumes: [{{ name: shm, emptyDir: {{ medium: Memory }} }}]
+          volumeMounts:
+            - {{ name: shm, mountPath: /dev/shm }}
+            - {{ name: caches, mountPath: /root/.cache }}
+      volumes:
+        - {{ name: shm, emptyDir: {{ medium: Memory }} }}
+        # The model, and what vLLM has compiled for it. Where a hostPath is not allowed, name a claim here.
+        - {{ name: caches, hostPath: {{ path: /var/cache/vllm, type: DirectoryOrCreate }} }}
 "
     )
 }

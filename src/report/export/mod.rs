@@ -68,7 +68,7 @@ impl<'a> Export<'a> {
         let Record { schema, model, served_at, vllm, gpus, .. } = self.record;
         let mut export =
             json!({ "schema": schema, "model": model, "served_at": served_at, "vllm": vllm, "gpus": gpus });
-        crate::json::merge(&mut export, json!(self.set));
+        crate::json::merge(&mut export, json!(FlagSet { launched_changes: vec![], ..self.set.clone() }));
         export
     }
 
@@ -130,7 +130,9 @@ pub fn shell_command(set: &FlagSet) -> String {
         Word::Secret(name) => format!("\"${{{name}:?}}\""),
     };
     let variables = variables.iter().map(|(name, value)| format!("{name}={}", quote(value)));
+    let unset = set.unset().into_iter().map(|name| format!("env -u {}", shell::quote(&name)));
     variables
+        .chain(unset)
         .chain([shell::join(set.form().program())])
         .chain(set.args.iter().map(|text| quote(text)))
         .collect::<Vec<_>>()

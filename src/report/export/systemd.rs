@@ -25,11 +25,13 @@ pub fn render(export: &Export) -> String {
         None => {}
     }
     lines.extend(bin(export).map(|bin| format!("Environment={}", quote(&format!("PATH={bin}:{DEFAULT_PATH}")))));
-    for (name, value) in export.env() {
+    let caches = export.record.caches.iter().filter(|(name, _)| !export.variables.contains_key(*name));
+    for (name, value) in caches.map(|(name, folder)| (name.as_str(), Word::Text(folder))).chain(export.env()) {
         if let Word::Text(value) = value {
             lines.push(format!("Environment={}", quote(&format!("{name}={value}"))));
         }
     }
+    lines.extend(export.set.unset().iter().map(|name| format!("UnsetEnvironment={}", quote(name))));
     // The first release stored a wrapper's secrets as they were.
     let (program, mut needed) = secrets::wrapper_with_references(&export.record.program);
     let with_references = |word: &String| {

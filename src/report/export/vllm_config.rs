@@ -10,6 +10,7 @@ pub fn render(export: &Export) -> String {
         let value = if let Word::Text(text) = value { crate::shell::quote(text) } else { "...".into() };
         notes.push(format!("This format cannot hold variables. Start vLLM with {name}={value}"));
     }
+    notes.extend(export.set.unset().iter().map(|name| format!("Start vLLM without the variable {name}.")));
     notes.extend(export.added_bin().map(|bin| format!("Start vLLM with {bin} on its PATH.")));
     let mut seen: Vec<&str> = Vec::new();
     for Use { flag, .. } in command.uses().iter().filter(|used| !command.form().ignores(used)) {

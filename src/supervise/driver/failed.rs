@@ -1,19 +1,19 @@
-//! What follows a launch that failed, or a server that died.
+//! What follows a launch that failed.
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::{Driver, Step, or_stopped};
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
+use crate::exit;
 use crate::host::{NOISE_GIB, RELEASE_LIMIT, RELEASE_QUIET};
-use crate::ladder::{Change, Decision, Ending, advice};
+use crate::ladder::{Change, Decision, Ending};
 use crate::report::{Event, Tried};
 use crate::supervise::boot::Boot;
 use crate::supervise::launch::{Launch, Supervisor};
 use crate::supervise::probe;
-use crate::{exit, text};
 
 /// The driver frees a dead process's memory within about two seconds.
 const RETURN_QUIET: Duration = Duration::from_secs(5);
@@ -26,11 +26,12 @@ impl Driver<'_> {
         if !log.cause.is_device_memory() {
             self.mind_signals().await?;
         }
+        let log = self.boot.host.examine(log, &self.attempt.command.flags().clone()).await;
         let log = self.tell_failure(&launch, &log).await;
         self.decide(&log, &launch).await
     }
 
-    async fn decide(&mut self, log: &Diagnosis, launch: &Launch) -> Step {
+    pub(super) async fn decide(&mut self, log: &Diagnosis, launch: &Launch) -> Step {
         let was_overtaken = self.take_turn_again().await?;
         let was_released = self.await_memory(Some(log)).await?;
         let decision = if !self.boot.update_cards(&self.flags()) && log.cause.is_device_memory() && self.may_repeat() {
@@ -55,12 +56,10 @@ impl Driver<'_> {
         self.await_memory(Some(&log)).await?;
         match self.boot.climb.after_failure(&log, false) {
             Decision::Stop(mut verdict) => {
-                verdict
-                    .hints
-                    .push("if it is only slow, raise `--ladder-stall-timeout` or `--ladder-spin-timeout`".into());
-                let is_all_said = verdict.ending == Ending::VllmsOwn;
-                verdict.reason = if is_all_said { reason } else { format!("{reason}; {}", verdict.reason) };
-                verdict.ending = Ending::VllmsOwn;
+                // Without the spreading that stalled it may not fit, but a stall is what ended it.
+                if verdict.ending != Ending::VllmsOwn {
+                    (verdict.ending, verdict.reason) = (Ending::VllmsOwn, format!("{reason}; {}", verdict.reason));
+                }
                 Break(self.pronounce(verdict, exit::SERVER_DIED))
             }
             next @ Decision::Launch(_) => self.follow(next, &launch).await,
@@ -159,46 +158,10 @@ impl Driver<'_> {
         }
         self.after_crash(&launch, start, what).await
     }
-
-    pub(super) async fn on_death(&mut self, mut launch: Launch) -> Step {
-        self.end(&mut launch).await?;
-        self.tried.clear();
-        let log = self.tell_failure(&launch, &while_serving(launch.post_mortem())).await;
-        let (recent, allowed) = (self.boot.remembered.recent_ooms(), self.supervisor.settings.runtime_relaunches);
-        if log.cause != Cause::RuntimeOom {
-            if self.boot.climb.risky_step().is_some() && !log.cause.is_memory() {
-                self.boot.remembered.ask_for_check();
-            }
-            let is_host_oom = log.cause == Cause::HostMemory && log.shows(Sign::KilledByKernel);
-            let (code, reason) = if is_host_oom {
-                (exit::TRY_LATER, "host memory ran out while serving")
-            } else {
-                (exit::SERVER_DIED, "the server died")
-            };
-            return Break(self.give_up(code, reason.into(), advice::beyond_the_ladder(&log)));
-        }
-        if recent >= allowed {
-            let reason = format!(
-                "the GPU ran out of memory while serving, and `--ladder-runtime-relaunches` allows {allowed} relaunches in 24 hours"
-            );
-            let hint = "look for the request that does it; prompt logprobs and large images are the usual ones";
-            let hints = [vec![hint.into()], advice::beyond_the_ladder(&log)].concat();
-            return Break(self.give_up(exit::SERVER_DIED, reason, hints));
-        }
-        self.boot.remembered.note_oom();
-        self.take_turn(&self.attempt.command.clone()).await?;
-        let decision = self.decide(&log, &launch).await?;
-        let pause = self.supervisor.settings.runtime_backoff * 2_u32.pow(recent.min(10) as u32);
-        let Supervisor { reporter, signals, .. } = &mut *self.supervisor;
-        reporter.note(format!("relaunching in {} ({} of {allowed} in 24 hours)", text::duration(pause), recent + 1));
-        (self.launches, self.began) = (0, Instant::now());
-        or_stopped(signals, reporter, reporter.systemd.keeping_alive(true, sleep(pause))).await?;
-        Continue(decision)
-    }
 }
 
 /// The server was up, so wherever the frames point, running out of GPU memory was a failure at run time.
-fn while_serving(log: Diagnosis) -> Diagnosis {
+pub(super) fn while_serving(log: Diagnosis) -> Diagnosis {
     let cause = if log.cause.is_device_memory() { Cause::RuntimeOom } else { log.cause };
     Diagnosis { cause, phase: Phase::Serving, ..log }
 }

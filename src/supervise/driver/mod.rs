@@ -1,6 +1,7 @@
 //! Carries out the climb: launches, watches, tells, and asks the ladder what comes next.
 
 mod comparison;
+mod died;
 mod failed;
 mod killed;
 mod proof;
@@ -10,14 +11,15 @@ use std::io::ErrorKind;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use self::comparison::Suspect;
 use super::boot::Boot;
 use super::launch::{Launch, Supervisor};
 use super::signals::{self, Signals};
 use super::starting::{self, Start};
-use crate::detect::{Diagnosis, Sign};
+use super::timeline::Timeline;
+use crate::detect::{Cause, Diagnosis, Sign};
 use crate::exit;
 use crate::host::install::Install;
 use crate::host::{self, ports};
@@ -42,19 +44,23 @@ pub async fn drive(
     import: Option<Import>,
     mut supervisor: Supervisor,
 ) -> (u8, Option<Record>) {
-    let began = Instant::now();
+    let timeline = Timeline::begin();
     let Supervisor { settings, reporter, signals, .. } = &mut supervisor;
     let preparing = Box::pin(Boot::prepare(command, install, import.as_ref(), settings, reporter, true));
     let (code, found) = match or_stopped(signals, reporter, preparing).await {
         Break(code) => (code, None),
         Continue(boot) => {
-            let (attempt, suspects) = (boot.climb.attempt(), Suspect::left_over(&boot));
+            let (mut attempt, suspects) = (boot.climb.attempt(), Suspect::left_over(&boot));
+            // Only a replay's changes have been told.
+            if !boot.climb.is_replay() {
+                attempt.changes.clear();
+            }
             let mut driver = Driver {
                 goal,
                 boot,
                 supervisor: &mut supervisor,
                 attempt,
-                began,
+                timeline,
                 launches: 0,
                 tried: vec![],
                 suspects,
@@ -93,14 +99,18 @@ async fn or_stopped<T>(
         return Continue(outcome);
     }
     announce_stop(signals, reporter);
-    reporter.tell(Event::Stopped);
+    reporter.tell(Event::Stopped { reason: stop_reason(signals) });
     Break(exit::OK)
 }
 
 fn announce_stop(signals: &Signals, reporter: &Reporter) {
-    if let Some((name, _)) = signals.stopped_by() {
-        reporter.tell(Event::Stopping { reason: format!("got {name}") });
+    if signals.stopped_by().is_some() {
+        reporter.tell(Event::Stopping { reason: stop_reason(signals) });
     }
+}
+
+fn stop_reason(signals: &Signals) -> String {
+    format!("got {}", signals.stopped_by().map_or("a signal", |(name, _)| name))
 }
 
 /// The next decision, or our exit code.
@@ -112,7 +122,7 @@ struct Driver<'a> {
     supervisor: &'a mut Supervisor,
     /// The launch in force, or the last one.
     attempt: Attempt,
-    began: Instant,
+    timeline: Timeline,
     /// Of this boot. A relaunch after the server has served begins another.
     launches: u32,
     tried: Vec<Tried>,
@@ -153,6 +163,7 @@ impl Driver<'_> {
         }
         self.announce(attempt);
         self.note_start().await;
+        self.timeline.launch();
         let mut launch = match Launch::spawn(self.launches, &self.boot.host, &self.attempt, self.supervisor).await {
             Ok(launch) => launch,
             Err(error) => {
@@ -167,7 +178,7 @@ impl Driver<'_> {
                 return Break(self.give_up(code, reason, vec![hint.into()]));
             }
         };
-        let start = starting::watch(&mut launch, &self.boot.climb, &mut self.boot.turn, self.supervisor).await;
+        let start = starting::watch(&mut launch, &mut self.boot, &mut self.timeline, self.supervisor).await;
         self.boot.remembered.folder.drop_start();
         launch.relay.observed().output.stop_reading();
         match start {
@@ -276,7 +287,11 @@ impl Driver<'_> {
         for change in attempt.changes.iter().filter(is_new) {
             reporter.tell(Event::Change(change.without_secrets()));
         }
-        self.has_borne_load &= self.attempt.changes == attempt.changes;
+
+        // What has served says nothing of other flags.
+        if !self.attempt.changes.iter().map(|it| &it.args).eq(attempt.changes.iter().map(|it| &it.args)) {
+            (self.boot.promised_context, self.has_borne_load) = (None, false);
+        }
         self.launches += 1;
         let FlagSet { args, env, changes, .. } = FlagSet::of(&attempt.command, &attempt.changes);
         let program = crate::shell::join(attempt.command.form().program());
@@ -324,7 +339,7 @@ impl Driver<'_> {
         let is_serving = is_serving || launch.diagnosis().shows(Sign::AboutToListen);
         launch.ask_to_stop(signal, is_serving, self.supervisor).await;
         launch.end(self.supervisor).await;
-        self.supervisor.reporter.tell(Event::Stopped);
+        self.supervisor.reporter.tell(Event::Stopped { reason: stop_reason(&self.supervisor.signals) });
         Break(exit::OK)
     }
 
@@ -339,16 +354,17 @@ impl Driver<'_> {
             Ending::VllmsOwn => vllms_code,
         };
         let holders = self.boot.host.holders(&self.flags()).filter(|_| verdict.ending == Ending::TryLater);
-        let Verdict { reason, missing_gib, hints, .. } = verdict;
+        let Verdict { reason, missing_gib, hints, cause, .. } = verdict;
         let reason = [reason].into_iter().chain(holders).collect::<Vec<_>>().join("; ");
         let tried = std::mem::take(&mut self.tried);
-        self.supervisor.reporter.tell(Event::GaveUp { exit_code, reason, missing_gib, hints, tried });
+        self.supervisor.reporter.tell(Event::GaveUp { exit_code, cause, reason, missing_gib, hints, tried });
         exit_code
     }
 
     fn give_up(&mut self, exit_code: u8, reason: String, hints: Vec<String>) -> u8 {
         let tried = std::mem::take(&mut self.tried);
-        self.supervisor.reporter.tell(Event::GaveUp { exit_code, reason, missing_gib: None, hints, tried });
+        let cause = tried.last().map_or(Cause::Other, |tried| tried.cause);
+        self.supervisor.reporter.tell(Event::GaveUp { exit_code, cause, reason, missing_gib: None, hints, tried });
         exit_code
     }
 }

@@ -1,5 +1,6 @@
 //! What follows a launch that answers: its proof, its record and its summary.
 
+use std::collections::BTreeMap;
 use std::ops::ControlFlow::Break;
 use std::time::Duration;
 
@@ -7,11 +8,11 @@ use tokio::time::timeout;
 
 use super::{Driver, Goal, Step};
 use crate::config::Proof;
-use crate::detect::{Diagnosis, Figure, Sign};
+use crate::detect::{Diagnosis, Figure, Phase, Sign};
 use crate::exit;
-use crate::host::files;
+use crate::host::{self, files};
 use crate::ladder::{Change, Layout, Sizing};
-use crate::records::{self, FlagSet, Hardware, Key, Record, SCHEMA, Served, Time, Worth};
+use crate::records::{BeforeUpgrade, FlagSet, Hardware, Key, Record, SCHEMA, Served, Time, Worth};
 use crate::report::{Event, Load};
 use crate::supervise::boot::Boot;
 use crate::supervise::card_use;
@@ -21,7 +22,7 @@ use crate::supervise::liveness::Node;
 use crate::supervise::prove;
 use crate::supervise::scrape::Metrics;
 use crate::supervise::serving::{self, End};
-use crate::supervise::starting::seconds_since;
+use crate::supervise::steady;
 use crate::vllm::{Context, Flags, flag, secrets};
 
 /// With less cache than this many full-length requests, two long ones preempt each other.
@@ -29,6 +30,7 @@ const TIGHT_CONCURRENCY: f64 = 1.5;
 
 impl Driver<'_> {
     pub(super) async fn on_ready(&mut self, mut launch: Launch, client: Option<Client>) -> Step {
+        self.timeline.reach(Phase::Serving);
         launch.find_server();
         launch.client = client.map(|client| Client { api_key: launch.api_key(), ..client });
         if launch.client.is_none() && launch.node == Node::Server {
@@ -48,6 +50,10 @@ impl Driver<'_> {
             if self.supervisor.signals.unless_stopped(fill_in(&mut log, client, &flags, needs_cache)).await.is_none() {
                 return self.stop(launch, libc::SIGTERM, true).await;
             }
+        }
+        if let Some((next, why)) = steady::regain_context(&self.boot.climb, &log, self.boot.promised_context) {
+            self.supervisor.reporter.note(why);
+            return self.restart(launch, next).await;
         }
         // What `find` starts has no traffic.
         match self.boot.climb.after_sizing(&log, self.goal == Goal::Find) {
@@ -70,7 +76,8 @@ impl Driver<'_> {
         self.boot.turn.release();
         match serving::watch(&mut launch, &self.boot, self.supervisor).await {
             End::Stop(signal) => self.stop(launch, signal, true).await,
-            End::Died => self.on_death(launch).await,
+            End::Died(silence) => self.on_death(launch, silence).await,
+            End::Hung(silence) => self.on_death(launch, Some(silence)).await,
         }
     }
 
@@ -84,6 +91,7 @@ impl Driver<'_> {
             kv_tokens: log.figures.count(Figure::KvTokens),
             concurrency: log.figure(Figure::Concurrency),
         };
+        self.boot.promised_context = served.context;
         let gain = self.boot.climb.gain_at_next_boot(log);
         let Boot { climb, remembered, .. } = &mut self.boot;
         let hints = climb.way_out(served.context);
@@ -92,7 +100,7 @@ impl Driver<'_> {
         if !climb.is_replay() {
             remembered.set_stale(None);
         }
-        if let Some(why) = climb.lapse(log) {
+        if let Some(why) = climb.why_stale(log) {
             self.supervisor.reporter.note(format!("{why}, so the next boot starts from your flags"));
             remembered.set_stale(Some(why));
         }
@@ -106,12 +114,15 @@ impl Driver<'_> {
         if launch.api_key().is_some() {
             flag_set.require_key();
         }
-        let is_kept = |change: &&Change| flag_set.changes.iter().any(|kept| kept.step == change.step);
+        let is_kept =
+            |change: &&Change| change.is_for_one_boot() || flag_set.changes.iter().any(|kept| kept.step == change.step);
         let changes = self.attempt.changes.iter().filter(is_kept).map(Change::without_secrets).collect();
-        let (record, loss) = self.remember(flag_set, log, gain.is_some()).await;
+        let (record, is_new_release) = self.remember(flag_set, log, gain.is_some()).await;
         self.supervisor.reporter.tell(Event::Ready {
             launches: self.launches,
-            seconds: seconds_since(self.began),
+            seconds: self.timeline.total(),
+            seconds_by_part: self.timeline.parts(),
+            upgrade_loss: record.loss_by_upgrade(),
             url: launch.client.as_ref().map(|client| client.endpoint.to_string()),
             served,
             worth: Worth::of(&self.attempt.changes, self.boot.climb.speed_bound()),
@@ -127,7 +138,7 @@ impl Driver<'_> {
         for hint in hints {
             reporter.note(format!("hint: {hint}"));
         }
-        if let Some(loss) = loss {
+        if let Some(loss) = record.loss_by_upgrade().filter(|_| is_new_release) {
             reporter.warn(loss);
         }
         if is_target_unchecked {
@@ -141,15 +152,15 @@ impl Driver<'_> {
         record
     }
 
-    /// Returns the record, and what an upgrade has cost. With `has_gain` the next boot climbs on from this launch.
-    async fn remember(&mut self, flag_set: FlagSet, log: &Diagnosis, has_gain: bool) -> (Record, Option<String>) {
+    /// Returns the record, and whether vLLM has been upgraded. With `has_gain` the next boot climbs on from this launch.
+    async fn remember(&mut self, flag_set: FlagSet, log: &Diagnosis, has_gain: bool) -> (Record, bool) {
         let (boot, Supervisor { settings, reporter, .. }) = (&mut self.boot, &*self.supervisor);
         // On a first boot the revision is known only now.
         boot.host.identify_files(boot.climb.typed()).await;
         boot.host.release_driver();
         let (typed, install, validity) = (boot.climb.typed(), &boot.host.install, boot.validity(None));
         let key = boot.key(settings);
-        let record = Record {
+        let mut record = Record {
             schema: SCHEMA,
             key: key.current.clone(),
             model: typed.model_name(),
@@ -165,20 +176,25 @@ impl Driver<'_> {
             flag_set,
             after_oom: None,
             ooms_while_serving: vec![],
+            hangs: vec![],
+            before_upgrade: None,
+            caches: caches(),
+            listen_port: reporter.listen_port(),
             validity,
             validity_after_oom: None,
             answer_check: boot.answer_check,
         };
         let key_on = |release: &str| Key::on(release, typed, &boot.host, settings);
         let earlier = boot.remembered.take_last_on_any_release(&key, key_on);
-        let loss = earlier.and_then(|earlier| records::loss_by_upgrade(&earlier, &record));
+        record.before_upgrade = earlier.as_ref().and_then(|earlier| BeforeUpgrade::of(earlier, &record));
+        let is_new_release = earlier.is_some_and(|earlier| earlier.vllm != record.vllm);
         let record = boot.remembered.note_served(record, boot.is_from_record && boot.climb.is_replay());
         if has_gain {
             boot.save_climb(settings, None);
         }
         boot.remembered.folder.flush().await;
         boot.tell_warnings(reporter);
-        (record, loss)
+        (record, is_new_release)
     }
 
     fn warn_of_tight_cache(&self, served: Served) {
@@ -202,6 +218,12 @@ impl Driver<'_> {
             _ => {}
         }
     }
+}
+
+/// The folders that the user has named for models and compiled kernels.
+fn caches() -> BTreeMap<String, String> {
+    let names = ["HF_HOME", "HF_HUB_CACHE", "VLLM_CACHE_ROOT", "XDG_CACHE_HOME"];
+    names.into_iter().filter_map(|name| Some((name.to_owned(), host::variable(name)?))).collect()
 }
 
 /// Asks the server for the figures that its log does not state.

@@ -20,8 +20,8 @@ fn a_record_on_two_cards_gives_way_while_one_is_held_and_comes_back() {
     let rig = needs_two_cards();
     assert_eq!(rig.json(FIND)["gpus"].as_array().unwrap().len(), 2);
     assert_eq!((rig.steps(), &rig.events("ready")[0]["loss"]), (vec!["allotted_gpus".to_owned()], &"nothing".into()));
-    assert!(rig.output("show --format kubernetes").contains("nvidia.com/gpu: 2"));
     let spread = rig.launches();
+    assert!(rig.output("show --format kubernetes").contains("nvidia.com/gpu: 2"));
 
     // The stand-in for NVML does not show this server, so only its claim can.
     let mut other = beside(&rig, informed(&World::roomy().with(|world| world.gpu.count = 2)));

@@ -63,11 +63,17 @@ fn every_step_of_a_file_counts_in_the_key() {
 #[test]
 fn a_record_is_exported_as_it_was_and_its_export_is_a_starting_point() {
     let (rig, _) = with("default/records");
-    for format in ["shell", "systemd", "vllm-config", "compose", "kubernetes"] {
+    for format in ["shell", "systemd", "vllm-config"] {
         assert_eq!(rig.output(&format!("show --format {format}")), fixture(&format!("exports/{format}.txt")));
     }
-    let (shown, export): (_, Value) = (rig.json("show"), fixture("exports/export.json").parse().unwrap());
-    export.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(&shown[key], value, "{key}"));
+    // These have gained volumes for the caches.
+    for format in ["compose", "kubernetes"] {
+        let (shown, released) =
+            (rig.output(&format!("show --format {format}")), fixture(&format!("exports/{format}.txt")));
+        assert_eq!(released.lines().find(|line| !line.contains("volume") && !shown.contains(line)), None);
+    }
+    let export: Value = fixture("exports/export.json").parse().unwrap();
+    super::assert_has_all(&rig.json("show"), &export);
     rig.write("export.json", export.to_string());
     assert_replays(&rig, &format!("{TYPED} --ladder-fresh --ladder-from export.json"), &export);
 }

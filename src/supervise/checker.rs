@@ -1,0 +1,139 @@
+//! Checks a server that is up for signs of life: its counters first, and a probe only when they stand still.
+
+use std::time::Duration;
+
+use hyper::StatusCode;
+use procfs::process::Process;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::hang::{Check, Counters, Processes, Silence};
+use super::http::Client;
+use super::prove::{self, COMPLETIONS, Complaint, EMBEDDINGS, JSON};
+use super::scrape::Metrics;
+use crate::host::processes;
+
+/// The part of one core above which the server computes. One that is idle and is being scraped stays far below it.
+const COMPUTING_SHARE: f64 = 0.05;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Reply {
+    Alive,
+    /// vLLM says that its engine does not answer.
+    EngineSilent,
+    None,
+    /// The server has no probe that we may use.
+    Unavailable,
+}
+
+pub struct Checker {
+    client: Client,
+    keeper: i32,
+    patience: Duration,
+    may_send_requests: bool,
+    has_sleep_mode: bool,
+    has_health_generate: bool,
+    progress: Option<Vec<f64>>,
+    cpu_seconds: (Instant, f64),
+}
+
+impl Checker {
+    pub fn new(client: Client, keeper: i32, patience: Duration, may_send_requests: bool, has_sleep_mode: bool) -> Self {
+        let cpu_seconds = (Instant::now(), 0.0);
+        let has_health_generate = true;
+        Self {
+            client,
+            keeper,
+            patience,
+            may_send_requests,
+            has_sleep_mode,
+            has_health_generate,
+            progress: None,
+            cpu_seconds,
+        }
+    }
+
+    pub async fn check(&mut self) -> Check {
+        if self.read_counters().await.is_none() {
+            return Check::Alive;
+        }
+        let began = Instant::now();
+        self.processes();
+        // vLLM's own verdict comes at the end of its time, and needs a moment to reach us.
+        let reply = timeout(self.patience * 3 / 2, self.probe()).await.unwrap_or(Reply::None);
+        // A probe waits behind a full queue, and one that was answered must not pass for traffic at the next check.
+        let Some(counters) = self.read_counters().await else { return Check::Alive };
+        if reply == Reply::Alive || reply == Reply::Unavailable && counters != Counters::ShowRequests {
+            return Check::Alive;
+        }
+        // A probe that fails at once leaves no time in which to see what the processes do.
+        sleep_until(began + self.patience).await;
+        Check::Silent(Silence { is_confirmed: reply == Reply::EngineSilent, counters, processes: self.processes() })
+    }
+
+    /// `None` if they have moved.
+    async fn read_counters(&mut self) -> Option<Counters> {
+        let metrics = Metrics::read_within(self.patience / 2, &self.client).await;
+        let Some(progress) = metrics.progress() else { return Some(Counters::Missing) };
+        let has_moved = self.progress.replace(progress.clone()).is_some_and(|earlier| earlier != progress);
+        (!has_moved).then_some(if metrics.has_requests() { Counters::ShowRequests } else { Counters::ShowNoRequests })
+    }
+
+    async fn probe(&mut self) -> Reply {
+        if self.has_health_generate {
+            let path = format!("/health_generate?timeout_s={}", self.patience.as_secs_f64());
+            let Ok(response) = self.client.get(&path).await else { return Reply::None };
+            let body: Value = serde_json::from_slice(&response.body).unwrap_or_default();
+            match body["reason"].as_str() {
+                _ if response.status.is_success() => return Reply::Alive,
+                Some("sleeping" | "paused") => return Reply::Alive,
+                Some("probe_timeout" | "engine_dead") => return Reply::EngineSilent,
+                // Its forward pass may fail on a server that takes real requests.
+                _ => self.has_health_generate = response.status != StatusCode::NOT_FOUND,
+            }
+        }
+        // A request would kill a sleeping engine, and wait for a paused one.
+        for state in ["is_sleeping", "is_paused"] {
+            let Ok(response) = self.client.get(&format!("/{state}")).await else { return Reply::None };
+            let body: Value = serde_json::from_slice(&response.body).unwrap_or_default();
+            // Where it may fall asleep at any moment, the engine's answer to this question must do.
+            if body[state] == true || self.has_sleep_mode && body["is_sleeping"] == false {
+                return Reply::Alive;
+            }
+        }
+        if self.may_send_requests { self.ask_for_one_token().await } else { Reply::Unavailable }
+    }
+
+    async fn ask_for_one_token(&self) -> Reply {
+        let model = prove::name(&self.client).await;
+        for (path, request) in [
+            (COMPLETIONS, json!({ "model": model, "prompt": "Hello", "max_tokens": 1 })),
+            (EMBEDDINGS, json!({ "model": model, "input": "Hello" })),
+        ] {
+            match prove::post(&self.client, path, JSON, request.to_string().into_bytes()).await {
+                Ok(_) => return Reply::Alive,
+                Err(Complaint::Unanswered(_)) => return Reply::None,
+                // An error comes from a server that is running, and may be about our request alone.
+                Err(Complaint::Refused(_) | Complaint::Failed(_)) => {}
+            }
+        }
+        Reply::Unavailable
+    }
+
+    /// What they have done since the last call. Processes that we cannot see may be computing.
+    fn processes(&mut self) -> Processes {
+        let pids = processes::descendants(self.keeper);
+        let stats: Vec<_> = pids.iter().filter_map(|pid| Process::new(*pid).ok()?.stat().ok()).collect();
+        let ticks: u64 = stats.iter().map(|stat| stat.utime + stat.stime).sum();
+        let used = ticks as f64 / procfs::ticks_per_second() as f64;
+        let (then, used_then) = std::mem::replace(&mut self.cpu_seconds, (Instant::now(), used));
+
+        if stats.iter().any(|stat| stat.state == 'T') {
+            Processes::Stopped
+        } else if !stats.is_empty() && used - used_then <= COMPUTING_SHARE * then.elapsed().as_secs_f64() {
+            Processes::Idle
+        } else {
+            Processes::Computing
+        }
+    }
+}
