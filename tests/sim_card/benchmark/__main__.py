@@ -9,19 +9,18 @@ import sys
 from pathlib import Path
 
 from . import report
-from .cases import BY_NAME, Case
+from .cases import BY_NAME, NEW, Case
 from .store import Store
 from .trial import FLOOR, exit_on_sigterm
 
-# `known` launches a case's `without_offload` flags.
-WAYS = ["ladder", "typed", "auto", "known", "fixed"]
+WAYS = ["ladder", "typed", "auto", "fixed"]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench-sim-card.sh", description=__doc__)
     parser.add_argument("ladder", type=Path, help="the vllm-ladder program to try")
     parser.add_argument("--cache", type=Path, required=True, help="the folder of the vLLM installs")
-    parser.add_argument("--work", type=Path, help="where launches and results are kept; by default CACHE/benchmark")
+    parser.add_argument("--work", type=Path, help="where launches and results are kept; by default in CACHE")
     parser.add_argument("--case", action="append", choices=BY_NAME, help="only this case; repeatable")
     parser.add_argument("--way", action="append", choices=WAYS, help="only this way of starting; repeatable")
     parser.add_argument("--report", action="store_true", help="launch nothing, and print the results so far")
@@ -64,13 +63,14 @@ class Benchmark:
         files = {way: self.result_file(case, way) for way in WAYS}
         results = {way: json.loads(file.read_text()) for way, file in files.items() if file.exists()}
         served = [launch for launch in Store(self.work / case.name).launches() if launch.get("context", 0) >= FLOOR]
-        return report.Row(case, results, any(report.OFFLOAD not in launch["flags"] for launch in served))
+        on_cards = [launch["context"] for launch in served if report.is_on_cards(launch["flags"])]
+        return report.Row(case, results, max([case.known_context, *on_cards]))
 
 
 def main() -> None:
     options = parse()
     exit_on_sigterm()
-    benchmark = Benchmark(options.ladder, options.cache, options.work or options.cache / "benchmark")
+    benchmark = Benchmark(options.ladder, options.cache, options.work or options.cache / f"benchmark-{NEW}")
     cases = [BY_NAME[name] for name in options.case or BY_NAME]
     trials = [] if options.report else [(case, way) for way in options.way or WAYS for case in cases]
     for trial in trials:

@@ -20,7 +20,7 @@ MODELS = Path(__file__).parents[1] / "models"
 # The ladder's default floor. A baseline must reach it too.
 FLOOR = 4096
 # Fixed, so that the ladder's limit for offload does not depend on what else this machine is doing.
-HOST_MEMORY = "32GiB"
+HOST_MEMORY = "96GiB"
 # Each is added to those before it.
 FIXED_LIST = [
     ("cap_context", "--max-model-len", str(FLOOR)),
@@ -40,8 +40,6 @@ def attempts(case: Case, way: str) -> Iterator[Attempt]:
         yield [], flags
     if way == "auto" and case.release != OLD:
         yield ["cap_context"], flags | {"--max-model-len": "auto"}
-    if way == "known" and case.without_offload:
-        yield [], flags | parse_flags(case.without_offload.split())
     if way == "fixed":
         for count in range(1, len(FIXED_LIST) + 1):
             taken = FIXED_LIST[:count]
@@ -62,6 +60,8 @@ def try_ladder(store: Store, case: Case, ladder: str, transcript: Path) -> Json:
     with tempfile.TemporaryDirectory() as state, transcript.open("wb") as output:
         events_file = Path(state, "events")
         ours = ["--ladder-state-dir", state, "--ladder-events", str(events_file), "--ladder-host-memory", HOST_MEMORY]
+        # No kernel runs on the card, so an answer proves nothing, and a playback bears no load.
+        ours += ["--ladder-prove", "none", *case.ladder_options.split()]
         command = [ladder, "find", str(store.model), *words_of(COMMON_FLAGS), *case.flags.split(), *ours]
         done = subprocess.run(command, env=playback.install(store), stdout=output, stderr=output, check=False)
         events = [json.loads(line) for line in events_file.read_text().splitlines()]
@@ -98,6 +98,8 @@ def main(folder: str, way: str, result_file: str, ladder: str) -> None:
     case = BY_NAME[store.folder.name]
     models.make(MODELS / f"{case.model}.json", store.model)
     result.parent.mkdir(exist_ok=True)
+    if case.is_allotted:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(case.count)))
     with neighbour(case) if case.neighbour_gib else contextlib.nullcontext():
         if way == "ladder":
             write_json(result, try_ladder(store, case, ladder, result.with_suffix(".log")))
