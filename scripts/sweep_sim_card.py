@@ -3,7 +3,7 @@
 
 Usage, from tests/sim_card, with the Python that has vLLM:
 
-    python -m simcard run --card rtx4090 --gib 80 -- python ../../scripts/sweep_sim_card.py [FIRST_CASE [LAST_CASE]]
+    python -m simcard run --card rtx4090 --gib 60 -- python ../../scripts/sweep_sim_card.py [FIRST_CASE [LAST_CASE]]
 
 Each line of the output is one start as JSON, with sizes in GiB. Models keep only a few layers, since a pass frees one
 layer's activations before the next. Only the graphs follow the layer count.
@@ -56,6 +56,9 @@ CASES = [
     ("qwen3.6-27b", 8, f"{EAGER} --language-model-only --max-num-seqs 64 --kv-cache-dtype fp8"),
     ("qwen3.5-9b", 8, f"""{EAGER} --max-num-seqs 32 -sc '{{"method":"mtp","num_speculative_tokens":3}}'"""),
     ("qwen3-30b-a3b", 2, f"{GRAPHS} --max-cudagraph-capture-size 64"),
+    ("llama-3.1-8b", 8, f"{GRAPHS} -cc.cudagraph_mode FULL_DECODE_ONLY"),
+    ("qwen3-8b", 2, GRAPHS),
+    ("qwen3-8b", 2, f"{GRAPHS} --cpu-offload-params embed_tokens --cpu-offload-gb 1.2"),
 ]
 LOGGED = {
     "weights": r"Model loading took ([\d.]+) GiB",

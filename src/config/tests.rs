@@ -13,7 +13,8 @@ fn step_names(settings: &Settings) -> Vec<&str> {
 #[test]
 fn every_preset_parses_and_keeps_its_promise() {
     let preset = |name| settings(presets::named(name).unwrap());
-    assert_eq!(step_names(&preset("default")).len(), 19);
+    let (default, anything) = (preset("default"), preset("anything"));
+    assert!(step_names(&default).contains(&"cpu_offload") && !step_names(&default).contains(&"text_only"));
     assert_eq!(step_names(&preset("keep-context")).last(), Some(&"cap_context"));
     for (name, left_out) in [
         ("keep-accuracy", "fp8_cache"),
@@ -23,7 +24,7 @@ fn every_preset_parses_and_keeps_its_promise() {
     ] {
         assert!(!step_names(&preset(name)).contains(&left_out), "{name}");
     }
-    assert_eq!(step_names(&preset("anything")).len(), 22);
+    assert!(step_names(&default).iter().chain(&["text_only"]).all(|name| step_names(&anything).contains(name)));
 }
 
 #[test]
@@ -42,7 +43,7 @@ fn files_read_the_same_however_they_were_saved() {
     assert_eq!((expected.ladder.demands.min_context, expected.stall_timeout), (8192, Duration::from_secs(90)));
     assert_eq!(format!("{:?}", settings(loose)), format!("{expected:?}"));
     assert_eq!(format!("{:?}", settings(utf16)), format!("{expected:?}"));
-    assert_eq!(step_names(&settings("# only a comment\n")).len(), 19);
+    assert_eq!(step_names(&settings("# only a comment\n")), step_names(&settings(presets::DEFAULT)));
 }
 
 #[test]

@@ -23,7 +23,7 @@ impl Ledger {
             Part::Others => others(facts, weights.gib),
             Part::CudaContext => cuda_context(knobs, facts, card.gib.likely),
             Part::Weights => weights,
-            Part::Offloaded => Item::new(offloaded(knobs, facts), Source::Computed),
+            Part::Offloaded => Item::new(offloaded_layers(knobs, facts) + offloaded_embeddings(knobs, facts), Source::Computed),
             Part::Buffers => profile.buffers(),
             Part::LateBuffers => profile.late_buffers(),
             Part::Quantizing => quantizing(knobs, facts),
@@ -47,6 +47,8 @@ impl Ledger {
             fixed_cache_gib: knobs.fixed_cache_gib,
             charges_others: !knobs.is_v0 && !facts.has(Feature::FreeMemoryCheck),
             checks_free_memory: facts.has(Feature::FreeMemoryCheck) && knobs.regime != Regime::Extensible,
+            counts_compile: !facts.has(Feature::UncountedCompile)
+                || !facts.model().is_some_and(|model| model.is_native),
             limit: None,
             items,
         }
@@ -97,10 +99,25 @@ fn weights(knobs: &Knobs, facts: &Facts, card_gib: f64) -> Item {
 
 fn quantizing(knobs: &Knobs, facts: &Facts) -> Item {
     let gib = facts.model().and_then(|model| model.quantizing_gib(&knobs.load()));
-    Item::new(Amount::exact(gib.unwrap_or(0.0)).or_nothing(), Source::Computed)
+    let gib = gib.unwrap_or(0.0);
+    // Before that feature, fp8 is sure to load all the 16-bit weights first.
+    let is_sure = knobs.quantized_bytes == Some(1.0) && !facts.has(Feature::QuantizesByLayer);
+    Item::new(Amount::new(if is_sure { 0.95 * gib } else { 0.0 }, gib, gib), Source::Computed)
 }
 
-fn offloaded(knobs: &Knobs, facts: &Facts) -> Amount {
+fn offloaded_embeddings(knobs: &Knobs, facts: &Facts) -> Amount {
+    let allowed = knobs.embeddings_offload_gib;
+    if allowed <= 0.0 || !facts.has(Feature::EmbeddingOffload) || !facts.offload_frees_memory() {
+        return Amount::ZERO;
+    }
+    // The table moves whole or not at all. One that we would leave alone may move where the user asks.
+    match facts.model().and_then(|model| model.embeddings_gib(&knobs.load()).ok()) {
+        Some(gib) if gib <= allowed => Amount::exact(gib),
+        _ => Amount::new(0.0, 0.0, allowed),
+    }
+}
+
+fn offloaded_layers(knobs: &Knobs, facts: &Facts) -> Amount {
     let is_skipped =
         knobs.quantized_bytes.is_some() && facts.model.is_some() && facts.has(Feature::OffloadSkipsQuantized);
     if knobs.offload_gib <= 0.0 || is_skipped || !facts.offload_frees_memory() {

@@ -1,6 +1,6 @@
 //! The settings that decide memory, read from the flags with vLLM's defaults filled in.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::Facts;
 use crate::detect::Sign;
@@ -11,6 +11,8 @@ use crate::vllm::{Context, Feature, Flags, Regime, flag, number};
 const DEFAULT_CAPTURE_LIMIT: u64 = 512;
 /// It holds however few the sequences are (`model_executor/models/config.py`, `GptOssForCausalLMConfig`).
 const GPT_OSS_CAPTURE_LIMIT: u64 = 1024;
+/// On compute capability 10 (`platforms/cuda.py`, `get_cudagraph_capture_defaults`).
+const WIDE_CAPTURE_LIMIT: u64 = 8192;
 /// V0 turns chunked prefill on by itself above this length.
 pub const V0_CHUNKS_ABOVE: u64 = 32_768;
 pub const CHUNKED_PREFILL: &str = "enable-chunked-prefill";
@@ -36,6 +38,10 @@ pub struct Knobs {
     pub is_chunked: bool,
     /// The largest captured batch; zero without graphs.
     pub capture_limit: u64,
+    /// The largest captured decode step, in tokens.
+    pub decode_capture_limit: u64,
+    /// Whether the captured sizes lie further apart as they grow.
+    pub has_coarse_captures: bool,
     /// Whether whole decode steps are captured, and not only the pieces between attention layers.
     pub has_full_graphs: bool,
     /// Whether nothing else is captured.
@@ -43,8 +49,11 @@ pub struct Knobs {
     pub is_eager: bool,
     pub media: MediaLimits,
     pub profiles_media: bool,
+    /// Of the layers, which every token reads over the bus.
     pub offload_gib: f64,
     pub offloads_experts_only: bool,
+    /// The amount allowed, where only the input embeddings may move.
+    pub embeddings_offload_gib: f64,
     pub split: Split,
     /// The bytes for each weight, where 16-bit weights are quantized on load.
     pub quantized_bytes: Option<f64>,
@@ -90,7 +99,13 @@ impl Knobs {
         let is_eager = flags.is_on(flag::EAGER);
         let graph_mode = graph_mode(flags);
         let has_graphs = !is_eager && regime != Regime::Cpu && graph_mode != "none";
-        let default_limit = default_capture_limit(facts, seqs, draft_tokens).min(batch);
+        let captures =
+            if has_graphs { Captures::read(flags, facts, seqs, batch, draft_tokens) } else { Captures::default() };
+        let has_only_decode_graphs = graph_mode == "full_decode_only";
+        let (offload_gib, offloaded) =
+            (flags.float(flag::OFFLOAD).unwrap_or(0.0).max(0.0), flags.values(flag::OFFLOADED_PARAMETERS));
+        let (offload_gib, embeddings_offload_gib) =
+            if offloaded == [model::EMBEDDINGS] { (0.0, offload_gib) } else { (offload_gib, 0.0) };
         let share = flags.float(flag::SHARE).or(default_share(facts, regime));
         let is_async = flags.switch("async-scheduling").unwrap_or(true) && facts.has(Feature::AsyncBatchInFlight);
         Self {
@@ -111,22 +126,21 @@ impl Knobs {
             seqs: if flags.has(flag::SEQS) { seqs } else { seqs.min(batch) },
             batch,
             is_chunked,
-            capture_limit: if has_graphs { capture_limit(flags, facts).unwrap_or(default_limit) } else { 0 },
+            capture_limit: if has_only_decode_graphs { captures.decode } else { captures.prefill.max(captures.decode) },
+            decode_capture_limit: captures.decode,
+            has_coarse_captures: captures.is_coarse,
             has_full_graphs: has_graphs && graph_mode != "piecewise",
-            has_only_decode_graphs: graph_mode == "full_decode_only",
+            has_only_decode_graphs,
             is_eager,
             media: media_limits(flags, is_v0),
             profiles_media: !flags.is_on("skip-mm-profiling"),
-            offload_gib: flags.float(flag::OFFLOAD).unwrap_or(0.0).max(0.0),
-            offloads_experts_only: flags.values("cpu-offload-params") == ["experts"],
+            offload_gib,
+            offloads_experts_only: offloaded == ["experts"],
+            embeddings_offload_gib,
             split,
             quantized_bytes: (flags.text(flag::QUANTIZATION).and_then(model::bytes_on_load))
                 .filter(|_| !model.is_some_and(|model| model.is_quantized)),
-            lora: flags.is_on("enable-lora").then(|| Lora {
-                slots: flags.size("max-loras"),
-                rank: flags.count("max-lora-rank").unwrap_or(16),
-                is_fully_sharded: flags.is_on("fully-sharded-loras"),
-            }),
+            lora: lora(flags, facts),
             draft_tokens,
             state_bytes: ["mamba-ssm-cache-dtype", "mamba-cache-dtype"].iter().find_map(|name| {
                 match flags.text(name)? {
@@ -215,21 +229,60 @@ fn batch_defaults(flags: &Flags, facts: &Facts, is_v0: bool, split: Split) -> (u
     (facts.seen.default_seqs.unwrap_or(seqs * factor), facts.seen.default_batch.unwrap_or(batch * factor))
 }
 
-fn default_capture_limit(facts: &Facts, seqs: u64, draft_tokens: u64) -> u64 {
-    if facts.is_gpt_oss() {
-        return GPT_OSS_CAPTURE_LIMIT;
-    }
-    seqs.saturating_mul(2 * (1 + draft_tokens)).min(DEFAULT_CAPTURE_LIMIT)
+fn lora(flags: &Flags, facts: &Facts) -> Option<Lora> {
+    let is_implied = flags.is_on("enable-tower-connector-lora") && facts.has(Feature::TowerLoraImpliesLora);
+    flags.switch("enable-lora").unwrap_or(is_implied).then(|| Lora {
+        slots: flags.size("max-loras"),
+        rank: flags.count(flag::LORA_RANK).unwrap_or(16),
+        is_fully_sharded: flags.is_on("fully-sharded-loras"),
+    })
 }
 
-/// The largest captured batch that the flags set, in any of their spellings.
-fn capture_limit(flags: &Flags, facts: &Facts) -> Option<u64> {
-    let names = [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES];
-    let listed = names.into_iter().flat_map(|name| flags.values(name)).filter_map(|word| number::integer(word));
+/// The largest captured steps, in tokens (`config/vllm.py`, `_split_cudagraph_capture_sizes`).
+#[derive(Default)]
+struct Captures {
+    prefill: u64,
+    decode: u64,
+    is_coarse: bool,
+}
+
+impl Captures {
+    fn read(flags: &Flags, facts: &Facts, seqs: u64, batch: u64, draft_tokens: u64) -> Self {
+        let (config, width) = (flags.json(flag::COMPILATION), draft_tokens.saturating_add(1));
+        let prefill =
+            largest_of(&config, &["max_prefill_cudagraph_capture_tokens", "prefill_cudagraph_capture_token_sizes"]);
+        let requests =
+            largest_of(&config, &["max_decode_cudagraph_capture_requests", "decode_cudagraph_capture_request_sizes"]);
+        let stated = shared_capture_limit(flags, facts, &config);
+        let is_wide = stated.is_none()
+            && facts.has(Feature::SplitCaptureLimits)
+            && facts.card().and_then(|card| card.capability).is_some_and(|(major, _)| major == 10);
+        let default = match () {
+            () if is_wide => WIDE_CAPTURE_LIMIT,
+            () if facts.is_gpt_oss() && prefill.or(requests).is_none() => GPT_OSS_CAPTURE_LIMIT,
+            () => seqs.saturating_mul(width).saturating_mul(2).min(DEFAULT_CAPTURE_LIMIT),
+        };
+        let shared = stated.unwrap_or(default.min(batch));
+        let decode = requests.map_or(shared, |requests| requests.saturating_mul(width).min(batch));
+        Self {
+            prefill: prefill.map_or(shared, |tokens| tokens.min(batch)),
+            decode: decode.min(seqs.saturating_mul(width)),
+            is_coarse: is_wide || prefill.is_some(),
+        }
+    }
+}
+
+/// Each key holds a size or a list of them.
+fn largest_of(config: &Map<String, Value>, keys: &[&str]) -> Option<u64> {
     let largest = |value: &Value| value.as_u64().or_else(|| value.as_array()?.iter().filter_map(Value::as_u64).max());
-    let config = flags.json(flag::COMPILATION);
-    let configured = config.iter().filter(|(key, _)| key.contains("cudagraph_capture_"));
-    let (listed, configured) = (listed.max(), configured.filter_map(|(_, value)| largest(value)).max());
+    keys.iter().filter_map(|key| largest(config.get(*key)?)).max()
+}
+
+/// The one limit for prefills and decodes that the flags set, in any of its spellings.
+fn shared_capture_limit(flags: &Flags, facts: &Facts, config: &Map<String, Value>) -> Option<u64> {
+    let names = [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES];
+    let listed = names.into_iter().flat_map(|name| flags.values(name)).filter_map(|word| number::integer(word)).max();
+    let configured = largest_of(config, &["cudagraph_capture_sizes", "max_cudagraph_capture_size"]);
     if !facts.raises_lone_graph_size() {
         return listed.max(configured);
     }

@@ -80,6 +80,8 @@ pub struct Ledger {
     pub charges_others: bool,
     /// Whether vLLM refuses to start with less free than its share.
     pub checks_free_memory: bool,
+    /// Whether vLLM takes a compilation's peak out of the cache. Either way the memory must be free while it compiles.
+    pub counts_compile: bool,
     pub limit: Option<Limit>,
     pub items: EnumMap<Part, Item>,
 }
@@ -137,8 +139,12 @@ impl Ledger {
 
     /// The highest part of the profiling run, whose parts follow one another.
     pub fn peak(&self) -> Amount {
-        let parts = [Part::Encoder, Part::Forward, Part::Compile, Part::Sampler];
-        parts.into_iter().map(|part| self.gib(part)).fold(Amount::ZERO, Amount::max)
+        let parts = [Part::Encoder, Part::Forward, Part::Sampler];
+        parts
+            .into_iter()
+            .chain(self.counts_compile.then_some(Part::Compile))
+            .map(|part| self.gib(part))
+            .fold(Amount::ZERO, Amount::max)
     }
 
     /// The highest peak of the whole start, which the extensible cache keeps free.

@@ -12,6 +12,10 @@ const LOGPROB_CHUNK_TOKENS: f64 = 1024.0;
 const MOST_EXPANDED_TOKENS: f64 = 65_536.0;
 /// A peak keeps this part beside the workspaces, so that a launch can still show it to be larger.
 const LEAST_OF_PEAK: f64 = 0.1;
+/// The decode graphs' part of the nodes that a captured size has.
+const DECODE_NODES: f64 = 0.5;
+/// `config/compilation.py`, `prefill_cudagraph_capture_grid`.
+const MOST_COARSE_SIZES: f64 = 54.0;
 /// The length to assume for a model that we know nothing of.
 const TYPICAL_CONTEXT: u64 = 131_072;
 
@@ -139,12 +143,10 @@ impl<'a> Profile<'a> {
         if self.knobs.capture_limit == 0 {
             return Item::NOTHING;
         }
-        // Decode steps are captured only up to the sequences, and for the other sizes there are two sets of graphs.
-        let decoded = limit.min(self.knobs.seqs.saturating_mul(1 + self.knobs.draft_tokens) as f64);
-        let (limit, sizes) = if self.knobs.has_only_decode_graphs {
-            (decoded, captured_sizes(decoded) / 2.0)
-        } else {
-            (limit, captured_sizes(limit))
+        let sizes = match () {
+            () if self.knobs.has_only_decode_graphs => DECODE_NODES * captured_sizes(limit),
+            () if self.knobs.has_coarse_captures => captured_sizes(limit).min(MOST_COARSE_SIZES),
+            () => captured_sizes(limit),
         };
         let nodes = if self.facts.has(Feature::V2Runner) { assume::V2_GRAPH_NODES } else { assume::GRAPH_NODES };
         let layers = self.widths.layers / self.knobs.split.pipeline as f64;

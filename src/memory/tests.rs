@@ -224,3 +224,34 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn prefills_and_decodes_are_captured_up_to_their_own_limits() {
+    let limits = |capability, minor, line| {
+        let card = Card { total_gib: 178.0, capability: Some(capability), ..Card::default() };
+        with(Some(llama_8b()), line, minor, &card, |knobs, _| (knobs.capture_limit, knobs.decode_capture_limit))
+    };
+    assert_eq!(
+        [limits((10, 0), 36, ""), limits((10, 0), 27, ""), limits((12, 0), 36, "")],
+        [(8192, 1024), (512, 512), (512, 512)]
+    );
+    assert_eq!(limits((10, 3), 36, "--max-cudagraph-capture-size 64"), (64, 64));
+    assert_eq!(limits((10, 0), 36, "-cc.max_prefill_cudagraph_capture_tokens 64"), (1024, 1024));
+    assert_eq!(limits((9, 0), 36, "-cc.max_decode_cudagraph_capture_requests 16"), (512, 16));
+    assert_eq!(limits((10, 0), 36, "-cc.cudagraph_mode FULL_DECODE_ONLY --max-num-seqs 32"), (32, 32));
+}
+
+#[test]
+fn an_offload_of_the_embeddings_moves_the_whole_table_or_nothing() {
+    let moved = |minor, gib| {
+        let line = format!("--cpu-offload-params embed_tokens --cpu-offload-gb {gib}");
+        (ledger(llama_8b(), &line, minor).likely(Part::Offloaded) * 100.0).round() as u32
+    };
+    assert_eq!([moved(36, 8.0), moved(36, 1.0), moved(36, 0.9), moved(35, 8.0)], [98, 98, 0, 0]);
+}
+
+#[test]
+fn a_lora_for_the_towers_brings_the_slots_from_0_36() {
+    let has_slots = |minor, line| with(Some(llama_8b()), line, minor, &rtx_4090(), |knobs, _| knobs.lora.is_some());
+    assert!(has_slots(36, "--enable-tower-connector-lora") && !has_slots(35, "--enable-tower-connector-lora"));
+}

@@ -135,6 +135,10 @@ impl Cache {
         self.kinds.iter().any(|kind| matches!(kind.span, Span::Window(_)))
     }
 
+    pub fn mixes_spans(&self) -> bool {
+        self.kinds.iter().any(|kind| kind.span != self.kinds[0].span)
+    }
+
     pub fn has_states(&self) -> bool {
         self.kinds.iter().any(|kind| matches!(kind.content, Content::State(_)))
     }

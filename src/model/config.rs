@@ -11,6 +11,9 @@ const CHECKED_FAMILIES: &str = "deepseek_v2 deepseek_v3 deepseek_v32 gemma gemma
     gpt2 gpt_oss granite kimi_k2 llama llama4 minimax_m2 ministral mistral mixtral nemotron_h olmo2 phi phi3 qwen2 \
     qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe smollm3";
 
+/// The checked families that vLLM runs on its Transformers backend (`model_executor/models/registry.py`).
+const ON_TRANSFORMERS_BACKEND: [&str; 8] = ["gemma", "llama", "olmo2", "phi", "phi3", "qwen2", "qwen2_moe", "smollm3"];
+
 pub struct Config {
     pub whole: Value,
     /// The language model's part.
@@ -39,6 +42,10 @@ impl Config {
 
     pub fn is_checked(&self) -> bool {
         CHECKED_FAMILIES.split(' ').any(|family| family == self.family)
+    }
+
+    pub fn is_surely_native(&self) -> bool {
+        self.is_checked() && !ON_TRANSFORMERS_BACKEND.contains(&self.family.as_str())
     }
 
     pub fn class(&self) -> &str {
@@ -76,9 +83,13 @@ impl Config {
         if (1.0..=1024.0).contains(&count) { Ok(count as usize) } else { Err(format!("it claims {count} layers")) }
     }
 
+    pub fn stated_tie(&self) -> Option<bool> {
+        [&self.text, &self.whole].iter().find_map(|part| part["tie_word_embeddings"].as_bool())
+    }
+
     pub fn has_tied_embeddings(&self) -> bool {
-        let stated = [&self.text, &self.whole].iter().find_map(|part| part["tie_word_embeddings"].as_bool());
-        stated.unwrap_or(self.family.starts_with("gemma") || self.family.starts_with("cohere") || self.family == "gpt2")
+        self.stated_tie()
+            .unwrap_or(self.family.starts_with("gemma") || self.family.starts_with("cohere") || self.family == "gpt2")
     }
 
     /// Whether every token sees the whole text, so that nothing is cached.

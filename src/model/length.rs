@@ -40,6 +40,7 @@ impl Length {
             _ if config.family.starts_with("gemma3") => stated,
             "su" | "longrope" | "llama3" => stated,
             "yarn" | "deepseek_yarn" if release.has(Feature::UnscaledYarn) => stated,
+            "proportional" if release.has(Feature::UnscaledProportionalRope) => stated,
             "yarn" => original.unwrap_or(stated) * factor,
             _ => stated * factor,
         };

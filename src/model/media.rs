@@ -157,13 +157,6 @@ impl Vision {
         limits.image != Some(0) || self.has_video() && limits.video != Some(0)
     }
 
-    /// Whether a shorter context can raise the encoder's peak, because one more video of its length then fits the batch.
-    pub fn may_grow_with_a_cut(&self, batch: u64, limits: MediaLimits) -> bool {
-        let Items::Pixels { image, video: None, per_token } = self.items else { return false };
-        let shortest_video = limits.max_pixels.map_or(image, |cap| cap as f64) / per_token;
-        limits.video != Some(0) && batch as f64 >= 2.0 * shortest_video
-    }
-
     /// As many of the largest modality's largest items as the budget holds. `None` if no modality is allowed.
     pub fn profiled(&self, budget: EncoderBudget) -> Option<EncoderRun> {
         let (limits, context) = (budget.limits, budget.context as f64);

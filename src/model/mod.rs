@@ -2,9 +2,11 @@
 
 mod cache;
 mod cache_type;
+mod cards;
 mod config;
 mod doubts;
 mod draft;
+mod embeddings;
 mod layers;
 mod length;
 mod matrices;
@@ -21,7 +23,9 @@ use serde_json::Value;
 
 pub use cache::Paging;
 pub use cache_type::CacheType;
+pub use cards::Requirement;
 pub use draft::Speculation;
+pub use embeddings::EMBEDDINGS;
 pub use length::Length;
 pub use media::{EncoderBudget, EncoderRun, MediaLimits, Modality, Vision};
 pub use mistral::config_from_params;
@@ -97,6 +101,9 @@ pub struct Model {
     pub is_preloaded: bool,
     /// Whether its family was checked against vLLM. Otherwise its low figures are far below the likely ones.
     pub is_checked: bool,
+    /// Whether vLLM is sure to run its own code for it, and not that of `transformers`.
+    pub is_native: bool,
+    pub requirement: Option<Requirement>,
     pub vision: Option<Vision>,
     pub widths: Option<Widths>,
     /// Tables that stay pinned in the host's RAM, over all GPUs.
@@ -108,6 +115,7 @@ pub struct Model {
     value_bytes: f64,
     weights: Result<Weights, String>,
     draft: Option<Weights>,
+    embedding_values: Result<f64, &'static str>,
     towers: Towers,
     /// The same tables, where they are on the GPUs.
     gpu_tables_gib: f64,
@@ -166,6 +174,7 @@ impl Model {
             has_fp8_cache: quantization::has_fp8_cache(&config),
             has_latent_attention: config.find(&["kv_lora_rank"]).is_some() || config.text["compress_ratios"].is_array(),
             is_preloaded: flags.text("load-format") == Some("ipc_cache"),
+            requirement: Requirement::of_checkpoint(&config, release),
             vision,
             widths: Widths::read(&config, layers.as_deref().unwrap_or_default(), value_bytes),
             host_tables_gib: if are_tables_on_host { tables_gib } else { 0.0 },
@@ -175,10 +184,12 @@ impl Model {
             value_bytes,
             weights,
             draft: draft.map(|draft| draft.weights),
+            embedding_values: embeddings::movable_values(&config, files),
             towers: Towers::read(&config, vision, files.stored, value_bytes, flags, release),
             gpu_tables_gib: if are_tables_on_host { 0.0 } else { tables_gib },
             cache,
             is_checked: config.is_checked(),
+            is_native: config.is_surely_native() && flags.text("model-impl") != Some("transformers"),
             family: config.family,
         }
     }
@@ -245,6 +256,15 @@ impl Model {
         })
     }
 
+    /// What an offload of the input embeddings frees on the fullest GPU, or why we count on nothing.
+    pub fn embeddings_gib(&self, load: &Load) -> Result<f64, &'static str> {
+        match self.embedding_values? {
+            _ if load.split.pipeline > 1 => Err("only the first stage of a pipeline has the embeddings"),
+            _ if load.has_draft && self.draft.is_some() => Err("the draft may read the embeddings whole"),
+            values => Ok(values * self.value_bytes / load.split.tensor as f64 / GIB),
+        }
+    }
+
     /// The cache that one request of `tokens` takes on the fullest GPU.
     pub fn request(&self, tokens: u64, paging: &Paging) -> Result<Amount, &str> {
         let request = self.cache.as_ref().map_err(String::as_str)?.request(tokens as f64, paging)?;
@@ -264,6 +284,11 @@ impl Model {
         self.cache.as_ref().is_ok_and(Cache::has_window)
     }
 
+    /// Whether some layers keep less of the context than others.
+    pub fn mixes_spans(&self) -> bool {
+        self.cache.as_ref().is_ok_and(Cache::mixes_spans)
+    }
+
     pub fn has_states(&self) -> bool {
         self.cache.as_ref().is_ok_and(Cache::has_states)
     }
@@ -275,6 +300,8 @@ fn check_loading(files: &Files, flags: &Flags, is_quantized: bool) -> Result<(),
         || flags.text(flag::QUANTIZATION) == Some("gguf")
         || flags.model().is_some_and(|model| model.to_lowercase().contains("gguf") && files.stored.is_none());
     let method = flags.text(flag::QUANTIZATION).filter(|method| !is_quantized && bytes_on_load(method).is_none());
+    let offloaded = flags.values(flag::OFFLOADED_PARAMETERS);
+    let is_offload_followed = offloaded.is_empty() || offloaded == ["experts"] || offloaded == [EMBEDDINGS];
     let unfollowed = [
         ("offload-group-size", flags.count("offload-group-size").is_some_and(|size| size > 0)),
         ("prefill-context-parallel-size", flags.size("prefill-context-parallel-size") > 1),
@@ -282,7 +309,7 @@ fn check_loading(files: &Files, flags: &Flags, is_quantized: bool) -> Result<(),
         ("load-format", flags.text("load-format") == Some("bitsandbytes") && !is_quantized),
         ("quantization", method.is_some()),
         ("quantization-config", flags.has("quantization-config")),
-        ("cpu-offload-params", flags.values("cpu-offload-params").iter().any(|name| name != "experts")),
+        ("cpu-offload-params", !is_offload_followed),
     ];
     match unfollowed.iter().find(|(_, is_set)| *is_set) {
         _ if is_gguf && !matches!(files.stored, Some(Stored::Gguf(_))) => {

@@ -81,6 +81,12 @@ impl Command {
         &self.uses
     }
 
+    /// Each flag as it was typed, in the config file too.
+    pub(super) fn spellings(&self) -> Vec<String> {
+        let in_file = grammar::parse(self.file_words.as_deref().unwrap_or_default());
+        self.uses.iter().chain(&in_file).map(|used| used.spelling.clone()).collect()
+    }
+
     pub fn flags(&self) -> &Flags {
         &self.flags
     }

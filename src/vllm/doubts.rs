@@ -18,13 +18,12 @@ pub fn doubts(flags: &Flags, variables: &[(String, String)], release: Option<Rel
 }
 
 fn of_release(release: Release) -> Option<String> {
-    let name = |Release(major, minor, patch)| format!("{major}.{minor}.{patch}");
     let (side, known) = match release {
         _ if release > Release::NEWEST => ("newer", Release::NEWEST),
         _ if release < Release::OLDEST => ("older", Release::OLDEST),
         _ => return None,
     };
-    Some(format!("vLLM {} is {side} than {}, and we do not know how it uses memory", name(release), name(known)))
+    Some(format!("vLLM {release} is {side} than {known}, and we do not know how it uses memory"))
 }
 
 fn variable_bearing(name: &str) -> Option<Bearing> {
@@ -73,7 +72,7 @@ mod tests {
             ("--a-forks-flag 3", "`--a-forks-flag`"),
             ("--kv-cache-dtype-skip-layers 1 2", "`--kv-cache-dtype-skip-layers`"),
             ("--mamba-ssm-cache-dtype int8", "this value of `--mamba-ssm-cache-dtype`"),
-            ("--cpu-offload-params experts embed_tokens", "this value of `--cpu-offload-params`"),
+            ("--cpu-offload-params experts visual", "this value of `--cpu-offload-params`"),
             ("-q nvfp4_weight_only", "this value of `--quantization`"),
             ("--hf-overrides {broken", "this value of `--hf-overrides`"),
             ("-cc.mode 0", "`mode` in `--compilation-config`"),

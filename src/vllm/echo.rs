@@ -3,17 +3,20 @@
 use serde_json::{Map, Value};
 
 use super::flag::{self, Arity};
+use super::{Release, options};
 
-/// A `Namespace` does not tell these defaults from what the user typed. Its other values are all taken for defaults,
+/// The last release that echoes a `Namespace`.
+const NAMESPACE_RELEASE: Release = Release(0, 8, 5);
+/// A `Namespace` does not tell their defaults from what the user typed. Its other values are all taken for defaults,
 /// unless they bear on memory.
-const NAMESPACE_DEFAULTS: [(&str, &str); 7] = [
-    (flag::SHARE, "0.9"),
-    (flag::OFFLOAD, "0"),
-    (flag::TENSOR_PARALLEL, "1"),
-    (flag::PIPELINE_PARALLEL, "1"),
-    (flag::DATA_PARALLEL, "1"),
-    ("port", "8000"),
-    ("swap-space", "4"),
+const NAMESPACE_NUMBERS: [&str; 7] = [
+    flag::SHARE,
+    flag::OFFLOAD,
+    flag::TENSOR_PARALLEL,
+    flag::PIPELINE_PARALLEL,
+    flag::DATA_PARALLEL,
+    "port",
+    "swap-space",
 ];
 const NAMESPACE_FLAGS: [&str; 12] = [
     flag::MODEL,
@@ -64,8 +67,8 @@ impl Echo {
 }
 
 fn is_typed(name: &str, value: &Value) -> bool {
-    match NAMESPACE_DEFAULTS.iter().find(|(flag, _)| *flag == name) {
-        Some((_, default)) => value.as_f64() != default.parse().ok(),
+    match options::default(name, NAMESPACE_RELEASE).filter(|_| NAMESPACE_NUMBERS.contains(&name)) {
+        Some(default) => value.as_f64() != default.parse().ok(),
         None if *value == true => !name.starts_with("use-"),
         None => NAMESPACE_FLAGS.contains(&name) && *value != "auto" && *value != Value::Object(Map::new()),
     }

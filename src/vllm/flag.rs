@@ -1,9 +1,10 @@
 //! The names of vLLM's flags, and every way to spell them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use super::bearing::Bearing;
+use super::options;
 
 pub const MODEL: &str = "model";
 pub const CONFIG: &str = "config";
@@ -15,6 +16,7 @@ pub const SEQS: &str = "max-num-seqs";
 pub const BATCH: &str = "max-num-batched-tokens";
 pub const EAGER: &str = "enforce-eager";
 pub const OFFLOAD: &str = "cpu-offload-gb";
+pub const OFFLOADED_PARAMETERS: &str = "cpu-offload-params";
 pub const TENSOR_PARALLEL: &str = "tensor-parallel-size";
 pub const PIPELINE_PARALLEL: &str = "pipeline-parallel-size";
 pub const DATA_PARALLEL: &str = "data-parallel-size";
@@ -50,30 +52,25 @@ pub struct Known {
     pub negated: bool,
 }
 
-fn rows() -> impl Iterator<Item = &'static str> {
-    include_str!("flags.txt").lines().filter(|row| !row.starts_with('#'))
+fn rows() -> impl Iterator<Item = (&'static str, &'static str)> {
+    include_str!("flags.txt").lines().filter(|row| !row.starts_with('#')).filter_map(|row| row.split_once(' '))
 }
 
+/// Of the flags in `flags.txt`. Where releases differ, the newest counts.
 static SPELLINGS: LazyLock<BTreeMap<String, Known>> = LazyLock::new(|| {
+    let listed: BTreeSet<&str> = rows().map(|(name, _)| name).collect();
     let mut spellings = BTreeMap::new();
-    for row in rows() {
-        let mut columns = row.split(' ');
-        let name = columns.next().unwrap_or_default();
-        let arity = match columns.next() {
-            Some("switch") => Arity::Switch,
-            Some("many") => Arity::Many,
-            Some("optional") => Arity::Optional,
-            _ => Arity::One,
-        };
-        let known = Known { name, arity, negated: false };
-        spellings.insert(format!("--{name}"), known);
-        spellings.extend(columns.filter(|column| column.starts_with('-')).map(|alias| (alias.to_owned(), known)));
-        if arity == Arity::Switch {
-            let opposite = (name.strip_prefix("enable-").map(|rest| format!("--disable-{rest}")))
-                .or_else(|| name.strip_prefix("disable-").map(|rest| format!("--enable-{rest}")));
-            for spelling in opposite.into_iter().chain([format!("--no-{name}")]) {
-                spellings.entry(spelling).or_insert(Known { negated: true, ..known });
-            }
+    for row in options::ROWS.iter() {
+        let Some(name) = row.name.strip_prefix("--").filter(|name| listed.contains(name)) else { continue };
+        let known = Known { name, arity: row.arity, negated: false };
+        spellings.extend([&row.name].into_iter().chain(&row.aliases).map(|&spelling| (spelling.to_owned(), known)));
+    }
+    let switches: Vec<Known> = spellings.values().copied().filter(|known| known.arity == Arity::Switch).collect();
+    for known in switches {
+        for spelling in
+            options::opposite(&format!("--{}", known.name)).into_iter().chain([format!("--no-{}", known.name)])
+        {
+            spellings.entry(spelling).or_insert(Known { negated: true, ..known });
         }
     }
     spellings
@@ -94,7 +91,7 @@ pub fn resolve(spelling: &str) -> Option<Known> {
 
 /// `None` for a flag that is not in the table.
 pub(super) fn bearing(name: &str) -> Option<Bearing> {
-    let columns = rows().find_map(|row| row.strip_prefix(name)?.strip_prefix(' '))?;
+    let (_, columns) = rows().find(|(listed, _)| *listed == name)?;
     Some(Bearing::read(columns.split(' ')))
 }
 

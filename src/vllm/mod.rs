@@ -11,7 +11,9 @@ mod flags;
 mod form;
 mod grammar;
 pub mod number;
+mod options;
 pub mod program;
+mod refusals;
 mod release;
 pub mod secrets;
 
@@ -21,6 +23,7 @@ pub use endpoint::{Address, Endpoint, Protocol};
 pub use flags::{Context, Flags, Given};
 pub use form::{Form, MODULE};
 pub use grammar::Use;
+pub use refusals::refused_flags;
 pub use release::{Feature, Regime, Release};
 
 #[cfg(test)]

@@ -7,6 +7,12 @@ use super::{Flags, flag};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Release(pub u32, pub u32, pub u32);
 
+impl std::fmt::Display for Release {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}.{}.{}", self.0, self.1, self.2)
+    }
+}
+
 /// How vLLM accounts for memory, which decides what cures what.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
@@ -55,12 +61,16 @@ pub enum Feature {
     CompileCopiesEmbeddings,
     /// With `consolidated*.safetensors` present, `params.json` and those files are taken by default.
     PrefersMistralFormat,
+    /// The Marlin kernels, and so checkpoints of fp8 or 4 bits, work from compute capability 7.5 instead of 8.0.
+    MarlinOnTuring,
     /// The experts' workspace stays allocated between passes.
     LastingExpertWorkspace,
     /// Nemotron-H keeps its recurrent states at 32 bits, or as its config says.
     WideNemotronStates,
     /// `--mamba-ssm-cache-dtype float16`.
     Float16States,
+    /// `VLLM_ENGINE_READY_TIMEOUT_S`. Before, the limit was fixed.
+    EngineReadyTimeout,
     /// `--cpu-offload-params`, and an offload that works without pinned memory.
     SelectiveOffload,
     /// `--kv-cache-dtype int8_per_token_head`.
@@ -79,6 +89,8 @@ pub enum Feature {
     SortlessSampler,
     /// Expandable segments may be used with sleep mode.
     ExpandableWithSleep,
+    /// A model whose cache has several groups of layers may be offloaded.
+    OffloadWithHybridCache,
     /// An fp8 cache no longer ruins GLM-4.7-Flash's answers.
     SoundFp8CacheForGlmFlash,
     /// An fp8 cache no longer ruins the answers to long prompts on Hopper.
@@ -91,6 +103,8 @@ pub enum Feature {
     CpuShare,
     /// Quantizing to fp8 on load works from compute capability 7.5 instead of 8.0.
     Fp8WeightsOnTuring,
+    /// ModelOpt's fp8 checkpoints work from compute capability 8.0 instead of 8.9.
+    ModelOptFp8OnAmpere,
     /// One more batch is in flight, which a sliding window must also hold.
     AsyncBatchInFlight,
     /// The V2 model runner is the default for most models.
@@ -121,6 +135,16 @@ pub enum Feature {
     VideoFillsContext,
     /// The Marlin kernel pads fp8 matrices to its tiles, where it used to refuse them.
     PaddedFp8Marlin,
+    /// The graphs of prefills and of decodes have a limit each, and far higher ones on the B200's family.
+    SplitCaptureLimits,
+    /// `--cpu-offload-params` can name the input embeddings.
+    EmbeddingOffload,
+    /// A compilation's peak is left out of vLLM's measurements, except on the Transformers backend.
+    UncountedCompile,
+    /// A rope of the type `proportional` no longer multiplies the model's length.
+    UnscaledProportionalRope,
+    /// `--enable-tower-connector-lora` turns LoRA on.
+    TowerLoraImpliesLora,
 }
 
 impl Feature {
@@ -133,21 +157,22 @@ impl Feature {
             Self::CacheBytesFlag | Self::DecodeContextParallel => (10, 2),
             Self::Fp8CacheOnV1 | Self::SkipsUnusedTowers | Self::FullDecodeGraphs => (11, 0),
             Self::MaxCaptureFlag => (11, 1),
-            Self::CompileCopiesEmbeddings | Self::PrefersMistralFormat => (12, 0),
+            Self::CompileCopiesEmbeddings | Self::PrefersMistralFormat | Self::MarlinOnTuring => (12, 0),
             Self::LastingExpertWorkspace | Self::WideNemotronStates => (13, 0),
-            Self::Float16States => (14, 0),
+            Self::Float16States | Self::EngineReadyTimeout => (14, 0),
             Self::QuantizesByLayer => (15, 0),
             Self::OffloadSkipsQuantized | Self::TextOnlyFlag | Self::SortlessSampler | Self::SelectiveOffload => {
                 (17, 0)
             }
             Self::ExpandableWithSleep => (18, 0),
-            Self::SoundFp8CacheForGlmFlash => (19, 0),
+            Self::SoundFp8CacheForGlmFlash | Self::OffloadWithHybridCache => (19, 0),
             Self::SoundFp8CacheOnHopper => (19, 1),
             Self::GraphEstimate
             | Self::SoundAutoLength
             | Self::CpuShare
             | Self::Fp8WeightsOnTuring
             | Self::PerTokenHeadCache => (20, 0),
+            Self::ModelOptFp8OnAmpere => (21, 0),
             Self::Bfloat16States => (23, 0),
             Self::AsyncBatchInFlight | Self::PinningUnderWsl => (27, 0),
             Self::V2Runner => (28, 0),
@@ -155,7 +180,11 @@ impl Feature {
             Self::Fp8PerTensorName | Self::PreloadInBudget => (32, 0),
             Self::LargeBlocks => (33, 0),
             Self::ExtensibleCache | Self::PrefillCheckpoints | Self::OnlyV2Runner | Self::FullSamplerProfile => (34, 0),
-            Self::VideoFillsContext | Self::PaddedFp8Marlin => (35, 0),
+            Self::VideoFillsContext | Self::PaddedFp8Marlin | Self::SplitCaptureLimits => (35, 0),
+            Self::EmbeddingOffload
+            | Self::UncountedCompile
+            | Self::UnscaledProportionalRope
+            | Self::TowerLoraImpliesLora => (36, 0),
         };
         Release(0, minor, patch)
     }

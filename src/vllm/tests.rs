@@ -264,3 +264,24 @@ fn real_vllm_reads_generated_lines_as_we_do() {
 fn the_newest_release_is_the_one_that_the_scripts_install() {
     assert_eq!(Release::parse(include_str!("newest.txt")), Some(Release::NEWEST));
 }
+
+#[test]
+fn the_newest_release_was_adopted_and_has_the_defaults_that_we_assume() {
+    let releases = options::releases();
+    assert_eq!(releases.last(), Some(&Release::NEWEST));
+    for release in releases {
+        let default = |name| options::default(name, release);
+        let share = release.default_share(release.regime(&Flags::default())).to_string();
+        // The extensible cache has no default in the parser.
+        assert_eq!(default(flag::SHARE).unwrap_or("1"), share, "{release}");
+        assert_eq!([default("port"), default(flag::LORA_RANK), default("max-loras")], ["8000", "16", "1"].map(Some));
+    }
+}
+
+#[test]
+fn a_flag_of_an_older_release_is_not_taken_for_the_start_of_another() {
+    for row in options::ROWS.iter() {
+        let known = flag::resolve(row.name).filter(|known| !known.negated);
+        assert!(known.is_none_or(|known| known.name == &row.name[2..]), "{} is read as {known:?}", row.name);
+    }
+}

@@ -1,7 +1,11 @@
-use super::offload;
+use std::collections::BTreeMap;
+
+use super::offload::{self, PARAMETERS};
 use super::prelude::*;
 use crate::memory;
+use crate::model::EMBEDDINGS;
 use crate::scalar::{self, Gib};
+use crate::vllm::Flags;
 
 /// Keeps part of the weights in the host's RAM.
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -39,6 +43,10 @@ impl Step for CpuOffload {
 
     fn depth(&self, knobs: &Knobs) -> Option<f64> {
         Some(knobs.offload_gib)
+    }
+
+    fn is_taken_in(&self, flags: &Flags, _: &BTreeMap<String, String>) -> bool {
+        flags.values(PARAMETERS) != [EMBEDDINGS]
     }
 
     fn is_useless(&self, launches: &Comparison) -> Option<&'static str> {

@@ -67,25 +67,40 @@ fn sizes(value: &Value) -> Vec<u64> {
     value.as_array().into_iter().flatten().filter_map(Value::as_u64).collect()
 }
 
+fn up_to(sizes: Vec<u64>, limit: u64) -> Vec<u64> {
+    sizes.into_iter().filter(|size| *size < limit).chain([limit]).collect()
+}
+
+/// Decoding keeps its graphs for as long as they are within the limit. A dotted key joins another step's JSON.
+fn split_limits(knobs: &Knobs, limit: u64) -> Move {
+    let [prefill, decode] = NEW_LIMITS.map(|key| format!("{}.{key}", flag::COMPILATION));
+    let prefill = Move::flag(&prefill, limit);
+    if limit < knobs.decode_capture_limit {
+        prefill.and(Move::flag(&decode, limit / (1 + knobs.draft_tokens)))
+    } else {
+        prefill
+    }
+}
+
 /// Lowers the limit in whichever forms the user has used, else in this release's own.
 fn capped(scope: &Scope, limit: u64) -> Move {
-    let up_to =
-        |sizes: Vec<u64>| -> Vec<u64> { sizes.into_iter().filter(|size| *size < limit).chain([limit]).collect() };
     let mut taken = Move::default();
     let obeys_flags = !scope.facts.raises_lone_graph_size();
     for name in [flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES]
         .into_iter()
         .filter(|name| obeys_flags && scope.flags.has(name))
     {
-        let sizes = up_to(scope.flags.values(name).iter().filter_map(|word| number::integer(word)).collect());
+        let sizes = up_to(scope.flags.values(name).iter().filter_map(|word| number::integer(word)).collect(), limit);
         taken.args.extend([format!("--{name}")].into_iter().chain(sizes.iter().map(u64::to_string)));
     }
     let mut config: Map<String, Value> = scope.flags.json(flag::COMPILATION);
     let uses_new_keys = config.keys().any(|key| is_size_key(key) && !OLD_KEYS.contains(&key.as_str()));
     let mut is_configured = false;
-    for (_, value) in config.iter_mut().filter(|(key, _)| is_size_key(key)) {
+    let limit_of = |key: &str| if key.contains("request") { limit / (1 + scope.knobs.draft_tokens) } else { limit };
+    for (key, value) in config.iter_mut().filter(|(key, _)| is_size_key(key)) {
+        let limit = limit_of(key);
         *value = if value.is_array() {
-            up_to(sizes(value)).into()
+            up_to(sizes(value), limit).into()
         } else {
             value.as_u64().unwrap_or(limit).min(limit).into()
         };
@@ -94,17 +109,40 @@ fn capped(scope: &Scope, limit: u64) -> Move {
     if uses_new_keys {
         for (key, kind) in NEW_LIMITS.into_iter().zip(["prefill", "decode"]) {
             if !config.keys().any(|given| is_size_key(given) && given.contains(kind)) {
-                config.insert(key.into(), limit.into());
+                config.insert(key.into(), limit_of(key).into());
             }
         }
     } else if !is_configured && taken.args.is_empty() {
-        if scope.facts.has(Feature::MaxCaptureFlag) {
+        if scope.facts.surely_has(Feature::SplitCaptureLimits) {
+            return split_limits(&scope.knobs, limit);
+        } else if scope.facts.has(Feature::MaxCaptureFlag) {
             return Move::flag(flag::MAX_CAPTURE, limit);
         } else if obeys_flags && scope.facts.has(Feature::GraphSizesFlag) {
             return Move::flag(flag::OLD_CAPTURE_SIZES, limit);
         }
-        config.insert(OLD_KEYS[0].into(), up_to((0..16).map(|power| 1 << power).collect()).into());
+        config.insert(OLD_KEYS[0].into(), up_to((0..16).map(|power| 1 << power).collect(), limit).into());
         is_configured = true;
     }
     if is_configured { taken.and(Move::flag(flag::COMPILATION, Value::Object(config))) } else { taken }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::{Card, Facts};
+    use crate::testing::words;
+    use crate::vllm::Release;
+
+    #[test]
+    fn decoding_keeps_its_graphs_while_only_those_of_prefills_are_too_large() {
+        let card = Card { total_gib: 178.0, capability: Some((10, 0)), ..Card::default() };
+        let facts = Facts { release: Some(Release::NEWEST), card: Some(card), ..Facts::default() };
+        let typed = Flags::parse(&words("-cc.cudagraph_mode PIECEWISE"));
+        let capped = |limit| typed.with(&split_limits(&Knobs::read(&typed, &facts, 4096), limit).args);
+        let limits = |limit| {
+            let knobs = Knobs::read(&capped(limit), &facts, 4096);
+            (knobs.capture_limit, knobs.decode_capture_limit, knobs.has_full_graphs)
+        };
+        assert_eq!([limits(2048), limits(256)], [(2048, 1024, false), (256, 256, false)]);
+    }
 }

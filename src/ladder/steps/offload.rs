@@ -1,11 +1,11 @@
-//! What the two steps that offload weights have in common.
+//! What the steps that offload weights have in common.
 
 use super::prelude::*;
 use crate::detect::{Figure, Sign};
 use crate::memory::policy::{RAM_FOR_A_RANK_GIB, WORTHWHILE_GAIN, WORTHWHILE_OFFLOAD_GIB};
 use crate::memory::{self, Amount, Facts};
 
-pub const PARAMETERS: &str = "cpu-offload-params";
+pub const PARAMETERS: &str = flag::OFFLOADED_PARAMETERS;
 
 /// Pinned memory is handed out in powers of two. This is its range where the shapes are unknown.
 const PINNED_PER_GIB: Amount = Amount::new(1.0, 1.9, 2.0);
@@ -38,32 +38,47 @@ pub fn of_experts(scope: &Scope) -> Result<Knobs, &'static str> {
     scope.needs(Feature::SelectiveOffload)?;
     let widths = scope.facts.model().and_then(|model| model.widths);
     unless(!widths.is_some_and(|widths| widths.active_experts > 0.0), "we know of no experts in this model")?;
-    let has_own = scope.knobs.offload_gib > 0.0 || scope.flags.has(PARAMETERS);
+    let has_own =
+        scope.knobs.offload_gib > 0.0 || scope.flags.has(PARAMETERS) && scope.knobs.embeddings_offload_gib <= 0.0;
     unless(has_own && !scope.knobs.offloads_experts_only, "your own offload says what moves")?;
     Ok(Knobs { offloads_experts_only: true, ..scope.knobs })
 }
 
-/// The sizes that the host and the model allow, smallest first.
-pub fn sizes(scope: &Scope, knobs: &Knobs, limit_gib: Option<f64>) -> Result<impl Iterator<Item = f64>, &'static str> {
+pub fn check_possible(scope: &Scope) -> Result<(), &'static str> {
     let (flags, facts) = (&scope.flags, scope.facts);
     unless(!facts.offload_frees_memory(), "the host's RAM is the same memory")?;
     let prefetches = flags.text("offload-backend") == Some("prefetch")
         || flags.count("offload-group-size").is_some_and(|size| size > 0);
     unless(prefetches, "your own offload overrides it")?;
+    unless(facts.is_preloaded(), "the weights are preloaded")
+}
+
+/// The GiB of the host's RAM that are free for each GPU's process.
+pub fn ram_for_a_rank(scope: &Scope) -> Option<f64> {
+    // Under Ray the ranks may be on other hosts, of which we know nothing; this one stands for them.
+    let ranks = if scope.flags.uses_ray() { scope.flags.ranks().min(8) } else { scope.flags.ranks() };
+    let tables = scope.facts.model().map_or(0.0, |model| model.host_tables_gib);
+    Some((scope.facts.host_free_gib? - tables) / ranks as f64)
+}
+
+/// The amounts of the layers that the host and the model allow, smallest first.
+pub fn sizes(scope: &Scope, knobs: &Knobs, limit_gib: Option<f64>) -> Result<impl Iterator<Item = f64>, &'static str> {
+    let facts = scope.facts;
+    check_possible(scope)?;
     let is_skipped =
         knobs.quantized_bytes.is_some() && facts.model.is_some() && facts.has(Feature::OffloadSkipsQuantized);
     unless(is_skipped, "weights that are quantized on load stay on the card")?;
-    unless(facts.is_preloaded(), "the weights are preloaded")?;
+    let has_groups =
+        facts.model().is_some_and(|model| model.has_states() || model.mixes_spans() && knobs.frees_windows);
+    let refuses_groups = !knobs.is_v0 && facts.has(Feature::HybridCache) && !facts.has(Feature::OffloadWithHybridCache);
+    unless(has_groups && refuses_groups, "this release refuses it for a model with layers of several kinds")?;
     let needs_pinning = !knobs.is_v0 && !facts.has(Feature::SelectiveOffload);
     unless(needs_pinning && facts.shows(Sign::CannotPin), "this release cannot offload under WSL2")?;
 
-    // Under Ray the ranks may be on other hosts, of which we know nothing; this one stands for them.
-    let ranks = if flags.uses_ray() { flags.ranks().min(8) } else { flags.ranks() };
     let movable = memory::offload(knobs, facts);
     let pinned = movable.map_or(PINNED_PER_GIB, |movable| movable.pinned_per_gib);
     let pinned = if scope.is_last_resort { pinned.low } else { pinned.likely };
-    let tables = facts.model().map_or(0.0, |model| model.host_tables_gib);
-    let by_host = facts.host_free_gib.map(|free| ((free - tables) / ranks as f64 - RAM_FOR_A_RANK_GIB) / pinned);
+    let by_host = ram_for_a_rank(scope).map(|gib| (gib - RAM_FOR_A_RANK_GIB) / pinned);
     let limits = [
         limit_gib,
         // Without the host's figure this is advice, and more offload than the card holds is poor advice.

@@ -1,4 +1,4 @@
-//! The steps for media, experts, adapters, drafts and the cache's margin and layout, each as the only one in its ladder.
+//! The steps for media, embeddings, experts, adapters, drafts and the cache's margin and layout, each as the only one in its ladder.
 
 #![expect(clippy::float_cmp, reason = "counts of tokens are exact")]
 
@@ -104,6 +104,16 @@ fn offload_experts_cures_weights_that_exceed_the_card() {
     let rescue = Card::new(NEW, "--gib 8", "qwen3-30b-a3b", 6).rescue(SHORT, "weights", "offload_experts");
     assert!(rescue.args.contains("--cpu-offload-params experts") && rescue.after("weights_gib") < 7.0);
     assert!((rescue.after("weights_gib") + rescue.after("offloaded_gib") - 8.13).abs() < 0.2);
+}
+
+#[test]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
+fn offload_embeddings_cures_a_small_cache_and_keeps_the_graphs() {
+    // Two layers weigh 2.77 GiB, of which the input embeddings are 0.98. A request takes 1 GiB.
+    let rescue =
+        Card::new(NEW, "--gib 6", LLAMA, 2).rescue("--max-model-len 131072", "kv_capacity", "offload_embeddings");
+    assert!((rescue.before("weights_gib") - rescue.after("weights_gib") - 0.98).abs() < 0.02, "{}", rescue.start);
+    assert!(rescue.ready["context"] == 131_072 && rescue.after("graphs_gib") > 0.0, "{}", rescue.start);
 }
 
 #[test]

@@ -338,13 +338,15 @@ impl Engine<'_> {
         let by_seqs = if self.world.minor() < 8 { run.seqs.min(256) * 2 } else { (run.seqs * 2).min(512) };
         let largest = self.options.largest_graph.unwrap_or(by_seqs);
         let up_to = |tokens: u64| self.world.habits.graphs_gib * (0.1 + 0.9 * (tokens as f64 / 512.0).powf(0.8));
+        let prefill = self.options.largest_prefill_graph.unwrap_or(largest);
+        let decode = self.options.largest_decode_graph.unwrap_or(largest);
         match self.options.graphs {
             _ if self.options.eager => 0.0,
             Graphs::None => 0.0,
-            Graphs::All => up_to(largest),
-            Graphs::Piecewise => (1.0 - DECODE_GRAPHS) * up_to(largest),
+            Graphs::All => up_to(prefill.max(decode.min(run.seqs))),
+            Graphs::Piecewise => (1.0 - DECODE_GRAPHS) * up_to(prefill),
             // A decode step has one token for each sequence.
-            Graphs::DecodeOnly => DECODE_GRAPHS * up_to(largest.min(run.seqs)),
+            Graphs::DecodeOnly => DECODE_GRAPHS * up_to(decode.min(run.seqs)),
         }
     }
 

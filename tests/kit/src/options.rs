@@ -147,6 +147,9 @@ pub struct Options {
     pub batch: Option<u64>,
     pub asks_for_chunks: bool,
     pub largest_graph: Option<u64>,
+    /// The limit on the graphs of prefills alone.
+    pub largest_prefill_graph: Option<u64>,
+    pub largest_decode_graph: Option<u64>,
     pub graphs: Graphs,
     /// The limit on images.
     pub media_items: Option<u64>,
@@ -156,6 +159,7 @@ pub struct Options {
     pub eager: bool,
     pub offload_gib: f64,
     pub offloads_experts_only: bool,
+    pub offloads_embeddings_only: bool,
     /// The tensor parallel size.
     pub ranks: Option<u64>,
     /// The pipeline parallel size.
@@ -172,10 +176,11 @@ impl Options {
     pub fn of(words: &Words, expandable: bool) -> Self {
         let json =
             |flag| words.text(flag).and_then(|text| serde_json::from_str::<Value>(text).ok()).unwrap_or_default();
-        let configured = json("compilation-config")["cudagraph_capture_sizes"]
+        let compilation = json("compilation-config");
+        let configured = compilation["cudagraph_capture_sizes"]
             .as_array()
             .and_then(|sizes| sizes.iter().filter_map(Value::as_u64).max());
-        let mode = json("compilation-config")["cudagraph_mode"].as_str().map(str::to_uppercase);
+        let mode = compilation["cudagraph_mode"].as_str().map(str::to_uppercase);
         let mode = words.text("compilation-config.cudagraph-mode").map(str::to_uppercase).or(mode);
         let limit = |modality: &str| {
             words.has("language-model-only").then_some(0).or(json("limit-mm-per-prompt")[modality].as_u64())
@@ -190,6 +195,8 @@ impl Options {
             batch: words.count("max-num-batched-tokens"),
             asks_for_chunks: words.has("enable-chunked-prefill"),
             largest_graph: words.count("max-cudagraph-capture-size").or(words.count("cuda-graph-sizes")).or(configured),
+            largest_prefill_graph: compilation["max_prefill_cudagraph_capture_tokens"].as_u64(),
+            largest_decode_graph: compilation["max_decode_cudagraph_capture_requests"].as_u64(),
             graphs: match mode.as_deref() {
                 Some("PIECEWISE") => Graphs::Piecewise,
                 Some("FULL_DECODE_ONLY") => Graphs::DecodeOnly,
@@ -203,6 +210,7 @@ impl Options {
             eager: words.has("enforce-eager"),
             offload_gib: words.number("cpu-offload-gb").unwrap_or(0.0),
             offloads_experts_only: words.text("cpu-offload-params") == Some("experts"),
+            offloads_embeddings_only: words.text("cpu-offload-params") == Some("embed_tokens"),
             ranks: words.count("tensor-parallel-size"),
             stages: words.count("pipeline-parallel-size"),
             state_bytes: match words.text("mamba-ssm-cache-dtype") {

@@ -41,7 +41,11 @@ impl Loader<'_> {
         let tables = u64::from(stage == 0) + u64::from(stage + 1 == self.options.stages.unwrap_or(1));
         let tower = model.tower.filter(|_| self.has_tower).map_or(0, |tower| tower.weight_bytes(model.hidden) / 2);
         let others = self.gib(tables * model.vocabulary * model.hidden + tower, 16.0);
-        let (offloaded, pinned) = self.offload(layers.iter().flatten());
+        let (offloaded, pinned) = if self.options.offloads_embeddings_only {
+            self.offload_embeddings(stage)
+        } else {
+            self.offload(layers.iter().flatten())
+        };
         let unquantized = match self.world.minor() {
             _ if !self.quantizes() => 0.0,
             // All the 16-bit weights are loaded first.
@@ -76,6 +80,17 @@ impl Loader<'_> {
             pinned += ((packed * GIB) as u64).next_power_of_two() as f64 / GIB + whole - packed;
         }
         (moved, pinned)
+    }
+
+    /// From 0.36 the table moves, if all of it fits the amount.
+    fn offload_embeddings(&self, stage: u64) -> (f64, f64) {
+        let table = self.gib(self.world.model.vocabulary * self.world.model.hidden, 16.0);
+        let is_possible = self.world.minor() >= 36 && stage == 0 && !self.world.habits.ignores_offload;
+        if is_possible && table <= self.options.offload_gib {
+            (table, ((table * GIB) as u64).next_power_of_two() as f64 / GIB)
+        } else {
+            (0.0, 0.0)
+        }
     }
 
     fn quantizes(&self) -> bool {

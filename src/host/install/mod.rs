@@ -1,5 +1,7 @@
 //! Finds vLLM, and learns its release from the package metadata, since `vllm --version` takes 15 seconds.
 
+pub mod check;
+
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
