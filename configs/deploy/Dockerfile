@@ -3,7 +3,7 @@
 #   docker build -f configs/deploy/Dockerfile --target linked -t vllm-ladder .      the same, with its own entry point
 #   docker build -f configs/deploy/Dockerfile --target init -t vllm-ladder-init .   for an init container
 #   docker build -f configs/deploy/Dockerfile --target file -o configs/deploy .     the file alone, to mount
-ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 
 # Debian 11 has an older glibc than any of vLLM's images.
 FROM rust:1-bullseye AS build
@@ -24,7 +24,8 @@ FROM ${VLLM_IMAGE} AS linked
 COPY --from=build /opt/vllm-ladder /opt/vllm-ladder
 ENV PATH=/opt/vllm-ladder:$PATH
 
-# The records go into whichever cache is mounted, unless VLLM_LADDER_STATE_DIR names a folder.
+# Mount /root/.cache, or the folders that HF_HOME and VLLM_CACHE_ROOT name, to keep the model and what vLLM compiles.
+# The records go there too, unless VLLM_LADDER_STATE_DIR names a folder.
 FROM ${VLLM_IMAGE}
 COPY --from=build /installed/bin/vllm-ladder /usr/local/bin/
 ENTRYPOINT ["vllm-ladder", "serve"]

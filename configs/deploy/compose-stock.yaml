@@ -1,22 +1,24 @@
 # Two servers on one card, on vLLM's own image. The file `vllm-ladder` lies beside this one; the Dockerfile can build it.
 x-vllm: &vllm
-  image: vllm/vllm-openai:v0.35.0
+  image: vllm/vllm-openai:v0.36.0
   entrypoint: ["/opt/vllm-ladder", "serve"]
   environment:
     HF_TOKEN:
     # They share this folder and so take turns, with no need for `depends_on`.
     VLLM_LADDER_STATE_DIR: /var/lib/vllm-ladder
+    VLLM_LADDER_LISTEN: 0.0.0.0:8100
   volumes:
     - ./vllm-ladder:/opt/vllm-ladder:ro
     - models:/root/.cache/huggingface
+    - compiled:/root/.cache/vllm
     - ladder:/var/lib/vllm-ladder
   ipc: host
   restart: unless-stopped
   stop_grace_period: 30s
   healthcheck:
-    test: ["CMD", "python3", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+    test: ["CMD", "python3", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8100/ready')"]
     interval: 10s
-    # A download, the other server's turn, and a climb. The first success ends this period.
+    # Docker has no separate liveness. Until this period or the first success ends, a start is not called unhealthy.
     start_period: 2h
   deploy:
     resources:
@@ -34,4 +36,5 @@ services:
     ports: ["8001:8000"]
 volumes:
   models: {}
+  compiled: {}
   ladder: {}

@@ -13,6 +13,7 @@ metadata:
   name: vllm
 spec:
   strategy: { type: Recreate }
+  # A download and a climb.
   progressDeadlineSeconds: 7500
   selector:
     matchLabels: { app: vllm }
@@ -30,18 +31,17 @@ spec:
           env:
             - { name: HF_HOME, value: /data/huggingface }
             - { name: VLLM_LADDER_STATE_DIR, value: /data/vllm-ladder }
-          ports: [{ name: http, containerPort: 8000 }]
-          # Two hours: a download, and ten launches of ten minutes. vllm-ladder ends a stalled launch by itself.
-          startupProbe:
-            httpGet: { path: /health, port: http }
-            periodSeconds: 10
-            failureThreshold: 720
-          # No liveness probe: it would kill a relaunch, and vllm-ladder exits when the server is dead.
+            - { name: VLLM_CACHE_ROOT, value: /data/compiled }
+            - { name: VLLM_LADDER_LISTEN, value: "0.0.0.0:8100" }
+          ports: [{ name: http, containerPort: 8000 }, { name: ladder, containerPort: 8100 }]
+          # vllm-ladder answers from its first second, and ends a stalled launch or a hung server by itself.
+          livenessProbe:
+            httpGet: { path: /live, port: ladder }
+            timeoutSeconds: 10
+            failureThreshold: 6
           readinessProbe:
-            httpGet: { path: /health, port: http }
+            httpGet: { path: /ready, port: ladder }
             periodSeconds: 5
-            # A loaded vLLM can take 40 s to answer.
-            timeoutSeconds: 60
           resources:
             limits: { nvidia.com/gpu: 1 }
           volumeMounts:

@@ -9,16 +9,30 @@ spec:
       initContainers:
         - name: vllm-ladder
           image: vllm-ladder-init:0.1.0
+          # A new volume belongs to root.
+          securityContext: { runAsUser: 0 }
           args: ["install", "/ladder"]
           volumeMounts: [{ name: ladder, mountPath: /ladder }]
       containers:
         - name: modelserver
           command: ["/ladder/vllm-ladder", "serve"]
-          # The records last as long as the pod. Name a folder on a persistent volume to keep them longer.
-          env: [{ name: VLLM_LADDER_STATE_DIR, value: /ladder/state }]
+          env:
+            - { name: HF_HOME, value: /ladder/huggingface }
+            - { name: VLLM_CACHE_ROOT, value: /ladder/compiled }
+            - { name: VLLM_LADDER_STATE_DIR, value: /ladder/state }
+            - { name: VLLM_LADDER_LISTEN, value: "0.0.0.0:8100" }
           volumeMounts: [{ name: ladder, mountPath: /ladder }]
-          # Two hours: a download, and ten launches of ten minutes.
-          startupProbe: { periodSeconds: 30, failureThreshold: 240 }
-          # It would kill a relaunch, and vllm-ladder exits when the server is dead.
-          livenessProbe: null
-      volumes: [{ name: ladder, emptyDir: {} }]
+          # vllm-ladder answers from its first second, and ends a stalled launch or a hung server by itself.
+          startupProbe:
+            httpGet: { path: /live, port: 8100 }
+            periodSeconds: 5
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: { path: /live, port: 8100 }
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: { path: /ready, port: 8100 }
+            periodSeconds: 5
+      # It keeps the model, what vLLM compiles, and the records. Make this claim first, with room for the model.
+      volumes: [{ name: ladder, persistentVolumeClaim: { claimName: vllm-ladder } }]

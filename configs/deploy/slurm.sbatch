@@ -8,6 +8,9 @@
 # A minute before the time limit, ask the server to drain.
 #SBATCH --signal=B:TERM@60
 
+# vLLM keeps the model and what it compiles in ~/.cache. If that has a small quota or is the node's own, export HF_HOME
+# and VLLM_CACHE_ROOT as folders on shared storage before `sbatch`.
+
 # A launch that fails prints a traceback, which a launcher that watches the .err file takes for the end of the job.
 # So everything goes to the .out file, and the .err file gets only the line that says the server is up, or the verdict.
 exec 3>&2 4> >(

@@ -6,6 +6,8 @@ configs:
   # After our folder comes the image's own PATH: docker run --rm --entrypoint printenv IMAGE PATH
   PATH: /data/.ladder:/usr/local/nvidia/bin:/usr/local/cuda/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
   VLLM_LADDER_STATE_DIR: /data/.ladder/state
+  VLLM_CACHE_ROOT: /data/.ladder/compiled
+  VLLM_LADDER_LISTEN: 0.0.0.0:8100
 extraInit:
   # If you have init containers of your own, add them to this list.
   initContainers:
@@ -15,10 +17,11 @@ extraInit:
       # The chart's only volume, which also has the model, belongs to root unless you have changed that.
       securityContext: { runAsUser: 0 }
       volumeMounts: [{ name: vllm-storage, mountPath: /data }]
-# Two hours: ten launches of ten minutes, and some to spare. The chart of 0.35.0 ignores this key, and sets no limit.
-startupProbe:
-  httpGet: { path: /health, port: 8000 }
-  periodSeconds: 10
-  failureThreshold: 720
-# It would kill a relaunch, and vllm-ladder exits when the server is dead.
-livenessProbe: null
+# vllm-ladder answers from its first second, and ends a stalled launch or a hung server by itself.
+livenessProbe:
+  httpGet: { path: /live, port: 8100 }
+  timeoutSeconds: 10
+  failureThreshold: 6
+readinessProbe:
+  httpGet: { path: /ready, port: 8100 }
+  periodSeconds: 5

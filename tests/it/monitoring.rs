@@ -1,10 +1,14 @@
 //! systemd, events, metrics, the termination log and the logs of failed launches.
 
-use serde_json::Value;
-use testkit::{Fault, World};
+use std::os::unix::fs::MetadataExt;
 
+use serde_json::Value;
+use testkit::world::Model;
+use testkit::{Fault, World, wait_until};
+
+use crate::status::onlooker;
 use crate::systemd::Manager;
-use crate::{rig, strings};
+use crate::{informed, rig, strings};
 
 #[test]
 fn systemd_hears_of_progress_readiness_and_the_stop() {
@@ -115,4 +119,31 @@ fn a_bounded_number_of_failed_logs_is_kept_and_each_can_be_diagnosed() {
     rig.assert_told(&log);
     assert_eq!(rig.files("state/logs").len(), 20);
     assert_eq!(rig.json(&format!("diagnose {log}"))["cause"], "kv_capacity");
+}
+
+#[test]
+fn a_new_metrics_file_is_readable_and_has_the_cause_of_a_refusal() {
+    let rig = informed(&World::default().with(|world| world.model = Model::billions(70)));
+    assert_eq!(rig.run("serve MODEL --ladder-config keep-speed --ladder-metrics new/ladder.prom"), 69);
+    let metrics = rig.read("new/ladder.prom");
+    assert!(rig.launches().is_empty() && metrics.contains("cause=\"weights\"} 1"), "{metrics}");
+    assert_eq!(rig.metric("new/ladder.prom", "exit_code"), Some(69.0));
+    assert_eq!(rig.path("new/ladder.prom").metadata().unwrap().mode() & 0o777, 0o644);
+}
+
+#[test]
+fn every_view_tells_a_slow_server_from_one_that_lost_context() {
+    for (billions, is_slow) in [(8, false), (14, true)] {
+        let mut rig = informed(&World::default().with(|world| world.model = Model::billions(billions)));
+        let manager = Manager::listen(&mut rig, false);
+        let _running = rig.start("serve MODEL --ladder-config keep-accuracy --ladder-metrics metrics");
+        let heard = manager.hear_until("READY=1");
+        wait_until("the summary is told", || rig.told().contains("result: ") && !rig.events("ready").is_empty());
+        for view in [heard, rig.told(), onlooker(&rig).output("status")] {
+            assert_eq!(view.contains("many times slower"), is_slow, "{view}");
+        }
+        let gauges = ["degraded", "much_slower"].map(|name| rig.metric("metrics", name));
+        assert_eq!(gauges, [Some(1.0), Some(is_slow.into())]);
+        assert_eq!(rig.metric("metrics", "max_tokens_per_second").is_some(), is_slow);
+    }
 }

@@ -305,3 +305,15 @@ fn a_quiet_server_that_misses_its_target_is_not_served() {
     serve(&silent, line);
     silent.assert_told("the target could not be checked");
 }
+
+#[test]
+fn a_launch_that_takes_the_margin_bears_the_load_once() {
+    let rig = informed(&World::default().with(|world| world.version = "0.35.0".into()));
+    rig.write("ladder.yaml", "steps: [take_margin]");
+    let whole = rig.json("find MODEL --max-model-len 4096")["served"]["kv_tokens"].as_u64().unwrap();
+    let line = format!("serve MODEL --max-model-len {} --ladder-config ladder.yaml", whole + 1024);
+    for (options, is_proved) in [("--ladder-prove none", false), ("--ladder-fresh", true), ("", false)] {
+        assert_eq!((rig.serve(&format!("{line} {options}")).stop(), rig.steps()), (0, vec!["take_margin".into()]));
+        assert_eq!(rig.events("ready")[0]["load"].is_object(), is_proved, "{options}\n{}", rig.told());
+    }
+}

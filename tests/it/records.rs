@@ -1,5 +1,7 @@
 //! What is remembered, and when it is replayed.
 
+mod restarts;
+
 use std::fs;
 use std::sync::Mutex;
 

@@ -50,7 +50,29 @@ fn a_killed_launcher_is_not_listed_and_the_next_clears_its_file() {
     wait_until("it is listed", || instances(&onlooker).len() == 1);
     drop(running);
     assert_eq!((instances(&onlooker).len(), server.files("state/instances").len()), (0, 1));
+    let is_told = || onlooker.output("status").contains("vllm-ladder was killed");
+    assert!(is_told());
     wait_until("its processes are gone", || server.processes().is_empty());
     server.output("find MODEL");
-    assert_eq!(server.files("state/instances").len(), 0);
+    assert_eq!((server.files("state/instances").len(), is_told()), (0, true));
+}
+
+#[test]
+fn each_kind_of_ending_is_kept_until_it_is_forgotten() {
+    let server = rig(&World::default());
+    let onlooker = onlooker(&server);
+    let last = || onlooker.json("status")["last"].take();
+    for (options, code) in [("--ladder-vllm /nowhere/vllm", 127), ("--ladder-max-launches 1", 69)] {
+        assert_eq!(server.run(&format!("serve MODEL {options}")), code);
+        assert_eq!((last().as_array().unwrap().len(), &last()[0]["exit_code"]), (1, &code.into()));
+    }
+    let refusal = last()[0].take();
+    assert_eq!((&refusal["cause"], &refusal["log"]), (&"kv_capacity".into(), &server.events("failed")[0]["log"]));
+    assert!(onlooker.output("status").contains("with exit code 69 (kv_capacity): the limit of 1 launch"));
+
+    let running = server.serve("serve MODEL");
+    assert_eq!((last(), &instances(&onlooker)[0]["last_ending"]), (Value::Array(vec![]), &refusal));
+    assert_eq!((running.stop(), &last()[0]["reason"]), (0, &"stopped: got SIGTERM".into()));
+    onlooker.output("forget org/model");
+    assert_eq!(last(), Value::Array(vec![]));
 }

@@ -345,9 +345,30 @@ impl Rig {
 
     /// The status and body of a POST to the server.
     pub fn post(&self, path: &str, body: &str) -> Option<(u16, String)> {
+        self.request("POST", path, body)
+    }
+
+    pub fn get(&self, path: &str) -> Option<(u16, String)> {
+        self.request("GET", path, "")
+    }
+
+    /// The first of this rig's processes whose command line or environment has this text.
+    #[track_caller]
+    pub fn process_named(&self, text: &str) -> u32 {
+        let has_text = |pid: &u32| {
+            let says = |file| {
+                fs::read(format!("/proc/{pid}/{file}"))
+                    .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(text))
+            };
+            says("cmdline") || says("environ")
+        };
+        self.processes().into_iter().find(has_text).unwrap_or_else(|| panic!("no process has `{text}`"))
+    }
+
+    fn request(&self, method: &str, path: &str, body: &str) -> Option<(u16, String)> {
         let mut stream = TcpStream::connect(("127.0.0.1", self.port)).ok()?;
         let head = format!(
-            "POST {path} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {}",
+            "{method} {path} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {}",
             body.len()
         );
         stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).ok()?;

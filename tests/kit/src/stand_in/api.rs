@@ -25,6 +25,7 @@ pub struct State {
     pub is_stopping: AtomicBool,
     pub has_failed: AtomicBool,
     pub preemptions: AtomicU64,
+    pub tokens: AtomicU64,
 }
 
 pub fn run(world: &World, words: &Words, args: &[String]) {
@@ -68,7 +69,8 @@ pub fn run(world: &World, words: &Words, args: &[String]) {
             log.raw("INFO:     Application startup complete.");
             let (context, tokens) = context.trim().split_once(' ').unwrap();
             let (context, cache_tokens) = (context.parse().unwrap(), tokens.parse().unwrap());
-            let server = Server { log: &log, words, state: &state, engine: link.into(), context, cache_tokens };
+            let server =
+                Server { log: &log, words, state: &state, engine: Arc::new(link.into()), context, cache_tokens };
             scope.spawn(move || server.serve(&socket));
         }
         journal(&json!({ "event": "serving" }));

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use rustls::pki_types::PrivateKeyDer;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
@@ -42,7 +43,7 @@ pub struct Server<'a> {
     pub log: &'a Log<'a>,
     pub words: &'a Words,
     pub state: &'a State,
-    pub engine: Mutex<UnixStream>,
+    pub engine: Arc<Mutex<UnixStream>>,
     pub context: u64,
     pub cache_tokens: u64,
 }
@@ -97,6 +98,12 @@ impl Server<'_> {
         let status = match path {
             "/health" if self.state.has_failed.load(SeqCst) => 503,
             "/health" => self.good_health(),
+            "/is_sleeping" if self.words.has("enable-sleep-mode") => {
+                return (200, json!({ "is_sleeping": World::file("asleep").exists() }));
+            }
+            _ if path.starts_with("/health_generate?") && self.log.world.minor() >= 35 => {
+                return self.health_generate(path);
+            }
             "/v1/models" => return (200, json!({ "data": [{ "id": name, "max_model_len": self.context }] })),
             "/metrics" if !self.log.world.has(&Fault::NoMetrics) => return (200, self.metrics().into()),
             _ if path == task && request["model"] == json!(name) => return self.complete(&request),
@@ -123,17 +130,34 @@ impl Server<'_> {
     fn good_health(&self) -> u16 {
         for fault in self.log.world.faults.iter().filter(|_| World::file("busy").exists()) {
             if let Fault::SlowHealth(seconds) = fault {
-                std::thread::sleep(std::time::Duration::from_secs_f64(*seconds));
+                std::thread::sleep(Duration::from_secs_f64(*seconds));
             }
         }
         200
     }
 
+    /// The engine answers between its steps, and the question outlives its caller.
+    fn health_generate(&self, path: &str) -> (u16, Value) {
+        if World::file("asleep").exists() {
+            return (503, json!({ "status": "not_ready", "reason": "sleeping" }));
+        }
+        let limit = Duration::from_secs_f64(path.split_once("timeout_s=").unwrap().1.parse().unwrap());
+        let (engine, (answered, answer)) = (self.engine.clone(), std::sync::mpsc::channel());
+        std::thread::spawn(move || answered.send(ask(&engine, "plain")));
+        match answer.recv_timeout(limit) {
+            Ok(200) => (200, json!({})),
+            Ok(_) => (503, json!({ "status": "not_ready", "reason": "engine_dead" })),
+            Err(_) => (503, json!({ "status": "not_ready", "reason": "probe_timeout" })),
+        }
+    }
+
     fn metrics(&self) -> String {
         let (blocks, preemptions) = (self.cache_tokens / 16, self.state.preemptions.load(SeqCst));
+        let tokens = self.state.tokens.load(SeqCst);
         let running = if self.log.world.has(&Fault::HasTraffic) { 30 } else { 0 };
         format!(
             "vllm:num_requests_running{{engine=\"0\"}} {running}.0\n\
+             vllm:generation_tokens_total{{engine=\"0\"}} {tokens}.0\n\
              vllm:num_preemptions_total{{engine=\"0\"}} {preemptions}.0\n\
              vllm:cache_config_info{{block_size=\"16\",engine=\"0\",num_gpu_blocks=\"{blocks}\"}} 1.0\n"
         )
@@ -163,7 +187,7 @@ impl Server<'_> {
                     return (500, json!({}));
                 }
                 Fault::HoldsPrompts(least) if length >= *least => {
-                    crate::rig::holds_within(std::time::Duration::from_secs(600), || World::file("gate").exists());
+                    crate::rig::holds_within(Duration::from_secs(600), || World::file("gate").exists());
                 }
                 Fault::PreemptsWithout(flag) if length >= LONG_PROMPT && !self.words.has(flag) => {
                     self.state.preemptions.fetch_add(1, SeqCst);
@@ -182,10 +206,16 @@ impl Server<'_> {
     }
 
     fn ask_engine(&self, request: &str) -> u16 {
-        let (engine, mut answer) = (self.engine.lock().unwrap(), String::new());
-        let _ = writeln!(&*engine, "{request}").and_then(|()| BufReader::new(&*engine).read_line(&mut answer));
-        if answer.is_empty() { 500 } else { 200 }
+        let status = ask(&self.engine, request);
+        self.state.tokens.fetch_add(1, SeqCst);
+        status
     }
+}
+
+fn ask(engine: &Mutex<UnixStream>, request: &str) -> u16 {
+    let (engine, mut answer) = (engine.lock().unwrap(), String::new());
+    let _ = writeln!(&*engine, "{request}").and_then(|()| BufReader::new(&*engine).read_line(&mut answer));
+    if answer.is_empty() { 500 } else { 200 }
 }
 
 /// Each word is the one that followed the last two words before.
