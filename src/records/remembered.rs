@@ -35,6 +35,7 @@ pub enum Recall<T> {
 impl Remembered {
     pub async fn open(mut folder: StateFolder, key: &Key, command: &Command) -> Self {
         let Stored { record, climb, of_model, notes, killed_starts } = folder.read(key, command).await;
+        tracing::debug!("deployment {}: record: {}; saved climb: {}", key.current, record.is_some(), climb.is_some());
         let ooms = record.as_ref().map(|record| record.ooms_while_serving.clone()).unwrap_or_default();
         let hangs = record.as_ref().map(|record| record.hangs.clone()).unwrap_or_default();
         Self { folder, record, hangs, climb, of_model, notes, killed_starts, ooms, is_after_oom: false, stale: None }

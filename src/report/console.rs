@@ -1,16 +1,27 @@
 //! Renders events on standard error, through `tracing`.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, io};
 
 use anstyle::{AnsiColor, Style};
 use tracing::{Level, Subscriber};
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 
 use super::sentences::{self, printable};
 use super::{Event, Sinks};
+use crate::vllm::secrets;
 use crate::worker::Worker;
+
+static IS_TRACING: AtomicBool = AtomicBool::new(false);
+
+/// Has a console that is installed later show the debug lines too.
+pub fn trace() {
+    IS_TRACING.store(true, Ordering::Relaxed);
+}
 
 #[derive(Clone)]
 pub struct Console(Worker<Vec<u8>>);
@@ -23,7 +34,10 @@ impl Console {
         let writer = console.clone();
         let subscriber =
             tracing_subscriber::fmt().event_format(Prefixed { is_coloured }).with_writer(move || writer.clone());
-        let _ = tracing::subscriber::set_global_default(subscriber.finish());
+        let level = if IS_TRACING.load(Ordering::Relaxed) { Level::DEBUG } else { Level::INFO };
+        // A library's own lines could quote a header.
+        let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+        let _ = tracing::subscriber::set_global_default(subscriber.with_max_level(level).finish().with(ours));
         console
     }
 
@@ -77,6 +91,13 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
             if self.is_coloured { [colour.on_default().bold(), Style::new().bold()] } else { [Style::new(); 2] };
         let mut text = String::new();
         context.format_fields(Writer::new(&mut text), event)?;
+        if *event.metadata().level() == Level::DEBUG {
+            text = secrets::mask(&text)
+                .lines()
+                .map(|line| format!("debug: {}", printable(line)))
+                .collect::<Vec<_>>()
+                .join("\n");
+        }
         text.lines().try_for_each(|line| writeln!(writer, "{name}vllm-ladder:{name:#} {body}{line}{body:#}"))
     }
 }

@@ -1,5 +1,7 @@
 //! Which cards a boot may spread its model over: those that are idle, and that no other launcher holds or waits for.
 
+use tracing::debug;
+
 use crate::host::{Host, card_names};
 use crate::memory::Facts;
 use crate::records::StateFolder;
@@ -44,6 +46,13 @@ impl Cards {
         host.update(flags, facts);
         facts.idle_gpus = facts.idle_gpus.into_iter().chain(self.before_taken).min();
         facts.are_gpus_allotted &= facts.idle_gpus > Some(1);
+        for (index, gpu) in host.visible().iter().enumerate() {
+            debug!("GPU {index}: {} has {:.2} of {:.2} GiB free", gpu.name, gpu.free_gib, gpu.total_gib);
+        }
+        debug!(
+            "idle GPUs: {:?}; allotted: {}; free RAM: {:.1?} GiB",
+            facts.idle_gpus, facts.are_gpus_allotted, facts.host_free_gib
+        );
     }
 }
 

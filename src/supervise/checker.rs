@@ -61,6 +61,7 @@ impl Checker {
         self.processes();
         // vLLM's own verdict comes at the end of its time, and needs a moment to reach us.
         let reply = timeout(self.patience * 3 / 2, self.probe()).await.unwrap_or(Reply::None);
+        tracing::debug!("the counters stand still, so the server was probed: {reply:?}");
         // A probe waits behind a full queue, and one that was answered must not pass for traffic at the next check.
         let Some(counters) = self.read_counters().await else { return Check::Alive };
         if reply == Reply::Alive || reply == Reply::Unavailable && counters != Counters::ShowRequests {

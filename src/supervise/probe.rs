@@ -34,7 +34,9 @@ pub async fn health_within(patience: Duration, client: &Client) -> Health {
         // A middleware may guard `/health` too; any answer but a server error shows a running application.
         client.health().await.map(|status| if status.is_server_error() { Health::Bad } else { Health::Good })
     };
-    timeout(patience, ask).await.ok().and_then(Result::ok).unwrap_or(Health::NoAnswer)
+    let health = timeout(patience, ask).await.ok().and_then(Result::ok).unwrap_or(Health::NoAnswer);
+    tracing::debug!("health of {}: {health:?}", client.endpoint);
+    health
 }
 
 /// Looks for the address at which a starting launch answers.

@@ -110,7 +110,11 @@ impl Watch<'_> {
         if self.is_reachable.load(Ordering::Relaxed) {
             self.liveness.reached();
         }
-        match self.liveness.judge(Instant::now()) {
+        let judgement = self.liveness.judge(Instant::now());
+        if judgement != Judgement::Starting {
+            tracing::debug!("the launch is judged: {judgement:?}");
+        }
+        match judgement {
             Judgement::Starting => None,
             Judgement::Up => Some(Start::Ready(None)),
             Judgement::Failed => Some(Start::Failed),
@@ -180,6 +184,7 @@ impl Watch<'_> {
             (output.bytes, output.last_line, output.is_about_download)
         };
         work.io_bytes = work.io_bytes.saturating_sub(output_bytes);
+        tracing::debug!("launch {}: {} processes, {work:?}, {:?}", launch.number, pids.len(), self.phase);
         self.liveness.printed(last_line);
         self.liveness.sample(now, work, launch.relay.last_new_line());
         if self.phase <= Phase::Weights && (self.downloads.is_under_way(&pids, output_bytes) || is_about_download) {

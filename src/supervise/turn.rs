@@ -50,6 +50,7 @@ impl Turn {
         } else {
             self.wait(&cards, settings, reporter).await
         };
+        tracing::debug!("turn on {cards:?}; whether it was waited for: {outcome:?}");
         match outcome {
             // The holder may have been killed, or have given up.
             Ok(true) => host.await_release(flags, RELEASE_LIMIT).await,
