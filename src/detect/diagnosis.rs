@@ -92,8 +92,15 @@ impl Diagnosis {
     /// Whether memory that torch held but did not use would have made up what the failed request lacked.
     pub fn is_fragmented(&self) -> bool {
         let figures = self.figure(Figure::ReservedUnallocatedGib).zip(self.figure(Figure::TriedGib));
-        let free = self.figure(Figure::FreeGib).unwrap_or(0.0);
+        let free = self.free_for_torch_gib().unwrap_or(0.0);
         figures.is_some_and(|(idle, tried)| idle + free >= tried && idle > FRAGMENTATION_FLOOR_GIB)
+    }
+
+    /// Once the extensible cache has grown, vLLM keeps torch from the last 0.5 GiB, or 1 GiB on ROCm.
+    fn free_for_torch_gib(&self) -> Option<f64> {
+        let is_capped = self.shows(Sign::AfterWarmup) && self.phase >= Phase::EngineUp;
+        let kept = if self.says("HIP out of memory") { 1.0 } else { 0.5 };
+        Some((self.figure(Figure::FreeGib)? - if is_capped { kept } else { 0.0 }).max(0.0))
     }
 
     /// The longest request that the server takes.
@@ -116,7 +123,7 @@ impl Diagnosis {
     /// How much more the failed allocation asked for than was free.
     pub fn lacked_gib(&self) -> Option<f64> {
         let asked = self.figure(Figure::TriedGib).or(self.figure(Figure::KvRequestedGib))?;
-        Some((asked - self.figure(Figure::FreeGib)?).max(0.0))
+        Some((asked - self.free_for_torch_gib()?).max(0.0))
     }
 
     pub fn has_cache_figure(&self) -> bool {

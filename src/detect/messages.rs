@@ -136,7 +136,7 @@ const MESSAGES: &[Message] = &[
     sign(Sign::Segfault, r"Segmentation fault|Segfault encountered|segfault at|SIGSEGV|status=11/SEGV|status=139|Failed core proc\(s\): \{[^}]*: -11|exit ?code:? (-11|139)"),
     marker(Phase::Weights, r"Starting to load model|Loading model from scratch|Loading \w+ checkpoint shards|Loading weights took"),
     note(r"Total CPU offloaded parameters: {offloaded_gib}"),
-    sign(Sign::OffloadSkipped, r"CPU offloading skips weights"),
+    sign(Sign::OffloadSkipped, r"CPU offloading skips weights|Not offloading .* left in the CPU offload budget"),
     marker(Phase::Profiling, r"(Model loading|Loading model weights) took {weights_gib} Gi?B"),
     marker(Phase::Profiling, r"Encoder cache will be initialized").sign(Sign::Multimodal),
     note(r"with a budget of {encoder_tokens} tokens, and profiled with {encoder_items}"),

@@ -415,3 +415,34 @@ proptest! {
         prop_assert!(diagnose(&log).evidence.is_none_or(|evidence| evidence.line <= lines));
     }
 }
+
+#[test]
+fn a_refusal_that_a_step_can_cause_names_the_steps_flag() {
+    for (flag, error) in [
+        ("max-loras", "Static data-parallel LoRA requires max_cpu_loras == max_loras."),
+        ("max-num-batched-tokens", "Chunked prefill is disabled, but one step fits only 4093 prompt tokens"),
+        ("max-num-batched-tokens", "Consider increasing max_num_batched_tokens or decreasing num_speculative_tokens"),
+        ("max-num-batched-tokens", "Prefill chunks aligned to 1024 tokens need max_num_batched_tokens >= 1280"),
+        ("mamba-ssm-cache-dtype", "Stochastic rounding for Mamba cache requires the SSM cache to be float16"),
+        ("language-model-only", "--language-model-only is incompatible with cudagraph_mm_encoder=True"),
+    ] {
+        let header = "pydantic_core._pydantic_core.ValidationError: 1 validation error for VllmConfig";
+        for log in [format!("ValueError: {error}"), format!("{header}\n  Value error, {error}")] {
+            assert_eq!(diagnose(&log).rejected_flag.as_deref(), Some(flag), "{log}");
+        }
+    }
+    let warning = "WARNING 01-01 00:00:00 [a.py:1] This may lead to suboptimal performance. Consider increasing \
+                   max_num_batched_tokens to accommodate the additional draft token slots";
+    assert_eq!(diagnose(warning).cause, Cause::None);
+}
+
+#[test]
+fn our_own_verdict_counts_where_vllms_lines_explain_nothing() {
+    let verdict = "vllm-ladder: giving up with exit code 75: it does not fit while other processes hold 9.0 GiB\n";
+    let served = "INFO:     Application startup complete.\nvllm-ladder: stopped\n";
+    assert_eq!(diagnose(format!("{served}{verdict}")).cause, Cause::GpuBusy);
+    let failure = format!("{OOM}\nvllm-ladder: launch 1 failed while starting: unknown_oom (it ran out)\n{verdict}");
+    assert_eq!(diagnose(&failure).figure(Figure::TriedGib), Some(2.0));
+    assert_eq!(diagnose(format!("{failure}{verdict}")).cause, Cause::GpuBusy);
+    assert_eq!(diagnose(format!("{verdict}vllm-ladder: launch 1: vllm serve m\n{served}")).cause, Cause::None);
+}

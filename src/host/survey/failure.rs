@@ -20,8 +20,7 @@ impl Host {
     /// The log of a failed start, with what the cures of its failure need.
     pub async fn examine(&mut self, log: Diagnosis, flags: &Flags) -> Diagnosis {
         let needs: Vec<_> = failures::needs(&log).collect();
-        // Behind a wrapper vLLM may see other folders than we do.
-        if needs.is_empty() || !self.knows_command {
+        if needs.is_empty() {
             return log;
         }
         let (mut scratch, flags, mut examined) = (std::mem::take(&mut self.scratch), flags.clone(), log.clone());

@@ -31,6 +31,8 @@ impl Step for FewerLoras {
 
     fn moves(&self, scope: &Scope) -> Moves {
         let slots = scope.knobs.lora.ok_or("LoRA is off")?.slots;
+        let is_static = scope.flags.has("max-cpu-loras") && scope.knobs.split.data > 1;
+        unless(is_static, "under data parallelism vLLM may need as many slots as your `--max-cpu-loras`")?;
         Ok(halvings(slots, self.min.0).map(|slots| Move::flag(SLOTS, slots)).collect())
     }
 

@@ -26,8 +26,9 @@ impl Step for NarrowStates {
         unless(scope.knobs.state_bytes == Some(2.0), "the states have 16 bits already")?;
         let is_narrow = |name: &str| !["auto", "float32"].contains(&name);
         unless(scope.flags.text(FLAG).is_some_and(is_narrow), "you chose the states' type")?;
-        // Some kernels refuse float16.
+        // Some kernels refuse float16, and stochastic rounding refuses bfloat16.
         let has_bfloat16 = scope.facts.has(Feature::Bfloat16States) && scope.capability().is_none_or(|c| c >= (8, 0));
+        let has_bfloat16 = has_bfloat16 && !scope.flags.is_on("enable-mamba-cache-stochastic-rounding");
         Ok(vec![Move::flag(FLAG, if has_bfloat16 { "bfloat16" } else { "float16" })])
     }
 }

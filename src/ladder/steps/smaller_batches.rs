@@ -30,8 +30,11 @@ impl Step for SmallerBatches {
     fn moves(&self, scope: &Scope) -> Moves {
         let (knobs, facts) = (&scope.knobs, scope.facts);
         unless(!knobs.is_chunked && !knobs.knows_max_len, "a batch must hold a whole request")?;
-        let bounds = [self.min.0, knobs.seqs, facts.seen.media_item_tokens.unwrap_or(0)];
-        let least = bounds.into_iter().chain((!knobs.is_chunked).then_some(knobs.max_len)).max().unwrap_or(1);
+        // With LoRA, vLLM refuses a batch that does not hold every sequence's draft.
+        let of_seqs = knobs.seqs * (1 + if knobs.lora.is_some() { knobs.draft_tokens } else { 0 });
+        let of_request = (!knobs.is_chunked).then_some(knobs.max_len + knobs.draft_tokens * knobs.seqs);
+        let bounds = [self.min.0, of_seqs, facts.seen.media_item_tokens.unwrap_or(0)];
+        let least = bounds.into_iter().chain(of_request).max().unwrap_or(1);
         let is_sure = scope.flags.has(flag::BATCH) || facts.knows_batch_defaults();
         let start = if is_sure { knobs.batch } else { knobs.batch.min(2049) };
         Ok(halvings(start, least).map(|tokens| Move::flag(flag::BATCH, tokens)).collect())

@@ -29,7 +29,9 @@ impl Step for TextOnly {
         )?;
         unless(scope.demands.keep.contains(flag::MEDIA_LIMIT), "`--ladder-keep` keeps the media limits")?;
         unless(scope.facts.is_preloaded(), "preloaded weights are tied to their modalities")?;
-        let has_flag = scope.facts.has(Feature::TextOnlyFlag);
+        // vLLM refuses the flag beside graphs for the encoder.
+        let captures_encoder = scope.flags.json(flag::COMPILATION).get("cudagraph_mm_encoder") == Some(&true.into());
+        let has_flag = scope.facts.has(Feature::TextOnlyFlag) && !captures_encoder;
         Ok(vec![if has_flag { Move::switch(flag::TEXT_ONLY) } else { capped(scope, MODALITIES, 0) }])
     }
 
