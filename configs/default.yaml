@@ -39,6 +39,7 @@ steps:
   - no_video                            # --limit-mm-per-prompt; gives up requests with a video
   - fewer_pixels: { min: 1M }           # --mm-processor-kwargs; gives up detail in large images
   - take_margin                         # --kv-cache-memory-bytes; gives up vLLM's safety margin
+  - offload_embeddings                  # the input embeddings in the host's RAM; gives up next to no speed
   - eager                               # --enforce-eager; gives up decode speed
   - tensor_parallel                     # other GPUs that are visible and idle
   - pipeline_parallel                   # the same, in a number that does not divide the heads

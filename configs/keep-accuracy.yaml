@@ -26,6 +26,7 @@ steps:
   - limit_media
   - no_video
   - take_margin
+  - offload_embeddings
   - eager
   - tensor_parallel
   - pipeline_parallel

@@ -27,6 +27,7 @@ steps:
   - no_video
   - fewer_pixels
   - take_margin
+  - offload_embeddings
   - eager
   - tensor_parallel
   - pipeline_parallel

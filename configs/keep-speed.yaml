@@ -1,4 +1,4 @@
-# No eager mode and no CPU offload: fail rather than serve slowly.
+# No eager mode and no offload of layers: fail rather than serve slowly.
 version: 1
 steps:
   - drop_port
@@ -28,6 +28,7 @@ steps:
   - no_video
   - fewer_pixels
   - take_margin
+  - offload_embeddings
   - tensor_parallel
   - pipeline_parallel
   - quantize

@@ -26,6 +26,7 @@ steps:
   - limit_media
   - no_video
   - fewer_pixels
+  - offload_embeddings
   - eager
   - quantize
   - offload_experts

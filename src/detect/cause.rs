@@ -164,6 +164,8 @@ pub enum Sign {
     /// The only errors are lines that point at an earlier one.
     LostError,
     PromptLogprobs,
+    /// The media encoder attends with plain SDPA, whose memory grows with the square of the pixels.
+    QuadraticEncoder,
     WakingUp,
     OffloadSkipped,
     Unchunked,

@@ -173,7 +173,7 @@ fn a_spread_of_ours_that_the_cards_cannot_bear_is_undone() {
 }
 
 fn needing_risky_steps(fault: Fault) -> Rig {
-    informed(&World::default().with(|world| world.model = testkit::Model::billions(14)).fault(fault))
+    informed(&World::default().with(|world| world.model = testkit::world::Model::billions(14)).fault(fault))
 }
 
 #[test]

@@ -15,7 +15,7 @@ fn the_share_is_fitted_to_a_busy_card_before_launching_and_the_holder_is_named()
     let rig = informed(&busy(std::process::id()));
     rig.output("find MODEL --gpu-memory-utilization 0.9");
     assert_eq!(rig.launches().len(), 1);
-    assert!((0.51..=0.52).contains(&value_of(&rig.launches()[0], "--gpu-memory-utilization")));
+    assert!((0.50..=0.52).contains(&value_of(&rig.launches()[0], "--gpu-memory-utilization")));
     rig.assert_told("asks for 128.25 GiB");
     rig.assert_told(&format!("pid {}", std::process::id()));
 

@@ -84,7 +84,7 @@ impl Climb {
         is_cured
     }
 
-    fn cures_for(&self, log: &Diagnosis) -> Vec<(usize, Cure)> {
+    pub(super) fn cures_for(&self, log: &Diagnosis) -> Vec<(usize, Cure)> {
         let situation = self.situation();
         let scope = situation.scope(&situation.held);
         let rungs = self.ladder.rungs.iter().enumerate();

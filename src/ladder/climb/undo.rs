@@ -53,7 +53,10 @@ impl Climb {
     /// Takes back each cure whose own failure has come again.
     pub(super) fn undo_failed_cures(&mut self, log: &Diagnosis) {
         for rung in self.plan.rungs().collect::<Vec<_>>() {
-            if self.ladder.rungs[rung].step.known_failure().is_some_and(|failure| failure.is_in(log)) {
+            let Some(failure) = self.ladder.rungs[rung].step.known_failure() else { continue };
+            let goes_further = failure.remedy.is_some_and(|remedy| remedy.has_degrees)
+                && self.cures_for(log).iter().any(|(other, _)| *other == rung);
+            if failure.is_in(log) && !goes_further {
                 self.ban(rung, Ban::NoEffect, "the same failure came back");
             }
         }
@@ -131,25 +134,24 @@ impl Climb {
         suspects
     }
 
-    /// The same flags without the suspects. Where those would run out of memory before the error, other steps take
-    /// their place, or else only the suspects go that can be spared.
+    /// The same flags without the suspects. Where those would run out of memory before the error, a more costly step
+    /// stands in, or else only the suspects go that can be spared.
     fn launch_trial(&mut self, suspects: &[usize], log: &Diagnosis) -> Option<Decision> {
-        let spared = suspects.iter().fold(self.plan.only(|rung| !self.banned.contains_key(&rung)), |plan, rung| {
+        let spare = |plan: Plan, rung: &usize| {
             Some(plan.without(*rung)).filter(|less| self.may_reach(less, log.phase)).unwrap_or(plan)
-        });
-        let is_whole = suspects.iter().all(|rung| !spared.has(*rung)) && !self.situation().has_failed(&spared);
-        let other = if is_whole { None } else { self.without(suspects).next_plan(log).ok() };
-        self.suspected.retain(|(rung, _)| other.is_some() || !spared.has(*rung));
-        if other.is_none() && (self.suspected.is_empty() || self.situation().has_failed(&spared)) {
+        };
+        let spared = suspects.iter().fold(self.plan.only(|rung| !self.banned.contains_key(&rung)), spare);
+        let (left_out, needed): (Vec<usize>, Vec<usize>) = suspects.iter().partition(|rung| !spared.has(**rung));
+        let is_new = !left_out.is_empty() && !self.without(&left_out).situation().has_failed(&spared);
+        let stand_in = (!is_new || !needed.is_empty()).then(|| self.without(suspects).next_plan(log).ok()).flatten();
+        let stand_in = stand_in.filter(|other| other.plan.rungs().max() >= needed.iter().copied().max());
+        if stand_in.is_none() && !is_new {
             return None;
         }
-        let left_out: Vec<_> = self.suspected.iter().map(|(rung, _)| *rung).collect();
-        *self = self.without(&left_out);
-        let names = self.names(&left_out);
-        self.notes.push(format!(
-            "the error names none of our settings; one launch without {names} will show whether they matter"
-        ));
-        match other {
+        let left_out = if stand_in.is_some() { suspects } else { &left_out };
+        self.suspected.retain(|(rung, _)| left_out.contains(rung));
+        self.try_without(left_out);
+        match stand_in {
             Some(other) => self.take_found(other),
             None => self.take(spared, Reasons::new()),
         }
@@ -183,11 +185,14 @@ impl Climb {
             let goes_on = self.leave_out_a_suspect(log);
             return Some(if goes_on { self.replan(log) } else { Decision::Stop(Verdict::untreatable(log)) });
         }
-        if absent.len() > 1 && before.is_some_and(|launch| blame::error_of(&launch.log) == error) {
+        let erred = before.filter(|launch| blame::error_of(&launch.log) == error)?;
+        if absent.len() > 1 {
             self.banned.retain(|rung, _| !absent.contains(rung));
             if !self.leave_out_a_suspect(log) {
-                self.leave_out(absent[0]);
+                self.try_without(&absent[..1]);
             }
+        } else if let Some(rung) = absent.first().filter(|_| log.phase > erred.log.phase) {
+            self.ban(*rung, Ban::Harmful, "the error did not come without it");
         }
         None
     }
@@ -196,8 +201,14 @@ impl Climb {
     fn leave_out_a_suspect(&mut self, log: &Diagnosis) -> bool {
         let mut suspects = self.suspected.iter().map(|(rung, _)| *rung);
         let Some(rung) = suspects.find(|rung| self.without(&[*rung]).next_plan(log).is_ok()) else { return false };
-        self.ban(rung, Ban::Harmful, "the error has come only in launches that had it");
+        self.try_without(&[rung]);
         true
+    }
+
+    fn try_without(&mut self, rungs: &[usize]) {
+        *self = self.without(rungs);
+        let names = self.names(rungs);
+        self.notes.push(format!("the error names none of our settings, so the next launch tries without {names}"));
     }
 
     fn without(&self, rungs: &[usize]) -> Self {

@@ -19,8 +19,11 @@ pub struct Remedy {
     pub loss: Loss,
     pub lasts: Lasts,
     pub need: Option<Need>,
+    /// Whether more of it is taken when its failure comes back.
+    pub has_degrees: bool,
     pub feature: Option<Feature>,
     /// Whether a test shows it on the real vLLM. Otherwise it rests on public reports.
+    #[cfg_attr(not(test), expect(dead_code, reason = "a test writes the manual from it"))]
     pub is_shown: bool,
 }
 

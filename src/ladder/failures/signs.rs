@@ -89,14 +89,6 @@ pub fn may_be_media(log: &Diagnosis) -> bool {
     log.site == Some(Site::MediaEncoder) || log.shows(Sign::Multimodal) && is_unplaced
 }
 
-/// An old release echoes every setting, and those that are unset as `None`.
-pub fn is_cache_fixed(echo: &str) -> bool {
-    ["kv_cache_memory_bytes", "num_gpu_blocks_override"].iter().any(|key| {
-        let value = echo.split_once(key).map(|(_, rest)| rest.trim_start_matches(['\'', ':', '=', ' ']));
-        value.is_some_and(|value| value.starts_with(|first: char| first.is_ascii_digit()))
-    })
-}
-
 /// The length that fits is far less than its part of the cache would suggest.
 pub fn is_cache_mostly_windows(log: &Diagnosis) -> bool {
     let part = |of, whole| Some(log.figure(of)? / log.figure(whole)?);

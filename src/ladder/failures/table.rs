@@ -33,7 +33,7 @@ pub const FAILURES: &[Failure] = &[
     row(&[HostMemory], |log| log.shows(Sign::BuildKilled),
         "the host killed a kernel's compiler",
         "a lower MAX_JOBS runs fewer at once, and kernels from `vllm download-kernels` need none")
-        .cure(remedy("fewer_jobs", settings::FEWER_JOBS, "the speed of the first start")),
+        .cure(remedy("fewer_jobs", settings::FEWER_JOBS, "the speed of the first start").by_degrees()),
     row(ERRORS, |log| log.shows(Sign::NeedsPinning) && log.shows(Sign::CannotPin),
         "vLLM needs pinned memory, which it does not use under WSL2",
         "from 0.27 set VLLM_WSL2_ENABLE_PIN_MEMORY=1; before that, leave out `--cpu-offload-gb` and set VLLM_USE_V2_MODEL_RUNNER=0")
@@ -60,7 +60,8 @@ pub const FAILURES: &[Failure] = &[
     row(&[Other], |log| log.says("Timed out waiting for engines to send|Timed out waiting for engine core|VLLM_ENGINE_READY_TIMEOUT_S") && !log.is_in_nccl_setup(),
         "vLLM's own limit on the engine's start ran out",
         "raise VLLM_ENGINE_READY_TIMEOUT_S above its default of 600")
-        .outside().cure(remedy("longer_start", Fixed(&[("VLLM_ENGINE_READY_TIMEOUT_S", "14400")], &[]), "nothing")),
+        .outside().cure(remedy("longer_start", Fixed(&[("VLLM_ENGINE_READY_TIMEOUT_S", "14400")], &[]), "nothing")
+            .since(Feature::EngineReadyTimeout)),
     row(&[Other], signs::is_compile_cache_bad,
         "code from the compile cache crashed, or could not be loaded",
         "remove `torch_compile_cache` from VLLM_CACHE_ROOT (by default ~/.cache/vllm), or set VLLM_DISABLE_COMPILE_CACHE=1")
@@ -157,9 +158,6 @@ pub const FAILURES: &[Failure] = &[
     row(&[Weights], |log| log.shows(Sign::LoadsDraft) || log.ran("spec_decode"),
         "the model itself fitted, and its draft did not",
         "drop `--speculative-config`, which costs far less speed than an offload, or allow the step smaller_draft"),
-    row(&[KvCapacity], |log| log.echoed_args.as_ref().is_some_and(|args| signs::is_cache_fixed(args)),
-        "the cache has a fixed size, so the share has no effect",
-        "raise or drop `--kv-cache-memory-bytes` or `--num-gpu-blocks-override`"),
     row(&[KvCapacity], signs::is_cache_mostly_windows,
         "much of a request's cache does not follow its length, as when sliding windows hold whole batches",
         "a lower `--max-num-batched-tokens` may keep the whole context"),
@@ -228,6 +226,7 @@ const fn remedy(step: &'static str, setting: Setting, gives_up: &'static str) ->
         loss: Loss::Nothing,
         lasts: Lasts::Anywhere,
         need: None,
+        has_degrees: false,
         feature: None,
         is_shown: false,
     }
@@ -248,6 +247,10 @@ impl Remedy {
 
     const fn since(self, feature: Feature) -> Self {
         Self { feature: Some(feature), ..self }
+    }
+
+    const fn by_degrees(self) -> Self {
+        Self { has_degrees: true, ..self }
     }
 
     const fn shown(self) -> Self {

@@ -77,6 +77,7 @@ steps! {
     fewer_pixels::FewerPixels,
     take_margin::TakeMargin,
     smaller_draft::SmallerDraft,
+    offload_embeddings::OffloadEmbeddings,
     eager::Eager,
     tensor_parallel::TensorParallel,
     pipeline_parallel::PipelineParallel,

@@ -81,7 +81,7 @@ fn a_mixture_of_experts_takes_a_few_megabytes_and_not_its_index() {
     hub.put_json(REPOSITORY, "config.json", &Model::billions(47).config());
     hub.put(REPOSITORY, "model.safetensors.index.json", vec![], 9 << 20);
     put_weights(&hub, REPOSITORY, 57, 16, 1200);
-    assert_eq!(weights_gib(&planner(&hub), &format!("{PLAN} --ladder-keep cpu-offload-gb")), 57);
+    assert_eq!(weights_gib(&planner(&hub), &format!("{PLAN} --ladder-keep cpu-offload-gb,quantization")), 57);
     let bytes = hub.state().bytes_sent;
     println!("{bytes} bytes for 16 shards with 19,200 tensors");
     assert!(bytes < 5_000_000);
@@ -121,7 +121,7 @@ fn a_cached_branch_is_checked_before_anything_is_refused_for_it() {
         let mut state = hub.state();
         (state.commit, state.manner, state.requests) = (commit, manner, vec![]);
         drop(state);
-        let code = rig.run(&format!("find MODEL --ladder-fresh {flags}"));
+        let code = rig.run(&format!("find MODEL --ladder-fresh --ladder-keep quantization {flags}"));
         assert_eq!((code, rig.launches(), !hub.state().requests.is_empty()), expected, "{}", rig.told());
     }
     fs::remove_dir_all(rig.path("state")).unwrap();
