@@ -321,7 +321,7 @@ fn the_older_name_of_a_quantization_config_is_read() {
 
 #[test]
 fn flags_that_change_the_weights_in_ways_that_we_do_not_follow_leave_them_unsized() {
-    for line in ["--quantization-config.linear mxfp4", "--cpu-offload-gb 8 --cpu-offload-params embed_tokens"] {
+    for line in ["--quantization-config.linear mxfp4", "--cpu-offload-gb 8 --cpu-offload-params visual"] {
         assert!(model(llama_8b(), line).weights(&Load::default()).is_err(), "{line}");
     }
 }

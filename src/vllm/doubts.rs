@@ -14,10 +14,11 @@ pub fn doubts(flags: &Flags, variables: &[(String, String)], release: Option<Rel
         let unknown = variable_bearing(name)?.check(std::slice::from_ref(value));
         Some(reason(name, &unknown.err()?))
     });
-    release.and_then(of_release).into_iter().chain(of_flags).chain(of_variables).collect()
+    release.and_then(unread_release).into_iter().chain(of_flags).chain(of_variables).collect()
 }
 
-fn of_release(release: Release) -> Option<String> {
+/// The reason, for a release outside those whose source was read.
+pub fn unread_release(release: Release) -> Option<String> {
     let (side, known) = match release {
         _ if release > Release::NEWEST => ("newer", Release::NEWEST),
         _ if release < Release::OLDEST => ("older", Release::OLDEST),

@@ -18,7 +18,7 @@ mod release;
 pub mod secrets;
 
 pub use command::Command;
-pub use doubts::doubts;
+pub use doubts::{doubts, unread_release};
 pub use endpoint::{Address, Endpoint, Protocol};
 pub use flags::{Context, Flags, Given};
 pub use form::{Form, MODULE};
