@@ -121,3 +121,19 @@ pub(super) fn record(value: Value) -> serde_json::Result<Record> {
     }
     Ok(record)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_gets_the_loss_of_its_step_unless_it_has_one() {
+        let change = |step: &str| json!({ "step": step, "gives_up": "" });
+        let mut custom = change("eager");
+        custom["loss"] = json!("capacity");
+        let stored = json!({ "changes": [change("budget"), change("fp8_cache"), change("eager"), change("cpu_offload"), custom] });
+        let parsed: Value = parse(stored).unwrap();
+        let losses: Vec<_> = parsed["changes"].as_array().unwrap().iter().map(|it| it["loss"].clone()).collect();
+        assert_eq!(losses, ["asked_for", "capacity", "speed", "much_speed", "capacity"]);
+    }
+}

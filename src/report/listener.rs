@@ -23,7 +23,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Event;
 use super::metrics::Metrics;
-use super::status::{ENDED, Entry};
+use super::status::{ENDED, Entry, RELAUNCHING};
 use crate::detect::Phase;
 use crate::exit::{self, Error, Result};
 use crate::host::{self, ports};
@@ -72,6 +72,10 @@ impl Listener {
 
     pub fn tell(&self, event: &Event) {
         self.metrics().update(event);
+    }
+
+    pub fn withdraw(&self) {
+        self.entry.get().phase = RELAUNCHING.into();
     }
 
     fn metrics(&self) -> MutexGuard<'_, Metrics> {

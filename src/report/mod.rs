@@ -55,6 +55,11 @@ impl Reporter {
         })
     }
 
+    /// Takes a server out of service at once, since its processes can take long to end.
+    pub fn withdraw(&self) {
+        self.listener.iter().for_each(listener::Listener::withdraw);
+    }
+
     pub fn listen_port(&self) -> Option<u16> {
         self.listener.as_ref().map(|listener| listener.port)
     }

@@ -14,7 +14,7 @@ use crate::{exit, host};
 
 /// The file is written this often, so that its time tells when a launcher was killed.
 const PERIOD: Duration = Duration::from_secs(60);
-pub const HUNG: &str = "hung";
+pub const RELAUNCHING: &str = "relaunching";
 pub const ENDED: &str = "ended";
 
 /// This launcher's entry, as of the last event.
@@ -63,14 +63,14 @@ impl Entry {
             Event::Phase { phase, .. } => phase.to_string(),
             Event::Failed { .. } => {
                 (instance.url, instance.served, instance.worth) = (None, None, None);
-                "relaunching".into()
+                RELAUNCHING.into()
             }
             Event::Ready { url, served, worth, changes, upgrade_loss, .. } => {
                 (instance.url, instance.served, instance.worth) = (url.clone(), Some(*served), Some(*worth));
                 (instance.changes, instance.upgrade_loss) = (changes.clone(), upgrade_loss.clone());
                 Phase::Serving.to_string()
             }
-            Event::Unresponsive { unresponsive: true, .. } => HUNG.into(),
+            Event::Unresponsive { unresponsive: true, .. } => "hung".into(),
             Event::Unresponsive { .. } => Phase::Serving.to_string(),
             Event::Stopping { .. } => "stopping".into(),
             Event::Stopped { .. } | Event::GaveUp { .. } => ENDED.into(),

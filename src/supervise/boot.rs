@@ -8,7 +8,7 @@ use super::turn::Turn;
 use crate::config::Settings;
 use crate::detect::{Cause, Diagnosis};
 use crate::host::install::Install;
-use crate::host::{Host, hub};
+use crate::host::{Host, NOISE_GIB, hub};
 use crate::ladder::{Change, Climb, Decision};
 use crate::memory::policy::NEIGHBOUR_GIB;
 use crate::records::{
@@ -224,7 +224,8 @@ impl Boot {
     }
 
     fn replay_record(&mut self, reporter: &Reporter) -> bool {
-        match self.remembered.recall_record(&self.host_state()) {
+        let state = self.host_state();
+        match self.remembered.recall_record(&state) {
             Recall::Nothing => false,
             Recall::Stale(why) => {
                 reporter.note(format!("not replaying the remembered flags: {why}"));
@@ -235,7 +236,9 @@ impl Boot {
                 self.climb.facts.recorded_version.clone_from(&record.vllm);
                 self.climb.facts.seen.model_context = record.model_context;
                 self.climb.facts.recorded_kv_tokens = flag_set.served.kv_tokens;
-                self.promised_context = flag_set.served.context;
+                let free = state.free_gib.zip(Hardware::least_free_gib(&record.gpus));
+                let has_new_neighbour = free.is_some_and(|(now, then)| now < then - NOISE_GIB);
+                self.promised_context = flag_set.served.context.filter(|_| !has_new_neighbour);
                 let (changes, time) = (flag_set.replayed_changes().to_vec(), String::from(record.served_at));
                 let source = format!("what served on {}", time.split('T').next().unwrap_or_default());
                 self.start_from(&changes, true, source, reporter);

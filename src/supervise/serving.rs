@@ -68,10 +68,11 @@ pub async fn watch(launch: &mut Launch, boot: &Boot, supervisor: &mut Supervisor
 fn hang_watch(launch: &Launch, boot: &Boot, settings: &Settings) -> Option<(Hang, Checker)> {
     let client =
         launch.client.clone().filter(|client| client.endpoint.speaks_http() && !settings.hang_timeout.is_zero())?;
-    let flags = launch.flags();
+    let (flags, facts) = (launch.flags(), &boot.climb.facts);
     let has_dev_routes = host::variable("VLLM_SERVER_DEV_MODE").is_some_and(|value| value != "0");
     let server = Server {
-        is_on_cpu: boot.climb.facts.is_cpu(),
+        // A quiet log does not name its backend.
+        is_on_cpu: facts.is_cpu() || facts.card.is_none() && !launch.diagnosis().shows(Sign::LogsProgress),
         may_be_blocked: has_dev_routes || flags.has("weight-transfer-config") || flags.has("worker-extension-cls"),
         speed_bound: boot.climb.speed_bound(),
     };

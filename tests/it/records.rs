@@ -99,16 +99,6 @@ fn a_replay_that_fails_climbs_on_and_is_replaced() {
 }
 
 #[test]
-fn a_length_that_vllm_fitted_is_recorded_as_a_smaller_number() {
-    let rig = informed(&World::default().with(|world| world.version = "0.35.0".into()));
-    assert_eq!(rig.serve("serve MODEL").stop(), 0);
-    assert_eq!(rig.launches(), ["--max-model-len auto"]);
-    let fitted = rig.events("ready")[0]["context"].as_f64().unwrap();
-    assert_eq!(rig.serve("serve MODEL").stop(), 0);
-    assert!((0.95 * fitted..0.99 * fitted).contains(&value_of(&rig.launches()[0], "--max-model-len")));
-}
-
-#[test]
 fn find_prints_only_the_command_and_proves_it_by_the_models_task() {
     let rig = rig(&World::roomy().with(|world| (world.model.is_pooling, world.model.context) = (true, 8192)));
     let expected = format!("vllm serve {} --gpu-memory-utilization 0.9\n", rig.words("MODEL").join(" "));

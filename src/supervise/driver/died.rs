@@ -17,6 +17,7 @@ use crate::{exit, text};
 impl Driver<'_> {
     /// `silence` is how long it had served nobody before its end.
     pub(super) async fn on_death(&mut self, mut launch: Launch, silence: Option<Duration>) -> Step {
+        self.supervisor.reporter.withdraw();
         self.end(&mut launch).await?;
         self.tried.clear();
         let mut log = while_serving(launch.post_mortem());

@@ -19,7 +19,7 @@ fn auto_is_replayed_as_auto_and_exported_as_a_number() {
     let (first, words) = (boot(&rig), rig.launches().pop().unwrap());
     assert!(words.contains("--max-model-len auto"), "{words}");
     assert_eq!((boot(&rig), rig.launches()), (first, vec![words]));
-    let exported = value_of(&rig.output("show chat").lines().last().unwrap().to_owned(), "--max-model-len");
+    let exported = value_of(rig.output("show chat").lines().last().unwrap(), "--max-model-len");
     assert!((0.9 * first as f64..first as f64).contains(&exported));
 }
 

@@ -9,6 +9,8 @@ use crate::{informed, repository, strings};
 
 const TYPED: &str = "find MODEL --max-model-len 50000";
 
+const SECRET: &str = r#"--model-loader-extra-config {"sessionToken":"sesame-123"}"#;
+
 fn fixture(name: &str) -> String {
     fs::read_to_string(repository(&format!("tests/fixtures/fb61668/{name}"))).unwrap()
 }
@@ -95,4 +97,24 @@ fn a_note_on_a_spoiled_step_holds_until_it_is_forgotten() {
         assert_eq!(rig.steps(), [step]);
         rig.output("forget org/model");
     }
+}
+
+#[test]
+fn a_record_replays_and_says_that_a_second_card_would_now_be_used() {
+    let (mut rig, record) = with("default/records");
+    rig.change_world(&World::default().with(|world| world.gpu.count = 2));
+    rig.set("CUDA_VISIBLE_DEVICES", "0,1");
+    for _under_each_key in 0..2 {
+        assert_replays(&rig, TYPED, &record["flag_set"]);
+        assert_eq!(rig.told().matches("a better server is within reach").count(), 1, "{}", rig.told());
+    }
+}
+
+#[test]
+fn a_record_replays_and_loses_a_secret_that_its_release_did_not_recognise() {
+    let (rig, record) = with("secret/records");
+    assert!(record.to_string().contains("sesame"));
+    assert_replays(&rig, &format!("{TYPED} {SECRET}"), &record["flag_set"]);
+    let [file] = &rig.files("state/records")[..] else { panic!("{}", rig.told()) };
+    assert!(!fs::read_to_string(file).unwrap().contains("sesame"));
 }
