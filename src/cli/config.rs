@@ -23,7 +23,9 @@ fn check(matches: &ArgMatches) -> Result<u8> {
     let name = matches.get_one::<String>("file").or(given.config.as_ref().map(|name| &name.0));
     let name =
         name.ok_or_else(|| Error::usage("no ladder file to check").hint("run `vllm-ladder config check FILE`"))?;
-    let Settings { ladder, patterns, .. } = Settings::new(inputs::ladder_file(name)?);
+    let Settings { ladder, patterns, .. } = Settings::new(inputs::ladder_file(name)?)
+        .with_policy(None)
+        .map_err(|problem| Error::usage(format!("{name}: {problem}")))?;
     if ladder.listed().next().is_none() {
         super::tell("warning: with no steps nothing is rescued; leave out `steps` for the default ones");
     }

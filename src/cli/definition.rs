@@ -23,7 +23,7 @@ An option outranks its variable, which outranks the ladder file.
 
 Examples:
   vllm-ladder serve Qwen/Qwen3-8B --port 8000
-  vllm-ladder serve Qwen/Qwen3-8B --ladder-min-context 16K --ladder-keep kv-cache-dtype
+  vllm-ladder serve Qwen/Qwen3-8B --ladder-min-context 16K --ladder-skip cpu_offload
   vllm-ladder serve Qwen/Qwen3-8B --ladder-config keep-speed
 
 Exit codes:
@@ -52,8 +52,8 @@ pub fn command() -> Command {
                 .after_help(SERVE_NOTES),
             launcher("find", "Climb, prove the result with a request, stop the server, and print the working command")
                 .arg(export_format()),
-            launcher("plan", "Show where the memory will go and the flags that the first launch would get")
-                .arg(report_format())
+            launcher("plan", "Say whether a command fits, and what the server would be")
+                .arg(report_format().visible_alias("format"))
                 .arg(
                     Arg::new(AND)
                         .long(AND)
@@ -132,11 +132,10 @@ fn argument(option: &LadderOption) -> Arg {
                 "DIR" => ValueHint::DirPath,
                 _ => ValueHint::Other,
             };
-            arg.value_name(name).value_hint(hint).allow_hyphen_values(true).action(if option.is_list() {
-                ArgAction::Append
-            } else {
-                ArgAction::Set
-            })
+            arg.value_name(name)
+                .value_hint(hint)
+                .allow_hyphen_values(true)
+                .action(if option.is_list() || option.name == "config" { ArgAction::Append } else { ArgAction::Set })
         }
     }
 }

@@ -10,21 +10,28 @@ use serde_json::json;
 
 use super::definition::wants_json;
 use super::inputs;
+use super::page::Page;
+use super::server::{Server, show_changes};
 use crate::config::Settings;
 use crate::detect::{Cause, Detector, Diagnosis, Figure, Phase, Sign, Stream};
 use crate::exit::{Error, Result};
+use crate::ladder::PlanFigures;
 use crate::ladder::figures::ledger_rows;
+use crate::ladder::reasons::{self, PassedOver};
 use crate::ladder::{Change, Climb, Decision, Facts, Layout, advice};
-use crate::memory::Row;
+use crate::memory::{Card, Row, StageRow};
 use crate::records::FlagSet;
 use crate::report::export::shell_command;
-use crate::report::{bar, explain_change, ledger, printable};
+use crate::report::{Reporter, Sinks, bar, ledger};
 use crate::vllm::echo::Echo;
 use crate::vllm::secrets::Redactor;
 use crate::vllm::{Command, Regime};
 use crate::{model, text};
 
 const SNIFFED_BYTES: u64 = 8192;
+/// More of either would push the answer off a terminal of 24 lines.
+const MOST_EVIDENCE_CHARS: usize = 260;
+const MOST_HINTS: usize = 3;
 
 struct Report {
     log: Diagnosis,
@@ -33,7 +40,12 @@ struct Report {
     next: Vec<Change>,
     missing_gib: Option<f64>,
     hints: Vec<String>,
+    /// Why no change would help.
+    refusal: Option<String>,
+    server: Option<Server>,
     ledger: Vec<Row>,
+    stages: Vec<StageRow>,
+    passed_over: Vec<PassedOver>,
     /// The whole next command, where the log echoes the flags.
     command: Option<String>,
     /// Echoed settings that cannot be turned back into flags.
@@ -42,6 +54,7 @@ struct Report {
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
     let settings = inputs::settings("diagnose", matches)?;
+    let (facts, reporter) = (assumed_facts(&settings)?, Reporter::console(&Sinks::new(true)));
     let path = matches.get_one::<PathBuf>("file").filter(|path| path.as_os_str() != "-");
     if path.is_none() && io::stdin().is_terminal() {
         super::tell("reading a log from standard input; paste it and press Ctrl-D");
@@ -51,8 +64,32 @@ pub fn run(matches: &ArgMatches) -> Result<u8> {
         None => read(io::stdin().lock(), &settings),
     };
     let name = path.map_or("standard input".into(), |path| path.display().to_string());
-    let report = Report::of(log.map_err(|error| Error::usage(format!("cannot diagnose {name}: {error}")))?, &settings);
-    super::print(&if wants_json(matches) { report.json() } else { report.text() })
+    let report =
+        Report::of(log.map_err(|error| Error::usage(format!("cannot diagnose {name}: {error}")))?, &settings, facts);
+    super::block_on(async {
+        reporter.flush().await;
+        Ok(())
+    })?;
+    super::print(&if wants_json(matches) { report.json() } else { report.text(settings.explains) })
+}
+
+/// The log may come from any machine, so nothing is taken from this one.
+fn assumed_facts(settings: &Settings) -> Result<Facts> {
+    let card = inputs::assumed_gpu(settings)?.map(|gpu| Card {
+        others_gib: gpu.total_gib - gpu.free_gib,
+        name: gpu.name,
+        total_gib: gpu.total_gib,
+        capability: gpu.capability,
+        is_unified: gpu.is_unified,
+    });
+    Ok(Facts {
+        card,
+        release: settings.release,
+        idle_gpus: settings.gpus,
+        are_gpus_allotted: settings.gpus.is_some(),
+        host_free_gib: settings.host_memory_gib,
+        ..Facts::default()
+    })
 }
 
 fn read(mut input: impl Read, settings: &Settings) -> io::Result<Diagnosis> {
@@ -93,26 +130,29 @@ fn check_is_text(head: &[u8]) -> std::result::Result<(), &'static str> {
 }
 
 impl Report {
-    fn of(mut log: Diagnosis, settings: &Settings) -> Self {
+    fn of(mut log: Diagnosis, settings: &Settings, facts: Facts) -> Self {
         let echo = Echo::read(log.echoed_args.as_deref().unwrap_or_default());
         let command = Command::new(echo.words);
         let redactor = Redactor::new([&command], crate::host::variables());
         log.evidence.iter_mut().for_each(|evidence| evidence.text = redactor.redact(&evidence.text));
-        let regime = log.regime(None, command.flags());
-        // The log may come from any machine, so nothing is taken from this one.
-        let facts = Facts { host_free_gib: settings.host_memory_gib, ..Facts::default() };
+        let regime = log.regime(facts.release, command.flags());
         let mut climb = Climb::from_log(settings.ladder.clone(), command, facts);
         let (share_then, flags) = (climb.share(), climb.typed().flags().clone());
         let is_sized_by_name = log.shows(Sign::Unquantized) && log.figure(Figure::WeightsGib).is_none();
         climb.facts.named_weights_gib = flags.model().filter(|_| is_sized_by_name).and_then(model::weights_by_name);
         let decision = (log.cause != Cause::None).then(|| climb.after_failure(&log, false));
+        ledger::trace(&climb);
         let mut report = Self {
-            memory: Layout::measured(&log, &Facts::default(), share_then),
+            memory: Layout::measured(&log, &climb.facts, share_then),
             regime,
             next: vec![],
             missing_gib: None,
             hints: advice::beyond_the_ladder(&log),
             ledger: if log.cause.is_device_memory() { ledger_rows(&climb.situation(), climb.plan()) } else { vec![] },
+            stages: vec![],
+            passed_over: vec![],
+            refusal: None,
+            server: None,
             command: None,
             left_out: vec![],
             log,
@@ -125,9 +165,15 @@ impl Report {
                 if flags.model().is_some() {
                     (report.command, report.left_out) = (Some(shell_command(&next)), echo.left_out);
                 }
+                if report.log.cause.is_device_memory() {
+                    report.server = Some(Server::of(&PlanFigures::of(&climb.situation(), climb.plan()), &next.changes));
+                    report.stages = climb.stage_rows();
+                    report.passed_over = reasons::passed_over(&climb.situation(), climb.plan(), false);
+                }
                 report.next = next.changes;
             }
             Some(Decision::Stop(verdict)) if report.log.cause.is_device_memory() => {
+                report.refusal = Some(verdict.reason.clone());
                 (report.missing_gib, report.hints) =
                     (verdict.missing_gib, [vec![verdict.reason], verdict.hints].concat());
             }
@@ -138,6 +184,7 @@ impl Report {
             }
             _ => {}
         }
+        report.hints = advice::within_policy(report.hints, &settings.ladder);
         report
     }
 
@@ -154,16 +201,19 @@ impl Report {
             "regime": self.regime,
             "memory": self.memory,
             "next": self.next,
+            "server": self.server,
             "missing_gib": self.missing_gib,
             "hints": self.hints,
             "ledger": self.ledger,
+            "stages": self.stages,
+            "passed_over": self.passed_over,
             "command": self.command,
             "left_out": self.left_out,
         });
         format!("{report:#}\n")
     }
 
-    fn text(&self) -> String {
+    fn text(&self, explains: bool) -> String {
         let log = &self.log;
         let meaning = match (log.cause, log.phase) {
             (Cause::None, Phase::Starting) => "nothing here looks like vLLM's output",
@@ -172,41 +222,59 @@ impl Report {
             }
             (cause, _) => cause.meaning(),
         };
-        let mut rows = vec![("cause", format!("{} ({meaning})", log.cause)), ("phase", log.phase.describe().into())];
-        rows.extend(
-            log.evidence.iter().map(|evidence| {
-                ("evidence", format!("line {}: {}", evidence.line, text::shorten(&evidence.text, 500)))
-            }),
-        );
-        let regime = self.regime.map(|regime| format!("memory regime {regime}"));
-        let release: Vec<_> = log.version.clone().into_iter().chain(regime).collect();
-        rows.extend((!release.is_empty()).then(|| ("vLLM", release.join(", "))));
-        rows.extend(log.figures.iter().map(|(name, value)| ("figures", format!("{name} = {value}"))));
-        rows.extend(
-            log.is_fragmented().then(|| {
-                ("note", "memory is fragmented: what torch held unused would have covered the request".into())
-            }),
-        );
-        rows.extend(self.memory.iter().flat_map(bar::lines).map(|line| ("memory", line)));
-        if !self.ledger.is_empty() {
-            rows.extend(ledger::lines(&self.ledger).into_iter().map(|line| ("ledger", line)));
+        let mut page = Page::new();
+        let when = (log.cause != Cause::None).then(|| format!(", while {}", log.phase.describe()));
+        page.sentence("cause", &format!("{} ({meaning}){}", log.cause, when.unwrap_or_default()));
+        let missing =
+            self.missing_gib.map(|gib| format!("; about {gib} GiB are missing on each GPU")).unwrap_or_default();
+        page.sentences("verdict", self.refusal.iter().map(|reason| format!("{reason}{missing}")));
+        if let Some(server) = &self.server {
+            page.sentence("verdict", "by estimate it starts with the changes below");
+            page.sentence("server", &server.describe());
         }
-        rows.extend(self.next.iter().flat_map(explain_change).map(|line| ("try next", line)));
-        rows.extend(self.missing_gib.map(|gib| ("missing", format!("about {gib} GiB a GPU"))));
-        rows.extend(self.hints.iter().map(|hint| ("hint", hint.clone())));
+        let settings: Vec<_> = self.next.iter().map(Change::setting).collect();
+        match &self.command {
+            Some(command) => page.command("command", command),
+            None if !settings.is_empty() => page.command("add", &settings.join(" ")),
+            None => {}
+        }
         if !self.left_out.is_empty() {
-            rows.push((
+            page.sentence(
                 "note",
-                format!("add your own {} again; the log does not echo it as a flag", self.left_out.join(", ")),
-            ));
+                &format!("add your own {} again; the log does not echo it as a flag", self.left_out.join(", ")),
+            );
         }
-        rows.extend(self.command.clone().map(|command| ("run", command)));
-        let mut previous = "";
-        let line = |(label, value): (&'static str, String)| {
-            let label =
-                if std::mem::replace(&mut previous, label) == label { String::new() } else { format!("{label}:") };
-            format!("{label:<10}{}\n", printable(&value))
-        };
-        rows.into_iter().map(line).collect()
+        let most_chars = if explains { usize::MAX } else { MOST_EVIDENCE_CHARS };
+        page.sentences(
+            "evidence",
+            log.evidence
+                .iter()
+                .map(|evidence| format!("line {}: {}", evidence.line, text::shorten(&evidence.text, most_chars))),
+        );
+        page.lines("GPU", self.memory.iter().flat_map(bar::lines));
+        show_changes(&mut page, &self.next, explains);
+        let hints = self.hints.iter().filter(|hint| Some(*hint) != self.refusal.as_ref());
+        page.sentences("hint", hints.take(if explains { usize::MAX } else { MOST_HINTS }));
+        if explains {
+            self.explain(&mut page);
+        }
+        page.text()
+    }
+
+    fn explain(&self, page: &mut Page) {
+        let log = &self.log;
+        let regime = self.regime.map(|regime| format!("memory is accounted as {regime}"));
+        page.sentences("vLLM", log.version.clone().into_iter().chain(regime));
+        page.lines("figures", log.figures.iter().map(|(name, value)| format!("{name} = {value}")));
+        if log.is_fragmented() {
+            page.sentence("note", "memory is fragmented: what torch held unused would have covered the request");
+        }
+        if !self.ledger.is_empty() {
+            page.sentences("ledger", ledger::lines(&self.ledger));
+        }
+        if !self.stages.is_empty() {
+            page.lines("stages", ledger::stage_lines(&self.stages));
+        }
+        page.sentences("not used", self.passed_over.iter().map(|passed| format!("{}: {}", passed.step, passed.why)));
     }
 }

@@ -6,23 +6,46 @@ use std::path::{Path, PathBuf};
 use clap::ArgMatches;
 
 use crate::config::options::{OPTIONS, VARIABLE_PREFIX};
-use crate::config::{Given, Settings, file, presets};
+use crate::config::{Given, Settings, file, policy, presets};
 use crate::exit::{Error, Result};
-use crate::host::{self, files};
+use crate::host::gpus::Gpu;
+use crate::host::{self, cards, files};
 use crate::records::Import;
 use crate::vllm::{Command, config_file};
-use crate::{text, yaml};
+use crate::{report, text, yaml};
 
 pub fn settings(command: &str, matches: &ArgMatches) -> Result<Settings> {
     let given = given(command, matches)?;
     let name = given.config.as_ref().map_or("default", |name| &name.0);
     let preset = presets::find(name).map(|(name, _)| name);
+    if let Some(problem) = kept_step(&given) {
+        return Err(Error::usage(problem));
+    }
     let mut values = ladder_file(name)?.under(given);
     for path in values.paths() {
         *path = expand_tilde(path).to_string_lossy().into();
     }
-    let settings = Settings::new(values);
-    Ok(Settings { preset: preset.or(settings.preset), ..settings })
+    let settings = Settings::new(values).with_policy(preset).map_err(Error::usage)?;
+    if settings.traces {
+        report::trace();
+    }
+    Ok(settings)
+}
+
+fn kept_step(given: &Given) -> Option<String> {
+    given.keep.iter().flat_map(|names| &names.0).find_map(|name| policy::kept_step(&name.0))
+}
+
+/// The card of `--ladder-gpu` and `--ladder-gpu-memory`.
+pub fn assumed_gpu(settings: &Settings) -> Result<Option<Gpu>> {
+    if settings.gpu.as_ref().is_some_and(|name| name.contains(',')) {
+        return Err(
+            Error::usage("`--ladder-gpu` takes only one card here").hint("`plan` compares several for one server")
+        );
+    }
+    cards::assumed(settings).map_err(|problem| {
+        Error::usage(problem).hint("name one of these, or give only a size with `--ladder-gpu-memory`")
+    })
 }
 
 /// No shell expands the tilde in a file, a unit or `--option=~/x`.
@@ -48,6 +71,10 @@ pub fn given(command: &str, matches: &ArgMatches) -> Result<Given> {
         // `config check` has only one of these options, and under the name `vllm` none was parsed.
         let typed = matches.try_get_many::<String>(option.name).unwrap_or_default();
         let typed: Vec<&str> = typed.unwrap_or_default().map(String::as_str).collect();
+        if option.name == "config" && typed.iter().any(|name| *name != typed[0]) {
+            let error = Error::usage("`--ladder-config` is given twice, and only one ladder can be in force");
+            return Err(error.hint("give one, and change it with `--ladder-skip` and `--ladder-allow`"));
+        }
         if let Some(last) = typed.last() {
             let text = if option.is_list() { typed.join(",") } else { (*last).to_owned() };
             set(&mut options, &text, format!("--{}", option.long()))?;
@@ -86,7 +113,12 @@ pub fn ladder_file(name: &str) -> Result<Given> {
             }
         })?,
     };
-    file::parse(name, &bytes).map_err(Error::usage)
+    let given = file::parse(name, &bytes).map_err(Error::usage)?;
+    // A file that has opened before must still open.
+    if let Some(problem) = kept_step(&given) {
+        super::tell(&format!("warning: {name}: {problem}"));
+    }
+    Ok(given)
 }
 
 /// vLLM's arguments. Where they name no model, they go on top of an export's.

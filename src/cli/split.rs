@@ -12,8 +12,17 @@ use crate::text;
 use crate::vllm::{Form, MODULE};
 
 /// The options that describe the machine or the result, and so hold for every server of a plan.
-const OF_WHOLE_PLAN: [&str; 6] =
-    ["ladder-gpu", "ladder-gpu-memory", "ladder-gpus", "ladder-release", "ladder-host-memory", FORMAT];
+const OF_WHOLE_PLAN: [&str; 9] = [
+    "ladder-gpu",
+    "ladder-gpu-memory",
+    "ladder-gpus",
+    "ladder-release",
+    "ladder-host-memory",
+    "ladder-explain",
+    "ladder-check",
+    "ladder-log",
+    FORMAT,
+];
 
 /// One server of a plan that has several.
 pub struct Part {
@@ -71,6 +80,14 @@ pub fn split(mut words: Vec<OsString>) -> Result<(Vec<OsString>, Vec<OsString>)>
         return Ok(([words, ours].concat(), vec![]));
     };
     words.remove(0);
+    if command == "plan" {
+        // vLLM has no flag of this name, and the commands that take none of its flags spell it so.
+        for word in
+            words.iter_mut().filter(|word| word.to_str().is_some_and(|word| word.split('=').next() == Some("--format")))
+        {
+            *word = word.to_string_lossy().replacen("--format", &format!("--{FORMAT}"), 1).into();
+        }
+    }
     take_options(&mut words, &mut ours, false)?;
     refuse_assignment(&words)?;
     drop_pasted(&mut words, &["vllm", "serve"]);

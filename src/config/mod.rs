@@ -4,6 +4,7 @@ pub mod file;
 mod keys;
 pub mod options;
 mod patterns;
+pub mod policy;
 pub mod presets;
 mod settings;
 mod step_list;

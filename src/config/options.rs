@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::patterns::Patterns;
 use super::step_list::StepList;
-use super::values::{FlagNames, Proof, Version};
+use super::values::{FlagNames, LogLevel, Proof, StepNames, Version};
 use crate::memory::{Budget, Target};
 use crate::scalar::{self, Count, Gib, Positive, Scalar, Seconds, Switch, Text};
 use crate::vllm::Release;
@@ -36,7 +36,7 @@ impl LadderOption {
 
     /// Whether it may be repeated, and its sources add up.
     pub fn is_list(&self) -> bool {
-        self.value_name == "FLAG"
+        ["FLAG", "STEP"].contains(&self.value_name)
     }
 }
 
@@ -74,9 +74,13 @@ macro_rules! options {
         }),*];
 
         impl Given {
-            /// `stronger` wins, except that a flag kept by any source stays kept.
+            /// `stronger` wins, except that the lists of all sources add up.
             pub fn under(mut self, mut stronger: Self) -> Self {
                 stronger.keep.get_or_insert_default().0.extend(self.keep.take().unwrap_or_default().0);
+                let (skip, allow) = (stronger.skip.unwrap_or_default(), stronger.allow.unwrap_or_default());
+                let (skipped, allowed) = (skip.set(), allow.set());
+                stronger.skip = Some(skip.over(self.skip.take().unwrap_or_default(), &allowed));
+                stronger.allow = Some(allow.over(self.allow.take().unwrap_or_default(), &skipped));
                 $(self.$name = stronger.$name.or(self.$name);)*
                 self
             }
@@ -86,12 +90,17 @@ macro_rules! options {
 
 pub const LAUNCHING: &[&str] = &["serve", "find", "plan"];
 const WITH_DIAGNOSE: &[&str] = &["serve", "find", "plan", "diagnose"];
+const ADVISING: &[&str] = &["plan", "diagnose"];
 const WITH_RECORDS: &[&str] = &["serve", "find", "plan", "show", "forget"];
 const EVERYWHERE: &[&str] = &["serve", "find", "plan", "diagnose", "show", "forget"];
 
 options! {
     /// Ladder file, or the name of a built-in preset
     #[serde(skip)] config: Text = "default", "FILE", EVERYWHERE;
+    /// Leave these steps out of the ladder; repeatable
+    skip: StepNames, "STEP", WITH_DIAGNOSE;
+    /// Add these steps to the ladder, each at its usual place; repeatable
+    allow: StepNames, "STEP", WITH_DIAGNOSE;
     /// What to run in place of `vllm`, split as a shell would
     vllm: Text, "COMMAND", LAUNCHING;
     /// Hold N requests of L tokens at once, as in `8x32K`, or do not serve
@@ -140,14 +149,20 @@ options! {
     runtime_backoff: Seconds = "2s", "TIME", LAUNCHING;
     /// Free host RAM to assume for CPU offload, in place of what the host shows
     host_memory: Gib, "SIZE", WITH_DIAGNOSE;
-    /// Card to assume, such as `L40S` or `rtx 4090`
-    #[serde(skip)] gpu: Text, "NAME", &["plan"];
+    /// `debug` traces readings, probes and decisions on standard error
+    log: LogLevel = "info", "LEVEL", WITH_DIAGNOSE;
+    /// Also print the ledger, the stages, and why each step was passed over
+    #[serde(skip)] explain: Switch, "", ADVISING;
+    /// Exit with 69 if it does not fit, and with 2 if vLLM would refuse the command
+    #[serde(skip)] check: Switch, "", &["plan"];
+    /// Card to assume, such as `L40S` or `rtx 4090`; `plan` compares several, as in `L4,L40S,H100`
+    #[serde(skip)] gpu: Text, "NAME", ADVISING;
     /// vLLM release to assume, such as `0.35.0`
-    #[serde(skip)] release: Release, "VERSION", &["plan"];
+    #[serde(skip)] release: Release, "VERSION", ADVISING;
     /// Memory of each GPU to assume, such as `24GiB`
-    #[serde(skip)] gpu_memory: Gib, "SIZE", &["plan"];
+    #[serde(skip)] gpu_memory: Gib, "SIZE", ADVISING;
     /// Number of GPUs to assume
-    #[serde(skip)] gpus: Count<1, 4096>, "N", &["plan"];
+    #[serde(skip)] gpus: Count<1, 4096>, "N", ADVISING;
 }
 
 impl Given {

@@ -1,12 +1,14 @@
 //! The values of options and keys that are particular to the ladder.
 
+use std::collections::BTreeSet;
+
 use schemars::{JsonSchema, Schema, json_schema};
 use serde::Deserialize;
 use strum::VariantNames;
 
 use crate::detect::Cause;
 use crate::memory::{Budget, Target};
-use crate::scalar::{Gib, Scalar, in_files, normalise};
+use crate::scalar::{Gib, Scalar, Text, in_files, normalise};
 use crate::text;
 use crate::vllm::{Release, flag, number};
 
@@ -202,6 +204,59 @@ impl Scalar for FlagNames {
     }
 }
 
+/// A list in a file. In an option or a variable, commas or spaces separate the names.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct StepNames(Vec<Text>);
+
+impl StepNames {
+    pub fn set(&self) -> BTreeSet<String> {
+        self.0.iter().map(|name| normalise(&name.0)).collect()
+    }
+
+    /// These and a weaker source's, except those of the weaker that are `overruled`.
+    pub fn over(mut self, weaker: Self, overruled: &BTreeSet<String>) -> Self {
+        self.0.extend(weaker.0.into_iter().filter(|name| !overruled.contains(&normalise(&name.0))));
+        self
+    }
+}
+
+impl Scalar for StepNames {
+    fn expected() -> String {
+        "names of steps".into()
+    }
+
+    fn read(text: &str) -> Option<Self> {
+        Some(Self(text.split([',', ' ']).filter(|name| !name.is_empty()).map(|name| Text(name.into())).collect()))
+    }
+
+    fn schema() -> Schema {
+        json_schema!({ "type": "array", "items": Text::schema() })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogLevel {
+    Info,
+    Debug,
+}
+in_files!(LogLevel);
+
+impl Scalar for LogLevel {
+    fn expected() -> String {
+        "`info` or `debug`".into()
+    }
+
+    fn read(text: &str) -> Option<Self> {
+        let levels = [("info", Self::Info), ("debug", Self::Debug)];
+        levels.into_iter().find(|(name, _)| *name == normalise(text)).map(|(_, level)| level)
+    }
+
+    fn schema() -> Schema {
+        json_schema!({ "enum": ["info", "debug"] })
+    }
+}
+
 /// A flag that we do not know may belong to a newer vLLM, unless it is a slip away from one that we do.
 fn flag_name(text: &str) -> Result<String, String> {
     let name = text.trim_start_matches('-').to_lowercase().replace('_', "-");
@@ -213,6 +268,9 @@ fn flag_name(text: &str) -> Result<String, String> {
     }
     if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
         return Err(format!("`{}` is not the name of one vLLM flag, such as `max-model-len`", text::shorten(text, 60)));
+    }
+    if super::policy::kept_step(&name).is_some() {
+        return Ok(name);
     }
     match text::nearest(&name, flag::names().filter(|known| known.len().abs_diff(name.len()) <= 4))
         .filter(|near| strsim::damerau_levenshtein(near, &name) <= 4)

@@ -1,12 +1,12 @@
 //! What would spare a costly step, or make a command fit.
 
-use super::Loss;
 pub use super::failures::beyond_the_ladder;
 use super::plan::Plan;
 use super::search::{Candidate, Found, search};
 use super::situation::Situation;
 use super::steps::offload;
 use super::steps::spread::{self, Spread};
+use super::{Demands, Ladder, Loss};
 use crate::detect::{Cause, Diagnosis, Figure, Sign};
 use crate::memory::policy::NEIGHBOUR_GIB;
 use crate::memory::{Budget, Card, Part, Stage};
@@ -17,6 +17,8 @@ use crate::vllm::{Feature, Flags, flag};
 const FORMATS: [(&str, f64); 2] = [("an 8-bit (FP8)", 0.55), ("a 4-bit (AWQ, GPTQ or NVFP4)", 0.32)];
 /// The part of a card that weights and cache can count on.
 const USABLE: f64 = 0.92;
+/// The default of `--ladder-min-context`.
+const USUAL_FLOOR: u64 = 4096;
 
 /// The user's own setting that stands in the way, which the ladder may not raise.
 pub fn users_ceiling(typed: &Flags, cause: Cause, log: &Diagnosis) -> Option<String> {
@@ -49,11 +51,8 @@ pub(super) fn what_would_fit(situation: &Situation, utmost: &Candidate, log: &Di
     let demands = &situation.ladder.demands;
     let (short, cause) = (short_stage(utmost), cause_of_refusal(utmost, log));
     let mut hints = Vec::from_iter(users_ceiling(situation.typed, cause, log));
-    if !demands.keep.is_empty() {
-        let kept: Vec<_> = demands.keep.iter().map(|flag| format!("`--{flag}`")).collect();
-        hints.push(format!("let the ladder change {}", kept.join(", ")));
-    }
-    let is_at_floor = utmost.prediction.knobs.max_len == demands.min_context;
+    // A higher floor is the user's own.
+    let is_at_floor = utmost.prediction.knobs.max_len == demands.min_context && demands.min_context == USUAL_FLOOR;
     if short == Some(Stage::Capacity) && is_at_floor && utmost.prediction.missing_gib() < ledger.likely(Part::Request) {
         let floor = thousands(demands.min_context);
         hints.push(format!("a context below the floor of {floor} may fit: lower `--ladder-min-context`"));
@@ -82,7 +81,31 @@ pub(super) fn way_out(situation: &Situation, plan: &Plan, context: Option<u64>) 
     let is_costly = is_short || now.offload_gib > typed.offload_gib;
     let may_help = is_costly && typed.fixed_cache_gib.is_none() && !situation.facts.shows(Sign::Cpu);
     let hardware = if may_help { other_hardware(situation, wanted) } else { vec![] };
-    idle_gpus(situation, plan).into_iter().chain(vision_tower(situation, plan)).chain(hardware).collect()
+    let hints = idle_gpus(situation, plan).into_iter().chain(vision_tower(situation, plan)).chain(hardware);
+    within_policy(hints.collect(), situation.ladder)
+}
+
+/// Leaves out the hints that would change a flag which the user keeps, or whose step they skip.
+pub fn within_policy(mut hints: Vec<String>, ladder: &Ladder) -> Vec<String> {
+    let skipped = [
+        ("text_only", flag::TEXT_ONLY),
+        ("smaller_batches", flag::BATCH),
+        ("fewer_seqs", flag::SEQS),
+        ("fewer_pixels", "mm-processor-kwargs"),
+    ];
+    let skipped = skipped.into_iter().filter(|(step, _)| ladder.ruled_out.contains(*step)).map(|(_, flag)| flag);
+    for name in ladder.demands.keep.iter().map(String::as_str).chain(skipped) {
+        hints.retain(|hint| !hint.contains(&format!("--{name}")));
+    }
+    hints
+}
+
+/// Says so if the cache holds fewer full-length requests than the user asked for.
+pub fn missed_concurrency(demands: &Demands, held: f64) -> Option<String> {
+    let asked = demands.min_concurrency;
+    (asked > 1.0 && held < asked).then(|| {
+        format!("`--ladder-min-concurrency` asks for {asked} full-length requests, and the cache holds about {held:.1}; `--ladder-target` would insist")
+    })
 }
 
 /// Cards that are only visible may be meant for another service, so a cheap step is taken before them.
@@ -104,9 +127,10 @@ fn idle_gpus(situation: &Situation, plan: &Plan) -> Option<String> {
 /// Says so if the sequences were cut only because of the vision tower.
 fn vision_tower(situation: &Situation, plan: &Plan) -> Option<String> {
     let seqs = situation.knobs(&Plan::default()).seqs;
-    let may_drop =
-        situation.facts.has(Feature::TextOnlyFlag) && !situation.ladder.demands.keep.contains(flag::TEXT_ONLY);
-    if !situation.facts.is_multimodal() || !may_drop || situation.knobs(plan).seqs >= seqs {
+    if !situation.facts.is_multimodal()
+        || !situation.facts.has(Feature::TextOnlyFlag)
+        || situation.knobs(plan).seqs >= seqs
+    {
         return None;
     }
     let typed = situation.typed.with(&[format!("--{}", flag::TEXT_ONLY)]);
@@ -149,11 +173,14 @@ fn other_hardware(situation: &Situation, context: u64) -> Vec<String> {
     if situation.ladder.demands.budget.is_some_and(|budget| budget != Budget::Needed) {
         return vec!["a larger `--ladder-budget` would need fewer steps".into()];
     }
-    let (ledger, is_quantized) = (&typed.ledger, situation.facts.is_quantized(situation.typed));
+    let (ledger, ladder) = (&typed.ledger, situation.ladder);
+    let is_allowed = |step: &str, flag: &str| !ladder.ruled_out.contains(step) && !ladder.demands.keep.contains(flag);
+    let may_quantize = is_allowed("quantize", flag::QUANTIZATION) && !situation.facts.is_quantized(situation.typed);
+    let may_spread = is_allowed("tensor_parallel", flag::TENSOR_PARALLEL);
     if !ledger.knows_card_and_weights() {
-        let hint =
-            "use a quantized checkpoint (FP8 halves the weights; AWQ, GPTQ or NVFP4 leave under a third), or more GPUs";
-        return vec![hint.into()];
+        let smaller = "a quantized checkpoint (FP8 halves the weights; AWQ, GPTQ or NVFP4 leave under a third)";
+        let ways = [may_quantize.then_some(smaller), Some(if may_spread { "more GPUs" } else { "a larger card" })];
+        return vec![format!("use {}", ways.into_iter().flatten().collect::<Vec<_>>().join(", or "))];
     }
     let context = context.min(typed.knobs.max_len);
     let cache = situation.request_gib(context, &Plan::default()).unwrap_or(0.0).max(ledger.likely(Part::Target));
@@ -163,7 +190,7 @@ fn other_hardware(situation: &Situation, context: u64) -> Vec<String> {
     let card = ((weights + working + cache) / USABLE).ceil();
     let card = (card > ledger.likely(Part::Card)).then(|| format!("a card of {card} GiB"));
     let times = (1..=8).map(|power| 1_u64 << power).find(|times| (weights + cache) / *times as f64 <= room);
-    let gpus = times.filter(|_| card.is_some()).map(|times| {
+    let gpus = times.filter(|_| card.is_some() && may_spread).map(|times| {
         let (gpus, has_stages) = (times * ranks, typed.knobs.split.pipeline > 1);
         let Spread { tensor, pipeline } = Spread::over(gpus, situation.facts);
         let stages = if pipeline > 1 || has_stages {
@@ -174,13 +201,13 @@ fn other_hardware(situation: &Situation, context: u64) -> Vec<String> {
         format!("{} such GPUs (`--{} {tensor}{stages}`)", gpus * typed.knobs.split.data, flag::TENSOR_PARALLEL)
     });
     let free_room = room - situation.facts.others_gib();
-    let smaller = FORMATS.iter().find(|(_, part)| !is_quantized && weights * part + cache <= free_room);
+    let smaller = FORMATS.iter().find(|(_, part)| may_quantize && weights * part + cache <= free_room);
     let smaller = smaller.map(|(name, part)| {
         format!("{name} quantized checkpoint of about {:.0} GiB", (weights * part * ranks as f64).ceil())
     });
     let alone =
         (card.is_none() && situation.facts.others_gib() >= NEIGHBOUR_GIB).then(|| "this card to itself".to_owned());
     let ways: Vec<_> = [alone, card, gpus, smaller].into_iter().flatten().collect();
-    let hint = format!("by estimate, {} tokens need no other step with {}", thousands(context), ways.join(", or "));
+    let hint = format!("{} tokens would need no sacrifice with {}", thousands(context), ways.join(", or "));
     Vec::from_iter((!ways.is_empty()).then_some(hint))
 }

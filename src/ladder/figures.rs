@@ -5,8 +5,9 @@ use serde::Serialize;
 use super::Layout;
 use super::plan::Plan;
 use super::situation::Situation;
+use super::steps::{cap_context, offload};
 use crate::detect::Figure;
-use crate::memory::{Amount, Item, Part, Prediction, Row, Source};
+use crate::memory::{Amount, Item, Part, Prediction, Row, Source, Stage};
 use crate::text::round;
 
 /// The figures of `plan`, for the flags that the climb would launch with.
@@ -21,6 +22,18 @@ pub struct PlanFigures {
     /// The cache that one request of the full context needs.
     pub kv_needed_gib: Option<f64>,
     pub share: f64,
+    /// The context as it will be served, which under `auto` is what the cache holds.
+    #[serde(skip)]
+    pub served_context: Option<u64>,
+    #[serde(skip)]
+    pub typed_context: Option<u64>,
+    /// How many requests of the served context the cache holds.
+    #[serde(skip)]
+    pub concurrency: Option<f64>,
+    #[serde(skip)]
+    pub seqs: u64,
+    #[serde(skip)]
+    pub speed_bound: Option<f64>,
     /// The CUDA context, which lies outside the working memory.
     #[serde(skip)]
     pub cuda_context_gib: f64,
@@ -42,7 +55,7 @@ pub struct PlanFigures {
 
 impl PlanFigures {
     pub fn of(situation: &Situation, plan: &Plan) -> Self {
-        let (facts, Prediction { knobs, ledger, .. }) = (situation.facts, situation.predict(plan));
+        let (facts, Prediction { knobs, ledger, headroom }) = (situation.facts, situation.predict(plan));
         let refusal = knobs.refusal(facts);
         let problem = facts
             .model()
@@ -61,7 +74,20 @@ impl PlanFigures {
         let has_room = |cache: f64| {
             cache >= ledger.needed_cache().likely && ledger.weights_on_card().likely + cache <= ledger.free().likely
         };
+        // A stated cache is known even where the card and the weights are not.
+        let held = cache.or(headroom[Stage::Capacity].map(|headroom| headroom.likely + ledger.likely(Part::Request)));
+        let served_context = if knobs.knows_max_len {
+            context
+        } else {
+            context.zip(held).and_then(|(most, gib)| longest_held(situation, plan, most, gib))
+        };
+        let served_gib = served_context.and_then(|tokens| situation.request_gib(tokens, plan)).filter(|gib| *gib > 0.0);
         Self {
+            served_context,
+            typed_context: situation.knobs(&Plan::default()).profiled_len,
+            concurrency: held.zip(served_gib).map(|(cache, request)| cache / request),
+            seqs: knobs.seqs,
+            speed_bound: offload::speed_bound(&knobs, facts),
             weights_gib: weights.map(|gib| round(gib, 3)),
             working_gib: weights.map(|_| round(ledger.working().likely, 2)),
             cache_gib: cache.map(|gib| round(gib, 2)),
@@ -82,6 +108,14 @@ impl PlanFigures {
         let (weights, working) = (self.weights_gib?, self.working_gib? + self.cuda_context_gib);
         Some(Layout::new(Some(total_gib), others_gib, Some(weights), working, self.cache_gib?))
     }
+}
+
+/// The longest round length, up to `most`, of which a cache holds one request.
+fn longest_held(situation: &Situation, plan: &Plan, most: u64, cache_gib: f64) -> Option<u64> {
+    let shorter = |tokens: &u64| Some(cap_context::round_down(tokens - 1)).filter(|tokens| *tokens > 0);
+    let lengths: Vec<u64> = std::iter::successors(Some(most.clamp(1, 1 << 32)), shorter).collect();
+    let is_too_long = |tokens: &u64| situation.request_gib(*tokens, plan).is_none_or(|gib| gib > cache_gib);
+    lengths.get(lengths.partition_point(is_too_long)).copied()
 }
 
 /// The ledger of the last launch as its log corrects it, or before any launch that of this plan.

@@ -1,5 +1,6 @@
 //! The steps in the order that a ladder file gives them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
@@ -58,6 +59,8 @@ impl Rung {
 pub struct Ladder {
     pub rungs: Vec<Rung>,
     pub demands: Demands,
+    /// The steps that the user has decided against, and that no hint may therefore lead to.
+    pub ruled_out: BTreeSet<String>,
     pub max_launches: u32,
 }
 

@@ -133,7 +133,11 @@ impl Verdict {
         Self {
             cause: advice::cause_of_refusal(utmost, log),
             missing_gib: (missing > 0.0).then(|| text::round(missing, 2).max(0.01)),
-            ..Self::new(if blames_neighbour { Ending::TryLater } else { Ending::DoesNotFit }, reason, hints.concat())
+            ..Self::new(
+                if blames_neighbour { Ending::TryLater } else { Ending::DoesNotFit },
+                reason,
+                advice::within_policy(hints.concat(), situation.ladder),
+            )
         }
     }
 }

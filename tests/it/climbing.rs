@@ -35,7 +35,7 @@ fn a_small_cache_costs_only_context_and_the_server_answers() {
     assert_eq!((rig.causes(), rig.steps()), (vec!["kv_capacity".into()], vec!["cap_context".into()]));
     let estimate = rig.events("failed")[0]["figures"]["estimated_max_len"].as_f64().unwrap();
     assert!((0.95 * estimate..=estimate).contains(&value_of(&rig.launches()[1], "--max-model-len")));
-    for text in ["launch 1 failed", "evidence: ValueError - To serve", "gives up long prompts", "after 2 launches"] {
+    for text in ["launch 1 failed", "ValueError: To serve", "gives up long prompts", "after 2 launches"] {
         rig.assert_told(text);
     }
 }
@@ -72,7 +72,7 @@ fn graphs_are_cut_with_the_flag_of_each_release() {
     for (version, flag) in [
         ("0.8.5", "--compilation-config"),
         ("0.10.2", "--cuda-graph-sizes"),
-        ("0.35.0", "--max-cudagraph-capture-size"),
+        ("0.35.0", "max_prefill_cudagraph_capture_tokens"),
     ] {
         let world = World::default().with(|world| (world.version, world.habits.graphs_gib) = (version.into(), 9.0));
         let rig = rig(&world);

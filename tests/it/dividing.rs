@@ -106,7 +106,7 @@ fn the_table_says_what_each_context_and_count_of_requests_would_cost() {
     assert_eq!((&cell(4096, 4)["verdict"], &cell(4096, 4)["cache_gib"]), (&json!("fits"), &json!(2.0)));
     assert!(cell(16_384, 4)["changes"].to_string().contains("fp8_cache"), "{table:#}");
     assert!(cell(131_072, 64)["missing_gib"].as_f64().unwrap() > 400.0);
-    let text = rig.output(line);
+    let text = rig.output(&format!("{line} --ladder-explain"));
     assert!(text.contains("64 at once") && text.contains("GiB short") && text.contains("fp8_cache"), "{text}");
     assert_eq!(
         rig.json(&format!("{line} --max-model-len 8192 --max-num-seqs 4"))["table"].as_array().unwrap().len(),

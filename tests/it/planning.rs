@@ -1,5 +1,8 @@
 //! `plan`, and the checkpoint behind it.
 
+mod answers;
+mod policy;
+
 use serde_json::{Value, json};
 use testkit::world::Model;
 use testkit::{Rig, World};
@@ -43,8 +46,8 @@ fn it_names_the_setting_that_is_in_the_way() {
 #[test]
 fn it_launches_nothing_and_shows_the_first_launchs_flags() {
     let rig = informed(&World::default());
-    let text = rig.output("plan MODEL");
-    for part in ["GPU 0: NVIDIA GeForce RTX 4090", "[####", "(certain)", "(estimated)", "first launch:   vllm serve"] {
+    let text = rig.output("plan MODEL --ladder-explain");
+    for part in ["NVIDIA GeForce RTX 4090", "[####", "(certain)", "(estimated)", "command:  vllm serve"] {
         assert!(text.contains(part), "{text}");
     }
     let plan = rig.json("plan MODEL");

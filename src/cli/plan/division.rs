@@ -13,6 +13,8 @@ const SACRIFICES: [Sacrifice; 3] = [Sacrifice::Nothing, Sacrifice::Context, Sacr
 pub struct Claim {
     /// The least budget for each of [`SACRIFICES`].
     least: [f64; 3],
+    /// What vLLM leaves free of the card under each of those budgets, whatever its share.
+    reserve: [f64; 3],
     /// Whether it has a use for more than its least.
     grows: bool,
 }
@@ -25,18 +27,21 @@ pub struct Division {
 
 impl Claim {
     pub fn fixed(gib: f64) -> Self {
-        Self { least: [gib; 3], grows: false }
+        Self { least: [gib; 3], reserve: [0.0; 3], grows: false }
     }
 
     /// For a server that wants no more context than its target has.
     pub fn with_context_cut(self) -> Self {
-        Self { least: [self.least[1], self.least[1], self.least[2]], ..self }
+        let cut = |[_, context, other]: [f64; 3]| [context, context, other];
+        Self { least: cut(self.least), reserve: cut(self.reserve), ..self }
     }
 
     /// `None` if it does not fit even with all of `free_gib`.
     pub fn of(climb: &Climb, grows: bool, free_gib: f64) -> Option<Self> {
         let least = SACRIFICES.map(|allowed| least_budget(climb, allowed, free_gib).unwrap_or(f64::INFINITY));
-        least[2].is_finite().then_some(Self { least, grows })
+        let under = |gib: f64| Alternative::within(climb, Budget::Gib(gib.min(free_gib)), 0.0);
+        let reserve = least.map(|gib| under(gib).map_or(0.0, |plan| plan.figures.reserve_gib));
+        least[2].is_finite().then_some(Self { least, reserve, grows })
     }
 }
 
@@ -52,12 +57,13 @@ fn least_budget(climb: &Climb, allowed: Sacrifice, most: f64) -> Option<f64> {
     sizes.get(sizes.partition_point(|grains| !is_enough(grains))).map(|grains| f64::from(*grains) * GRAIN)
 }
 
-/// Takes the cheapest sacrifice under which all fit, and shares out the rest.
-pub fn divide(claims: &[Claim], room_gib: f64) -> Division {
+/// Takes the cheapest sacrifice under which all fit, and shares out the rest. At least `margin_gib` stay free.
+pub fn divide(claims: &[Claim], free_gib: f64, margin_gib: f64) -> Division {
+    let room = |level: usize| free_gib - claims.iter().map(|claim| claim.reserve[level]).fold(margin_gib, f64::max);
     let sum = |level: usize| claims.iter().map(|claim| claim.least[level]).sum::<f64>();
-    let Some(level) = (0..SACRIFICES.len()).find(|level| sum(*level) <= room_gib + 1e-6) else {
+    let Some(level) = (0..SACRIFICES.len()).find(|level| sum(*level) <= room(*level) + 1e-6) else {
         let budgets = claims.iter().map(|claim| claim.least[2]).collect();
-        return Division { budgets, missing_gib: Some(sum(2) - room_gib) };
+        return Division { budgets, missing_gib: Some(sum(2) - room(2)) };
     };
     // Where something is given up, the rest first makes whole those that lack least.
     let lack = |claim: &Claim| match level {
@@ -67,7 +73,7 @@ pub fn divide(claims: &[Claim], room_gib: f64) -> Division {
     };
     let mut order: Vec<usize> = (0..claims.len()).collect();
     order.sort_by(|a, b| lack(&claims[*a]).total_cmp(&lack(&claims[*b])));
-    let (mut budgets, mut rest) = (vec![0.0; claims.len()], room_gib - sum(level));
+    let (mut budgets, mut rest) = (vec![0.0; claims.len()], room(level) - sum(level));
     for (done, index) in order.into_iter().enumerate() {
         let even = (rest.max(0.0) / (claims.len() - done) as f64 / GRAIN).floor() * GRAIN;
         let extra = lack(&claims[index]).min(even);

@@ -4,17 +4,18 @@ mod division;
 mod shared;
 mod single;
 mod table;
+mod text;
 
 use std::ffi::OsString;
 
 use clap::ArgMatches;
 use serde_json::{Value, json};
+use strum::Display;
 
 use super::definition::wants_json;
 use super::inputs;
 use crate::config::Settings;
 use crate::exit::{self, Error, Result};
-use crate::host::cards;
 use crate::host::gpus::Gpu;
 use crate::host::install::{self, Install};
 use crate::ladder::{Climb, PlanFigures};
@@ -23,10 +24,55 @@ use crate::supervise::Boot;
 
 pub use shared::run as run_shared;
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+enum Fit {
+    #[default]
+    Fits,
+    NeedsChanges,
+    DoesNotFit,
+    Unknown,
+}
+
 pub fn run(matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
     let settings = inputs::settings("plan", matches)?;
-    let plan = single::Plan::of(prepare(&settings, words, &Reporter::console(&Sinks::new(true)))?);
-    super::print(&if wants_json(matches) { plan.json() } else { plan.text() })
+    let reporter = Reporter::console(&Sinks::new(true));
+    let names: Vec<&str> =
+        settings.gpu.iter().flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty()).collect();
+    let plan_for = |gpu: Option<&str>| {
+        let settings = Settings { gpu: gpu.map(str::to_owned), ..settings.clone() };
+        Ok(single::Plan::of(prepare(&settings, words.clone(), &reporter)?, &settings))
+    };
+    let cards = if names.is_empty() { vec![None] } else { names.iter().copied().map(Some).collect() };
+    let plans = cards.into_iter().map(plan_for).collect::<Result<Vec<_>>>()?;
+    super::block_on(async {
+        reporter.flush().await;
+        Ok(())
+    })?;
+    super::print(&match (plans.as_slice(), wants_json(matches)) {
+        ([plan], true) => format!("{:#}\n", plan.json()),
+        ([plan], false) => text::of_plan(plan, settings.explains),
+        (_, true) => {
+            let card = |(name, plan): (&&str, &single::Plan)| {
+                let mut card = json!({ "gpu": name });
+                crate::json::merge(&mut card, plan.json());
+                card
+            };
+            format!("{:#}\n", json!({ "schema": 1, "cards": names.iter().zip(&plans).map(card).collect::<Vec<_>>() }))
+        }
+        (_, false) => text::of_cards(&names, &plans),
+    })?;
+    let is_refused = plans.iter().any(|plan| !plan.problems.is_empty());
+    Ok(exit_code(&settings, is_refused, plans.iter().any(|plan| plan.fit == Fit::DoesNotFit)))
+}
+
+fn exit_code(settings: &Settings, is_refused: bool, is_too_large: bool) -> u8 {
+    match () {
+        () if settings.checks && is_refused => exit::USAGE,
+        () if settings.checks && is_too_large => exit::DOES_NOT_FIT,
+        () => exit::OK,
+    }
 }
 
 fn figures(climb: &Climb) -> PlanFigures {
@@ -38,9 +84,7 @@ fn gpu_json(gpu: &Gpu) -> Value {
 }
 
 fn prepare(settings: &Settings, words: Vec<OsString>, reporter: &Reporter) -> Result<Boot> {
-    cards::assumed(settings).map_err(|problem| {
-        Error::usage(problem).hint("name one of these, or give only a size with `--ladder-gpu-memory`")
-    })?;
+    inputs::assumed_gpu(settings)?;
     let (command, import) = inputs::command(words, settings)?;
     // Planning needs no vLLM; without one the release is unknown.
     let install = match install::find_for(&command, settings.vllm.as_deref()) {

@@ -5,11 +5,14 @@ use std::ffi::OsString;
 use serde::Serialize;
 use serde_json::json;
 
+use super::Fit;
 use super::division::{self, Claim};
-use super::single::why_unknown;
+use super::single::{problems, why_unknown};
 use crate::cli::definition::wants_json;
+use crate::cli::page::Page;
+use crate::cli::server::show_changes;
 use crate::cli::split::Part;
-use crate::cli::{inputs, print, printable_lines};
+use crate::cli::{inputs, print};
 use crate::config::Settings;
 use crate::exit::{Error, Result};
 use crate::host::gpus::Gpu;
@@ -17,7 +20,7 @@ use crate::ladder::{Alternative, Change, Climb};
 use crate::memory::{Budget, host_reserve_gib};
 use crate::records::FlagSet;
 use crate::report::export::shell_command;
-use crate::report::{Reporter, Sinks, bar, describe_change};
+use crate::report::{Reporter, Sinks, bar};
 use crate::shell;
 use crate::supervise::Boot;
 use crate::text::{round, thousands};
@@ -47,10 +50,11 @@ struct Share {
 
 #[derive(Default, Serialize)]
 struct Plan {
-    verdict: &'static str,
+    verdict: Fit,
     reason: Option<String>,
     missing_gib: Option<f64>,
     servers: Vec<Share>,
+    problems: Vec<String>,
     hints: Vec<String>,
 }
 
@@ -71,8 +75,15 @@ pub fn run(parts: Vec<Part>) -> Result<u8> {
     let servers = (1..).zip(parts).map(prepare).collect::<Result<Vec<_>>>()?;
     let cards = servers.iter().flat_map(|server| server.boot.host.used(server.boot.climb.typed().flags()));
     let card = cards.min_by(|a, b| a.free_gib.total_cmp(&b.free_gib));
-    let plan = Plan::of(&servers, card);
-    print(&if is_json { plan.json(card) } else { plan.text(card) })
+    let refused = |server: &Server| {
+        problems(&server.boot, &server.settings)
+            .into_iter()
+            .map(|text| format!("{}: {text}", server.model()))
+            .collect::<Vec<_>>()
+    };
+    let plan = Plan { problems: servers.iter().flat_map(refused).collect(), ..Plan::of(&servers, card) };
+    print(&if is_json { plan.json(card) } else { plan.text(card, servers[0].settings.explains) })?;
+    Ok(super::exit_code(&servers[0].settings, !plan.problems.is_empty(), plan.verdict == Fit::DoesNotFit))
 }
 
 impl Server {
@@ -149,11 +160,11 @@ impl Plan {
             reason,
             servers: servers.iter().map(bare).collect(),
             hints: vec![hint.into()],
-            missing_gib: None,
+            ..Self::default()
         };
         let Some(card) = card else {
             return undivided(
-                "unknown",
+                Fit::Unknown,
                 servers.iter().find_map(Server::why_unknown),
                 "assume a card with `--ladder-gpu`",
             );
@@ -162,7 +173,7 @@ impl Plan {
             servers.iter().filter(|server| server.given_gib(card).is_none()).find_map(Server::why_unknown)
         {
             return undivided(
-                "unknown",
+                Fit::Unknown,
                 Some(why),
                 "give that server a size with `--ladder-budget`, and the others get the rest",
             );
@@ -171,7 +182,8 @@ impl Plan {
         for server in servers {
             let Some(claim) = server.claim(card) else {
                 let reason = format!("{} does not fit on this card even alone, without offload", server.model());
-                let plan = undivided("does_not_fit", Some(reason), "`plan` for that server alone shows what would fit");
+                let plan =
+                    undivided(Fit::DoesNotFit, Some(reason), "`plan` for that server alone shows what would fit");
                 return Self { missing_gib: server.missing_alone_gib(card), ..plan };
             };
             claims.push(claim);
@@ -181,21 +193,19 @@ impl Plan {
 
     fn divided(servers: &[Server], claims: &[Claim], card: &Gpu) -> Self {
         let are_all_given = servers.iter().all(|server| server.given_gib(card).is_some());
-        let reserve = |server: &Server| super::figures(server.climb()).reserve_gib;
         let margin = if card.is_unified {
             host_reserve_gib(card.total_gib)
         } else if are_all_given {
             0.0
         } else {
-            servers.iter().map(reserve).fold(MARGIN_GIB, f64::max)
+            MARGIN_GIB
         };
-        let room = card.free_gib - margin;
-        let division = division::divide(claims, room);
+        let division = division::divide(claims, card.free_gib, margin);
         let budgets: Vec<_> = division.budgets.iter().map(|gib| (gib * 100.0 + 1e-6).floor() / 100.0).collect();
-        let (sum, mut plan) = (budgets.iter().sum::<f64>(), Self { verdict: "fits", ..Self::default() });
+        let (sum, mut plan) = (budgets.iter().sum::<f64>(), Self::default());
         if let Some(missing) = division.missing_gib {
             plan.refuse(
-                format!("together they need at least {sum:.1} GiB, and {room:.1} can be divided"),
+                format!("together they need at least {sum:.1} GiB, and {:.1} can be divided", sum - missing),
                 Some(missing),
             );
             plan.hints
@@ -206,19 +216,19 @@ impl Plan {
             let before = if division.missing_gib.is_some() { 0.0 } else { sum - budget };
             let alternative = Alternative::within(server.climb(), Budget::Gib(budget), before);
             match (&alternative, server.why_unknown()) {
-                _ if plan.verdict == "does_not_fit" => {}
+                _ if plan.verdict == Fit::DoesNotFit => {}
                 (Err(verdict), _) => {
                     plan.refuse(format!("{}: {}", server.model(), verdict.reason), verdict.missing_gib);
                 }
-                (_, Some(why)) => (plan.verdict, plan.reason) = ("unknown", Some(why)),
-                (Ok(alternative), _) if !alternative.changes.is_empty() && plan.verdict == "fits" => {
-                    plan.verdict = "needs_changes";
+                (_, Some(why)) => (plan.verdict, plan.reason) = (Fit::Unknown, Some(why)),
+                (Ok(alternative), _) if !alternative.changes.is_empty() && plan.verdict == Fit::Fits => {
+                    plan.verdict = Fit::NeedsChanges;
                 }
                 _ => {}
             }
             plan.servers.push(server.share(budget, alternative.as_ref().ok()));
         }
-        if plan.verdict == "does_not_fit" {
+        if plan.verdict == Fit::DoesNotFit {
             plan.servers.iter_mut().for_each(|share| share.command = None);
         }
         if share_an_address(servers) {
@@ -228,7 +238,7 @@ impl Plan {
     }
 
     fn refuse(&mut self, reason: String, missing_gib: Option<f64>) {
-        (self.verdict, self.reason) = ("does_not_fit", Some(reason));
+        (self.verdict, self.reason) = (Fit::DoesNotFit, Some(reason));
         self.missing_gib = missing_gib.map(|gib| round(gib, 2).max(0.01));
     }
 
@@ -238,19 +248,13 @@ impl Plan {
         format!("{plan:#}\n")
     }
 
-    fn text(&self, card: Option<&Gpu>) -> String {
+    fn text(&self, card: Option<&Gpu>, explains: bool) -> String {
         let named = || ('A'..='Z').cycle().zip(&self.servers);
-        let mut lines = vec![];
-        if let Some(card) = card {
-            lines.push(format!("GPU: {}, {:.1} of {:.1} GiB free", card.name, card.free_gib, card.total_gib));
-            let parts: Vec<_> =
-                named().filter_map(|(mark, share)| Some((mark, share.model.as_str(), share.budget_gib?))).collect();
-            let picture = bar::of_servers(card.total_gib, card.total_gib - card.free_gib, &parts);
-            lines.extend(picture.iter().filter(|_| !parts.is_empty()).map(|line| format!("  {line}")));
-        }
+        let mut page = Page::new();
         let reason = self.reason.as_deref().unwrap_or("by estimate; vLLM measures the rest");
-        lines.push(format!("verdict: {} ({reason})", self.verdict));
-        lines.extend(self.missing_gib.map(|gib| format!("missing: about {gib} GiB")));
+        let missing = self.missing_gib.map(|gib| format!("; about {gib} GiB are missing")).unwrap_or_default();
+        page.sentence("verdict", &format!("{} ({reason}{missing})", self.verdict));
+        page.sentences("problem", &self.problems);
         for (mark, share) in named() {
             let figures = [
                 share.budget_gib.map(|gib| format!("a budget of {gib} GiB")),
@@ -259,11 +263,19 @@ impl Plan {
                 share.kv_tokens.map(|tokens| format!("or {} tokens", thousands(tokens))),
             ];
             let words: Vec<_> = [share.model.clone()].into_iter().chain(figures.into_iter().flatten()).collect();
-            lines.push(format!("{mark}: {}", words.join(", ")));
-            lines.extend(share.changes.iter().map(|change| format!("  {}", describe_change(change))));
-            lines.extend(share.command.iter().map(|command| format!("  {command}")));
+            page.sentence("server", &format!("{mark}: {}", words.join(", ")));
+            share.command.iter().for_each(|command| page.command("command", command));
+            show_changes(&mut page, &share.changes, explains);
         }
-        lines.extend(self.hints.iter().map(|hint| format!("hint: {hint}")));
-        printable_lines(lines)
+        if let Some(card) = card {
+            page.sentence("GPU", &format!("{}, {:.1} of {:.1} GiB free", card.name, card.free_gib, card.total_gib));
+            let parts: Vec<_> =
+                named().filter_map(|(mark, share)| Some((mark, share.model.as_str(), share.budget_gib?))).collect();
+            if !parts.is_empty() {
+                page.lines("GPU", bar::of_servers(card.total_gib, card.total_gib - card.free_gib, &parts));
+            }
+        }
+        page.sentences("hint", &self.hints);
+        page.text()
     }
 }

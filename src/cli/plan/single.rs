@@ -1,183 +1,171 @@
-//! The plan of one server, as text and as JSON.
+//! The plan of one server.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::Fit;
 use super::table::Table;
-use crate::cli::printable_lines;
+use crate::cli::server::Server;
+use crate::config::Settings;
 use crate::host::Host;
 use crate::host::gpus::Gpu;
-use crate::ladder::PlanFigures;
+use crate::host::install::check;
 use crate::ladder::figures::ledger_rows;
 use crate::ladder::reasons::{self, PassedOver};
-use crate::ladder::{Change, Climb, Decision, Verdict};
-use crate::memory::Row;
+use crate::ladder::{Alternative, Change, Climb, Decision, PlanFigures, Verdict, advice};
+use crate::memory::{Row, StageRow};
 use crate::model::Model;
 use crate::records::FlagSet;
-use crate::report::export::shell_command;
-use crate::report::{bar, explain_change, ledger};
+use crate::report::ledger;
 use crate::supervise::Boot;
-use crate::text::thousands;
+use crate::vllm::Release;
 
 pub struct Plan {
-    verdict: &'static str,
-    refusal: Option<Verdict>,
-    first_launch: FlagSet,
-    figures: PlanFigures,
-    gpus: Vec<Gpu>,
+    pub fit: Fit,
+    pub refusal: Option<Verdict>,
+    /// Why vLLM would refuse the command, whatever the memory.
+    pub problems: Vec<String>,
+    pub why_unknown: Option<String>,
+    pub first_launch: FlagSet,
+    pub figures: PlanFigures,
+    /// Where the climb is likely to end, if the first launch is as typed and likely to fail.
+    pub later: Option<Result<Alternative, Verdict>>,
+    pub server: Option<Server>,
+    pub gpus: Vec<Gpu>,
     version: Option<String>,
     are_weights_from_files: bool,
-    has_checkpoint: bool,
-    ledger: Vec<Row>,
-    passed_over: Vec<PassedOver>,
-    hints: Vec<String>,
-    doubts: Vec<String>,
-    why_unknown: Option<String>,
-    table: Table,
+    pub ledger: Vec<Row>,
+    pub stages: Vec<StageRow>,
+    pub passed_over: Vec<PassedOver>,
+    pub warnings: Vec<String>,
+    pub hints: Vec<String>,
+    pub doubts: Vec<String>,
+    pub assumed: Vec<String>,
+    pub table: Table,
 }
 
 impl Plan {
-    pub fn of(Boot { host, mut climb, .. }: Boot) -> Self {
+    pub fn of(boot: Boot, settings: &Settings) -> Self {
+        let problems = problems(&boot, settings);
+        let Boot { host, mut climb, .. } = boot;
         let refusal = if let Decision::Stop(verdict) = climb.first() { Some(verdict) } else { None };
+        ledger::trace(&climb);
         let (attempt, figures) = (climb.attempt(), super::figures(&climb));
-        let verdict = match figures.has_room {
-            _ if refusal.is_some() => "does_not_fit",
-            _ if figures.refusal.is_some() => "unknown",
-            _ if !attempt.changes.iter().all(Change::is_asked_for) => "needs_changes",
-            Some(true) => "fits",
-            Some(false) => "needs_changes",
-            None => "unknown",
+        let is_changed = !attempt.changes.iter().all(Change::is_asked_for);
+        let fit = match figures.has_room {
+            _ if refusal.is_some() => Fit::DoesNotFit,
+            _ if !problems.is_empty() => Fit::Unknown,
+            _ if is_changed => Fit::NeedsChanges,
+            Some(true) => Fit::Fits,
+            Some(false) => Fit::NeedsChanges,
+            None => Fit::Unknown,
         };
-        let served_context = figures.context.min(figures.kv_tokens).filter(|_| !attempt.changes.is_empty());
-        let checkpoint = climb.facts.model.as_ref();
+        let later = (fit == Fit::NeedsChanges && !is_changed).then(|| Alternative::by_estimate(&climb));
+        let server = match (&later, fit) {
+            (Some(later), _) => later.as_ref().ok().map(|later| Server::of(&later.figures, &later.changes)),
+            (None, Fit::Fits | Fit::NeedsChanges) => Some(Server::of(&figures, &attempt.changes)),
+            (None, _) => None,
+        };
+        let hints = match (&refusal, &later) {
+            (Some(verdict), _) | (_, Some(Err(verdict))) => verdict.hints.clone(),
+            _ => climb.way_out(figures.served_context.filter(|_| is_changed)),
+        };
+        let concurrency = server.as_ref().and_then(|server| server.concurrency);
+        let missed = concurrency.and_then(|held| advice::missed_concurrency(&settings.ladder.demands, held));
         Self {
-            verdict,
+            fit,
+            warnings: missed.into_iter().chain(climb.take_notes()).collect(),
             ledger: ledger_rows(&climb.situation(), climb.plan()),
+            stages: climb.stage_rows(),
             passed_over: reasons::passed_over(&climb.situation(), climb.plan(), refusal.is_some()),
-            hints: refusal.as_ref().map_or_else(|| climb.way_out(served_context), |refusal| refusal.hints.clone()),
-            refusal,
-            doubts: climb.facts.doubts.clone(),
             first_launch: FlagSet::of(&attempt.command, &attempt.changes),
-            why_unknown: (verdict == "unknown").then(|| why_unknown(&host, &climb, &figures)),
+            why_unknown: (fit == Fit::Unknown && problems.is_empty()).then(|| why_unknown(&host, &climb, &figures)),
             table: Table::of(&climb, &figures),
-            figures,
             gpus: host.used(attempt.command.flags()).to_vec(),
             version: host.version(),
-            are_weights_from_files: checkpoint.is_some_and(Model::are_weights_from_files),
-            has_checkpoint: checkpoint.is_some(),
+            are_weights_from_files: climb.facts.model().is_some_and(Model::are_weights_from_files),
+            doubts: climb.facts.doubts.clone(),
+            assumed: assumptions(&host, &climb),
+            refusal,
+            problems,
+            figures,
+            later,
+            server,
+            hints,
         }
     }
 
-    /// The figures that are known, split into the certain and the estimated.
-    fn certainty(&self) -> [Vec<&'static str>; 2] {
+    /// The names of the figures that are known, and certain or not.
+    pub fn figure_names(&self, are_certain: bool) -> Vec<&'static str> {
         let figures = &self.figures;
-        let figures = [
+        let all = [
             ("weights_gib", figures.weights_gib.is_some(), self.are_weights_from_files),
             ("kv_needed_gib", figures.kv_needed_gib.is_some(), true),
             ("working_gib", figures.working_gib.is_some(), false),
             ("cache_gib", figures.cache_gib.is_some(), figures.is_cache_fixed),
             ("kv_tokens", figures.kv_tokens.is_some(), figures.is_cache_fixed),
         ];
-        [true, false].map(|wanted| {
-            figures
-                .iter()
-                .filter(|(_, is_known, is_certain)| *is_known && (*is_certain && self.doubts.is_empty()) == wanted)
-                .map(|(name, ..)| *name)
-                .collect()
-        })
+        let is_wanted = |is_certain: bool| (is_certain && self.doubts.is_empty()) == are_certain;
+        all.into_iter()
+            .filter(|(_, is_known, is_certain)| *is_known && is_wanted(*is_certain))
+            .map(|(name, ..)| name)
+            .collect()
     }
 
-    pub fn json(&self) -> String {
+    pub fn reason(&self) -> Option<String> {
+        let problems = (!self.problems.is_empty()).then(|| self.problems.join("; "));
+        self.refusal.as_ref().map(|refusal| refusal.reason.clone()).or(problems).or(self.why_unknown.clone())
+    }
+
+    pub fn json(&self) -> Value {
         let gpu = |gpu: &Gpu| {
             let mut described = super::gpu_json(gpu);
             described["memory"] = json!(self.figures.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib));
             described
         };
-        let ([certain, estimated], refusal) = (self.certainty(), self.refusal.as_ref());
-        let plan = json!({
+        json!({
             "schema": 1,
-            "verdict": self.verdict,
+            "verdict": self.fit,
+            "server": self.server,
             "args": self.first_launch.args,
             "env": self.first_launch.env,
             "secrets": self.first_launch.secrets,
             "changes": self.first_launch.changes,
+            "likely_changes": self.later.as_ref().and_then(|later| later.as_ref().ok()).map(|later| &later.changes),
             "vllm": self.version,
             "gpus": self.gpus.iter().map(gpu).collect::<Vec<_>>(),
             "figures": self.figures,
-            "certain": certain,
-            "estimated": estimated,
-            "reason": refusal.map(|refusal| &refusal.reason).or(self.figures.refusal.as_ref()).or(self.why_unknown.as_ref()),
-            "missing_gib": refusal.and_then(|refusal| refusal.missing_gib),
+            "certain": self.figure_names(true),
+            "estimated": self.figure_names(false),
+            "reason": self.reason(),
+            "missing_gib": self.refusal.as_ref().and_then(|refusal| refusal.missing_gib),
+            "problems": self.problems,
             "doubts": self.doubts,
+            "assumed": self.assumed,
+            "warnings": self.warnings,
             "hints": self.hints,
             "ledger": self.ledger,
+            "stages": self.stages,
             "passed_over": self.passed_over,
             "table": self.table.cells,
-        });
-        format!("{plan:#}\n")
+        })
     }
+}
 
-    pub fn text(&self) -> String {
-        let mut lines = Vec::new();
-        for (index, gpu) in self.gpus.iter().enumerate() {
-            lines.push(format!("GPU {index}: {}, {:.1} of {:.1} GiB free", gpu.name, gpu.free_gib, gpu.total_gib));
-            let layout = self.figures.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib);
-            lines.extend(layout.iter().flat_map(bar::lines).map(|line| format!("  {line}")));
-        }
-        lines.extend(self.has_checkpoint.then(|| ledger::lines(&self.ledger)).into_iter().flatten());
-        lines.extend(self.figures());
-        lines.push(format!(
-            "vLLM:           {}",
-            self.version.as_deref().unwrap_or("release unknown, so its defaults are assumed")
-        ));
-        lines.extend(self.table.lines());
-        lines.push(format!("verdict:        {} ({})", self.verdict, self.explanation()));
-        if let Some(refusal) = &self.refusal {
-            lines.extend(
-                refusal
-                    .missing_gib
-                    .map(|gib| format!("missing:        about {gib} GiB a GPU, with every step at its limit")),
-            );
-        } else {
-            lines.extend(self.first_launch.changes.iter().flat_map(explain_change).map(|line| format!("  {line}")));
-        }
-        lines.extend(self.passed_over.iter().map(|passed| format!("  not {}: {}", passed.step, passed.why)));
-        lines.extend(self.doubts.iter().map(|doubt| format!("only an estimate: {doubt}")));
-        lines.extend(self.hints.iter().map(|hint| format!("hint: {hint}")));
-        lines.extend(self.refusal.is_none().then(|| format!("first launch:   {}", shell_command(&self.first_launch))));
-        printable_lines(lines)
+/// Why vLLM would refuse the command. Under `--ladder-check` an installed vLLM's own parser has the last word.
+pub fn problems(boot: &Boot, settings: &Settings) -> Vec<String> {
+    let (climb, install) = (&boot.climb, &boot.host.install);
+    let mut problems = check::problems(climb.typed(), &climb.facts);
+    let is_installed =
+        settings.release.is_none_or(|release| install.sure_version().and_then(Release::parse) == Some(release));
+    if settings.checks && is_installed {
+        problems = check::settled(problems, &check::ask_parser(install, climb.typed(), check::PARSER_LIMIT));
     }
+    problems.into_iter().map(|problem| problem.text).chain(super::figures(climb).refusal).collect()
+}
 
-    fn figures(&self) -> Vec<String> {
-        let ([certain, _], figures) = (self.certainty(), &self.figures);
-        let row = |label: &str, name: &str, gib: Option<f64>, what: String| match gib {
-            Some(gib) => format!(
-                "{label:<16}{gib:.2} GiB {what} ({})",
-                if certain.contains(&name) { "certain" } else { "estimated" }
-            ),
-            None => format!("{label:<16}unknown"),
-        };
-        let tokens = |count: Option<u64>, lead: &str| {
-            count.map(|count| format!("{lead}{} tokens", thousands(count))).unwrap_or_default()
-        };
-        vec![
-            row("weights:", "weights_gib", figures.weights_gib, "a GPU".into()),
-            row("working memory:", "working_gib", figures.working_gib, "a GPU".into()),
-            row("cache:", "cache_gib", figures.cache_gib, format!("a GPU{}", tokens(figures.kv_tokens, ", or "))),
-            row("one request:", "kv_needed_gib", figures.kv_needed_gib, tokens(figures.context, "of cache for ")),
-        ]
-    }
-
-    fn explanation(&self) -> &str {
-        match (self.verdict, &self.refusal) {
-            (_, Some(refusal)) => &refusal.reason,
-            ("fits", _) => "by estimate; vLLM measures the rest",
-            ("needs_changes", _) if self.first_launch.changes.iter().all(Change::is_asked_for) => {
-                "by estimate, which is no reason to cut anything; the first launch will tell"
-            }
-            ("needs_changes", _) => "the first launch gets these",
-            _ => self.why_unknown.as_deref().unwrap_or_default(),
-        }
-    }
+fn assumptions(host: &Host, climb: &Climb) -> Vec<String> {
+    let unknown = "the vLLM release is unknown, so a recent one's defaults are taken; set it with `--ladder-release`";
+    host.assumptions().into_iter().chain(climb.facts.release.is_none().then(|| unknown.into())).collect()
 }
 
 /// Why the estimate lacks a figure.

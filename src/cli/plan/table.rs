@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use crate::ladder::PlanFigures;
-use crate::ladder::{Alternative, Change, Climb};
+use super::Fit;
+use crate::ladder::{Alternative, Change, Climb, PlanFigures};
 use crate::memory::Target;
 use crate::text::{round, thousands};
 
@@ -15,7 +15,7 @@ const REQUESTS: [u64; 4] = [1, 4, 16, 64];
 pub struct Cell {
     context: u64,
     requests: u64,
-    verdict: &'static str,
+    verdict: Fit,
     /// The cache that these requests need, after the changes.
     cache_gib: Option<f64>,
     changes: Vec<Change>,
@@ -45,9 +45,9 @@ impl Table {
         let width = self.cells.iter().map(|cell| cell.summary().len()).max().unwrap_or(0).max(10) + 2;
         let line = |label: String, cells: Vec<String>| {
             let cells: Vec<_> = cells.iter().map(|text| format!("{text:<width$}")).collect();
-            format!("  {label:>9}   {}", cells.concat().trim_end())
+            format!("{label:>7}  {}", cells.concat().trim_end())
         };
-        let title = "context against requests at once, with the costliest step that each needs (estimated):".to_owned();
+        let title = "the most costly step that each workload needs, by estimate".to_owned();
         let head = line("tokens".into(), first.iter().map(|cell| format!("{} at once", cell.requests)).collect());
         let row = |row: &&[Cell]| line(thousands(row[0].context), row.iter().map(Cell::summary).collect());
         [title, head].into_iter().chain(rows.iter().map(row)).collect()
@@ -58,20 +58,19 @@ impl Cell {
     fn of(climb: &Climb, target: Target) -> Self {
         let (verdict, cache_gib, changes, missing_gib) = match Alternative::for_target(climb, target) {
             Ok(alternative) => {
-                let verdict = if alternative.changes.is_empty() { "fits" } else { "needs_changes" };
+                let verdict = if alternative.changes.is_empty() { Fit::Fits } else { Fit::NeedsChanges };
                 (verdict, Some(round(alternative.needed_cache_gib, 2)), alternative.changes, None)
             }
-            Err(verdict) => ("does_not_fit", None, vec![], verdict.missing_gib),
+            Err(verdict) => (Fit::DoesNotFit, None, vec![], verdict.missing_gib),
         };
         Self { context: target.tokens, requests: target.requests, verdict, cache_gib, changes, missing_gib }
     }
 
     fn summary(&self) -> String {
-        match (self.changes.as_slice(), self.missing_gib) {
-            ([only], _) => only.step.clone(),
-            ([cheaper @ .., costliest], _) => format!("{} +{}", costliest.step, cheaper.len()),
-            (_, Some(gib)) => format!("{gib:.1} GiB short"),
-            _ => self.verdict.replace('_', " "),
+        match (self.changes.last(), self.missing_gib) {
+            (Some(most_costly), _) => most_costly.step.clone(),
+            (_, Some(gib)) => format!("{:.0} GiB short", gib.ceil()),
+            _ => self.verdict.to_string().replace('_', " "),
         }
     }
 }

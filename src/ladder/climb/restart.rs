@@ -121,10 +121,6 @@ impl Climb {
         ours.into_iter().find_map(|rung| self.ladder.rungs[rung].step.regained(&now, &next))
     }
 
-    pub fn lapse(&self, log: &Diagnosis) -> Option<&'static str> {
-        self.why_stale(log)
-    }
-
     /// Why the record that this launch replays no longer applies, where only its log can show that.
     pub fn why_stale(&self, log: &Diagnosis) -> Option<&'static str> {
         let versions = log.version.as_ref().zip(self.facts.recorded_version.as_ref());

@@ -1,0 +1,78 @@
+//! The server that a plan would make, as `plan` and `diagnose` describe it.
+
+use serde::Serialize;
+
+use super::page::Page;
+use crate::ladder::steps::offload;
+use crate::ladder::{Change, Loss, PlanFigures};
+use crate::records::Worth;
+use crate::text::{round, thousands};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Server {
+    /// The longest request.
+    pub context: Option<u64>,
+    /// The most that run at once.
+    requests: u64,
+    /// How many of the longest the cache holds.
+    pub concurrency: Option<f64>,
+    #[serde(flatten)]
+    worth: Worth,
+    #[serde(skip)]
+    typed_context: Option<u64>,
+}
+
+impl Server {
+    pub fn of(figures: &PlanFigures, changes: &[Change]) -> Self {
+        Self {
+            context: figures.served_context,
+            requests: figures.seqs,
+            concurrency: figures.concurrency.map(|count| round(count, 2)),
+            worth: Worth::of(changes, figures.speed_bound),
+            typed_context: figures.typed_context,
+        }
+    }
+
+    /// For a row of a table.
+    pub fn summary(&self) -> String {
+        let context = self.context.map(|tokens| format!("{} tokens, ", thousands(tokens))).unwrap_or_default();
+        let speed = match (self.worth.loss, self.worth.max_tokens_per_second) {
+            (_, Some(speed)) => format!(", under {speed:.1} tokens/s"),
+            (Loss::Speed | Loss::MuchSpeed, None) => ", slower".into(),
+            _ => String::new(),
+        };
+        format!("{context}{} at once{speed}", thousands(self.requests))
+    }
+
+    pub fn describe(&self) -> String {
+        let context = self.context.map(|tokens| match self.typed_context.filter(|typed| *typed > tokens) {
+            Some(typed) => format!("context {} of {} tokens", thousands(tokens), thousands(typed)),
+            None => format!("context {} tokens", thousands(tokens)),
+        });
+        let requests = format!("{} requests at once", thousands(self.requests));
+        let speed = match (self.worth.loss, self.worth.max_tokens_per_second) {
+            (_, Some(speed)) => format!("slow: at most {}", offload::speed(speed)),
+            (Loss::Speed | Loss::MuchSpeed, None) => "slower without CUDA graphs".into(),
+            _ => "full speed".into(),
+        };
+        context.into_iter().chain([requests, speed]).collect::<Vec<_>>().join(", ")
+    }
+}
+
+/// One line for each change, and with `explains` its flags and the figures that called for it.
+pub fn show_changes(page: &mut Page, changes: &[Change], explains: bool) {
+    for change in changes {
+        let price = if change.is_sacrifice() { format!("gives up {}", change.gives_up) } else { change.setting() };
+        if !explains {
+            page.sentence("changes", &format!("{}: {price}", change.step));
+            continue;
+        }
+        let was = change.was.as_ref().map(|value| format!(" (was {value})")).unwrap_or_default();
+        let figures = change.price.as_ref().map(|price| format!(": {price}")).unwrap_or_default();
+        page.sentence(
+            "changes",
+            &format!("{}: {}{was}; gives up {}{figures}", change.step, change.setting(), change.gives_up),
+        );
+        page.sentence("changes", &format!("  because {}", change.why));
+    }
+}
