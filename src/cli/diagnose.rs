@@ -251,7 +251,7 @@ impl Report {
                 .iter()
                 .map(|evidence| format!("line {}: {}", evidence.line, text::shorten(&evidence.text, most_chars))),
         );
-        page.lines("GPU", self.memory.iter().flat_map(bar::lines));
+        page.sentences("GPU", self.memory.iter().flat_map(bar::lines));
         show_changes(&mut page, &self.next, explains);
         let hints = self.hints.iter().filter(|hint| Some(*hint) != self.refusal.as_ref());
         page.sentences("hint", hints.take(if explains { usize::MAX } else { MOST_HINTS }));

@@ -29,6 +29,7 @@ pub fn adopt(situation: &Situation, changes: &[Change], are_own: bool) -> Adopte
         let taken = |index: usize| {
             // A record's key covers the ladder and the command. Only a custom step is stored without its secrets.
             let is_whole = are_own && situation.ladder.rungs[index].step.custom_words().0.is_none();
+            let is_whole = is_whole && !change.overrides(&situation.facts.variables);
             // Where an export supplies the whole command, its changes are in that already, and still have their price.
             (is_whole || is_typed).then(|| stored.clone()).or_else(|| allowed_move(situation, index, change))
         };

@@ -9,7 +9,7 @@ use super::stated::Stated;
 use super::{
     Amount, CacheFigure, Facts, Goal, Headroom, Item, Knobs, Ledger, Observed, Part, Prediction, Source, Stage,
 };
-use crate::detect::Figure;
+use crate::detect::{Figure, Sign};
 
 /// A launch, and what it showed.
 #[derive(Clone, Debug)]
@@ -203,7 +203,8 @@ impl Calibration {
         let mut lacked_gib = launch.log.lacked_gib().unwrap_or(0.0);
         let mut tried_gib = launch.log.figure(Figure::TriedGib).unwrap_or(ledger.likely(part));
         match stage {
-            Stage::Load if !ledger[part].is_known() => {
+            // A draft loads last, so little can be left to load.
+            Stage::Load if !ledger[part].is_known() && !launch.log.shows(Sign::LoadsDraft) => {
                 tried_gib = UNSTATED_OVERFLOW * card;
                 lacked_gib = if headroom < -EPSILON { 0.0 } else { tried_gib };
             }

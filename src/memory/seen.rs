@@ -111,8 +111,9 @@ impl Seen {
         self.media_item_tokens = log.figures.count(Figure::MediaItemTokens).or(self.media_item_tokens);
         let run = log.figure(Figure::EncoderTokens).zip(log.figure(Figure::EncoderItems));
         let modality = if log.shows(Sign::ProfiledVideo) { Modality::Video } else { Modality::Image };
-        // The typical tower is Qwen2's own.
-        if let Some((budget, items)) = run.filter(|_| self.vision.is_none() && !log.shows(Sign::Qwen2)) {
+        // The typical tower is Qwen2's own, and the later ones have its cap on pixels.
+        let is_typical = log.shows(Sign::Qwen2) || log.shows(Sign::Qwen3Vision);
+        if let Some((budget, items)) = run.filter(|_| self.vision.is_none() && !is_typical) {
             self.vision = Some(Vision::logged(modality, (budget / items.max(1.0)).max(1.0)));
         }
     }

@@ -146,7 +146,7 @@ fn a_refused_or_idle_step_is_undone() {
     rig.assert_told("undoing fp8_cache: vLLM refused it");
 
     let rig = crate::rig(&World::default().with(|world| world.habits.ignores_offload = true));
-    assert_eq!(rig.run("find MODEL --ladder-min-context 128K"), 69);
+    assert_eq!(rig.run("find MODEL --ladder-min-context 128K --ladder-skip quantize"), 69);
     rig.assert_told("undoing cpu_offload: it changed nothing");
 }
 

@@ -272,7 +272,7 @@ impl Plan {
             let parts: Vec<_> =
                 named().filter_map(|(mark, share)| Some((mark, share.model.as_str(), share.budget_gib?))).collect();
             if !parts.is_empty() {
-                page.lines("GPU", bar::of_servers(card.total_gib, card.total_gib - card.free_gib, &parts));
+                page.sentences("GPU", bar::of_servers(card.total_gib, card.total_gib - card.free_gib, &parts));
             }
         }
         page.sentences("hint", &self.hints);

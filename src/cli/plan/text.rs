@@ -92,7 +92,7 @@ fn show_card(page: &mut Page, plan: &Plan) {
     let Some(gpu) = plan.gpus.iter().min_by(|a, b| a.free_gib.total_cmp(&b.free_gib)) else { return };
     let count = if plan.gpus.len() > 1 { format!("{} x ", plan.gpus.len()) } else { String::new() };
     page.sentence("GPU", &format!("{count}{}, {:.1} of {:.1} GiB free", gpu.name, gpu.free_gib, gpu.total_gib));
-    page.lines("GPU", plan.figures.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib).iter().flat_map(bar::lines));
+    page.sentences("GPU", plan.figures.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib).iter().flat_map(bar::lines));
 }
 
 fn explain(page: &mut Page, plan: &Plan) {

@@ -1,7 +1,7 @@
 use serde_json::Value;
 
 use super::prelude::*;
-use crate::detect::Sign;
+use crate::detect::{Diagnosis, Figure, Sign};
 use crate::scalar::Count;
 
 const OPTIONS: &str = "mm-processor-kwargs";
@@ -34,7 +34,7 @@ impl Step for FewerPixels {
     fn moves(&self, scope: &Scope) -> Moves {
         // The tower that stands in for an unknown one has such a cap, which is right only for its own family.
         let is_known =
-            scope.facts.model().is_some_and(|model| model.vision.is_some()) || scope.facts.shows(Sign::Qwen2);
+            scope.facts.model().is_some_and(|model| model.vision.is_some()) || [Sign::Qwen2, Sign::Qwen3Vision].into_iter().any(|sign| scope.facts.shows(sign));
         let own = scope.facts.vision().filter(|_| is_known).and_then(|vision| vision.max_pixels());
         let own = own.ok_or("we know no cap on pixels for this model")?;
         let options = scope.flags.json(OPTIONS);
@@ -46,6 +46,17 @@ impl Step for FewerPixels {
             Move::flag(OPTIONS, Value::Object(options))
         };
         Ok(halvings(scope.knobs.media.max_pixels.unwrap_or(own), least).map(capped).collect())
+    }
+
+    /// The ledger takes the encoder to be linear in the pixels. Half of what was free is a guess that leaves a margin.
+    fn cure(&self, scope: &Scope, log: &Diagnosis) -> Option<Cure> {
+        let (tried, free) = log.figure(Figure::TriedGib).zip(log.figure(Figure::FreeGib))?;
+        let is_quadratic = log.shows(Sign::QuadraticEncoder) && tried > log.figure(Figure::TotalGib)?;
+        let moves = self.moves(scope).ok().filter(|_| is_quadratic)?;
+        // Each move halves the pixels.
+        let halvings = ((2.0 * tried / free).log2() / 2.0).ceil() as usize;
+        let why = format!("the encoder asked for {tried} GiB, which grows with the square of the pixels");
+        Some(Cure { setting: moves.into_iter().take(halvings).next_back()?, why })
     }
 
     fn depth(&self, knobs: &Knobs) -> Option<f64> {

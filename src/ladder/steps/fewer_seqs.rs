@@ -1,5 +1,7 @@
 use super::prelude::*;
+use crate::detect::{Diagnosis, Figure, Site};
 use crate::scalar::Count;
+use crate::vllm::Flags;
 
 /// Runs fewer requests at once, which shrinks the sampler, the graphs and the Mamba states.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -42,6 +44,15 @@ impl Step for FewerSeqs {
         counts.sort_unstable_by(|a, b| b.cmp(a));
         counts.dedup();
         Ok(counts.into_iter().map(|count| Move::flag(flag::SEQS, count)).collect())
+    }
+
+    /// Without the card's size the ledger cannot weigh the sampler against the cache, and vLLM names the sequences.
+    fn cure(&self, scope: &Scope, log: &Diagnosis) -> Option<Cure> {
+        let is_bare = log.site == Some(Site::Sampler) && scope.facts.total_gib().is_none();
+        let seqs = log.figures.count(Figure::Seqs).filter(|_| is_bare)?;
+        let is_half = |taken: &Move| Flags::parse(&taken.args).count(flag::SEQS) <= Some(seqs / 2);
+        let setting = self.moves(scope).ok()?.into_iter().find(is_half)?;
+        Some(Cure { setting, why: format!("the sampler did not fit {seqs} sequences, and no figure says by how much") })
     }
 
     fn depth(&self, knobs: &Knobs) -> Option<f64> {
