@@ -77,7 +77,7 @@ class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         modules = {name.lower().replace("-", "_") for name in names}
         self.modules = {module for module in modules if importlib.util.find_spec(module) is None}
 
-    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         is_absent = name.partition(".")[0] in self.modules
         return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_absent else None
 
@@ -103,8 +103,8 @@ def option_row(action: argparse.Action, spellings: set[str]) -> str:
     aliases = sorted(spelling for spelling in spellings - negations - {name} if "_" not in spelling)
     switch = ("switch", "toggle", "pair")[len(negations)]
     count = {None: "one", 1: "one", 0: switch, "?": "optional"}.get(action.nargs, "many")
-    # Other defaults are objects, or are decided once vLLM knows the model and the card.
-    is_plain = type(action.default) in (bool, int, float, str) and re.fullmatch(r"[\w./-]+", str(action.default))
+    # Other defaults are objects or random names, or are decided once vLLM knows the model and the card.
+    is_plain = type(action.default) in (bool, int, float, str) and re.fullmatch(r"[\w./-]{1,24}", str(action.default))
     default = [f"={action.default}".removesuffix(".0")] if is_plain else []
     return " ".join([name, count, *aliases, *default])
 

@@ -5,6 +5,7 @@ Usage: assumptions.py CONFIGS
 
 CONFIGS is a folder with the `config.json` of each model, under the names that the real starts give in `config`.
 Starts whose config is not there are left out. Of what only the simulated card shows, the sweep's stored output is read.
+A low figure should be at most half the least value, a likely one the median, and a high one the ninth decile.
 """
 
 import json
@@ -130,7 +131,8 @@ def simulated_samples(start: Start, by_flags: dict[tuple[str, str], Json]) -> Sa
     copies = (row["forward"] * GIB / 2 / start.batch - 3 * start.size("intermediate_size")) / hidden
     if start.is_eager:
         yield "HIDDEN_COPIES", copies
-    elif start.batch <= 2048:
+    elif start.batch <= 2048 and row["model"].startswith("llama"):
+        # vLLM counts a compilation's peak only on its Transformers backend.
         yield "COMPILE_COPY", row["forward"] * GIB / 2 / hidden / start.size("vocab_size")
     else:
         yield "COMPILED_HIDDEN_COPIES", copies
@@ -168,13 +170,12 @@ def main() -> None:
     table = re.findall(
         r"const (\w+): Assumption = row\(([\d., ]+), \w+\)", (ROOT / "src/memory/assumptions.rs").read_text()
     )
-    print(f"{'':36}{'low, likely, high':>20}{'starts':>8}{'least':>8}{'median':>8}{'9th decile':>12}")
+    print(f"{'':36}{'low, likely, high':>20}{'starts':>8}{'least':>8}{'its half':>10}{'median':>8}{'9th decile':>12}")
     for name, figures in table:
         if values := sorted(measured[name]):
             decile = values[math.ceil(0.9 * len(values)) - 1]
-            print(
-                f"{name:36}{figures:>20}{len(values):8}{values[0]:8.2f}{statistics.median(values):8.2f}{decile:12.2f}"
-            )
+            seen = f"{values[0]:8.2f}{values[0] / 2:10.2f}{statistics.median(values):8.2f}{decile:12.2f}"
+            print(f"{name:36}{figures:>20}{len(values):8}{seen}")
 
 
 if __name__ == "__main__":

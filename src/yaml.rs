@@ -1,5 +1,9 @@
 //! What is common to every YAML file that we read: its limits, and the slips that break it.
 
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use regex::Regex;
 use serde::de::DeserializeSeed;
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::options::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
@@ -9,6 +13,8 @@ use crate::text::shorten;
 
 pub const MOST_BYTES: u64 = 256 * 1024;
 const MOST_DEPTH: usize = 64;
+/// Each costs another reading.
+const MOST_RESPELLINGS: usize = 64;
 /// With every alias written out.
 const MOST_EXPANDED_BYTES: usize = 2 << 20;
 const MOST_VALUES: usize = MOST_EXPANDED_BYTES / 8;
@@ -22,7 +28,30 @@ pub struct Mistake {
 }
 
 /// Reads one document within our limits. A repeated key is left to `seed`.
-pub fn read<'de, S: DeserializeSeed<'de>>(text: &'de str, seed: S) -> Result<S::Value, Mistake> {
+pub fn read<T>(text: &str, seed: impl for<'de> DeserializeSeed<'de, Value = T> + Copy) -> Result<T, Mistake> {
+    let mut text = Cow::from(text);
+    for _ in 0..MOST_RESPELLINGS {
+        match read_strictly(&text, seed) {
+            Err(mistake) => text = respelt(&text, &mistake).ok_or(mistake)?.into(),
+            read => return read,
+        }
+    }
+    read_strictly(&text, seed)
+}
+
+/// The text with the mistake spelt otherwise, where it is one that PyYAML and our earlier releases accept: a value
+/// with the tag of its type, or a lone `-` between brackets.
+fn respelt(text: &str, mistake: &Mistake) -> Option<String> {
+    static LENIENT: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"(?<tag>!!(?:int|float|bool)\s+).|(?<dash>-)[,\]}]").expect("a fixed pattern"));
+    let line: usize = text.split_inclusive('\n').take(mistake.line.saturating_sub(1)).map(str::len).sum();
+    let at = line + text[line..].char_indices().nth(mistake.column.saturating_sub(1))?.0;
+    let found = LENIENT.captures_iter(text).find(|found| found.get(0).is_some_and(|all| all.range().contains(&at)))?;
+    let (old, new) = found.name("tag").map(|tag| (tag, "")).or(found.name("dash").map(|dash| (dash, "'-'")))?;
+    Some([&text[..old.start()], new, &text[old.end()..]].concat())
+}
+
+fn read_strictly<'de, S: DeserializeSeed<'de>>(text: &'de str, seed: S) -> Result<S::Value, Mistake> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
             max_depth: MOST_DEPTH,
@@ -85,7 +114,7 @@ mod tests {
     use super::*;
 
     fn value(text: &str) -> Result<serde_json::Value, Mistake> {
-        read(text, std::marker::PhantomData)
+        read(text, std::marker::PhantomData::<serde_json::Value>)
     }
 
     #[test]

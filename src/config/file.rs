@@ -18,6 +18,7 @@ pub fn parse(name: &str, bytes: &[u8]) -> Result<Given, String> {
     yaml::read(&text, File).map_err(|mistake| explain(name, &text, mistake))
 }
 
+#[derive(Clone, Copy)]
 struct File;
 
 impl<'de> DeserializeSeed<'de> for File {

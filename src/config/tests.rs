@@ -47,6 +47,16 @@ fn files_read_the_same_however_they_were_saved() {
 }
 
 #[test]
+fn a_tagged_value_and_a_lone_dash_read_as_plain_ones() {
+    let file = |length: &str, dash: &str| {
+        let custom =
+            format!("{{name: a, gives_up: '!!int 1 -]', causes: [weights], args: [--x, {dash}, --y, {dash}]}}");
+        format!("{:?}", settings(format!("min_context: {length}\nsteps:\n  - custom: {custom}\n")))
+    };
+    assert_eq!(file("!!int 8192", "-"), file("8192", "'-'"));
+}
+
+#[test]
 fn mistakes_name_their_line_and_cure() {
     let bomb = "keep: &a [tp,tp,tp]\nsteps: &b [*a,*a,*a]\npatterns: [*b,*b,*b]";
     for (text, line, problem) in [

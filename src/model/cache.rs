@@ -147,10 +147,20 @@ impl Cache {
         (self.layers / paging.split.pipeline as f64).ceil() / self.layers.max(1.0)
     }
 
+    /// TurboQuant leaves the first two layers and the last two alone, except in a hybrid.
+    fn uncompressed_part(&self, cache_type: CacheType) -> f64 {
+        let spares_layers = matches!(cache_type, CacheType::TurboQuant { .. }) && !self.has_states();
+        if spares_layers { (4.0 / self.layers).min(1.0) } else { 0.0 }
+    }
+
     fn bytes(&self, content: Content, paging: &Paging) -> Option<f64> {
         let ranks = paging.split.tensor as f64;
         match content {
-            Content::Heads(heads) => heads.bytes(paging.cache_type, self.value_bytes, ranks),
+            Content::Heads(heads) => {
+                let bytes = |cache_type| heads.bytes(cache_type, self.value_bytes, ranks);
+                let whole = self.uncompressed_part(paging.cache_type);
+                Some(whole * bytes(CacheType::Auto)? + (1.0 - whole) * bytes(paging.cache_type)?)
+            }
             Content::Latent(latent) => latent.bytes(paging.cache_type, self.value_bytes),
             Content::Packed(bytes) => Some(bytes),
             Content::State(state) => {

@@ -8,6 +8,11 @@ pub enum CacheType {
     Fp8,
     /// Values of this many bits, with a scale for each head and token.
     PerTokenHead(u8),
+    /// Keys and values of these many bits (`turboquant/config.py`).
+    TurboQuant {
+        key_bits: u8,
+        value_bits: u8,
+    },
     /// A type whose layout we do not know.
     Other,
 }
@@ -18,6 +23,10 @@ impl CacheType {
             "auto" | "float16" | "bfloat16" => Self::Auto,
             "int8_per_token_head" | "fp8_per_token_head" => Self::PerTokenHead(8),
             "int4_per_token_head" => Self::PerTokenHead(4),
+            "turboquant_k8v4" => Self::TurboQuant { key_bits: 8, value_bits: 4 },
+            "turboquant_4bit_nc" => Self::TurboQuant { key_bits: 4, value_bits: 4 },
+            "turboquant_k3v4_nc" => Self::TurboQuant { key_bits: 3, value_bits: 4 },
+            "turboquant_3bit_nc" => Self::TurboQuant { key_bits: 3, value_bits: 3 },
             _ if name.starts_with("fp8") => Self::Fp8,
             _ => Self::Other,
         }
@@ -38,6 +47,11 @@ impl CacheType {
             Self::Auto => Some(values * value_bytes),
             Self::Fp8 => Some(values),
             Self::PerTokenHead(bits) => Some(values * f64::from(bits) / 8.0 + 8.0),
+            Self::TurboQuant { key_bits, value_bits } => {
+                // A value has a scale and a zero point, and a key below 8 bits its norm.
+                let extras = if key_bits < 8 { 6.0 } else { 4.0 };
+                Some(values / 2.0 * f64::from(key_bits + value_bits) / 8.0 + extras)
+            }
             Self::Other => None,
         }
     }

@@ -486,3 +486,11 @@ fn a_tower_in_data_parallel_mode_is_whole_on_every_gpu() {
         ["", "--mm-encoder-tp-mode data"].map(|line| model(config.clone(), line).weights(&load).unwrap());
     assert_near(whole.likely - sharded.likely, 1.26 / 2.0, 0.01);
 }
+
+#[test]
+fn turboquant_packs_all_but_four_layers() {
+    let paging = Paging { cache_type: CacheType::parse("turboquant_3bit_nc"), ..PAGING };
+    let token = model(llama_8b(), "").request(1024, &paging).unwrap().likely * GIB / 1024.0;
+    // A head of 128 values takes 50 bytes for its key and 52 for its value, where 16 bits take 512.
+    assert_near(token, 8.0 * (28.0 * 102.0 + 4.0 * 512.0), 1e-9);
+}

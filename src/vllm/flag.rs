@@ -62,7 +62,9 @@ static SPELLINGS: LazyLock<BTreeMap<String, Known>> = LazyLock::new(|| {
     let mut spellings = BTreeMap::new();
     for row in options::ROWS.iter() {
         let Some(name) = row.name.strip_prefix("--").filter(|name| listed.contains(name)) else { continue };
-        let known = Known { name, arity: row.arity, negated: false };
+        // A switch may be followed by `true` or `false` anyway, so it stays one.
+        let was_switch = spellings.get(row.name).is_some_and(|known: &Known| known.arity == Arity::Switch);
+        let known = Known { name, arity: if was_switch { Arity::Switch } else { row.arity }, negated: false };
         spellings.extend([&row.name].into_iter().chain(&row.aliases).map(|&spelling| (spelling.to_owned(), known)));
     }
     let switches: Vec<Known> = spellings.values().copied().filter(|known| known.arity == Arity::Switch).collect();

@@ -50,24 +50,16 @@ fn steps_of(changes: Option<Vec<Value>>) -> Option<Vec<String>> {
 
 #[test]
 fn the_embeddings_move_before_any_layer_and_give_way_to_the_layers() {
-    let steps = |model, more: &str| {
-        steps_of(planned(model, "offload_embeddings, cpu_offload", &format!("--ladder-gpu 4090 {more}")))
+    let steps = |more: &str| {
+        steps_of(planned("llama-3.1-8b", "offload_embeddings, cpu_offload", &format!("--ladder-gpu 4090 {more}")))
     };
     let only = |step: &str| Some(vec![step.to_owned()]);
-    let fixed = |gib: &str, more: &str| format!("--max-model-len 4096 --kv-cache-memory-bytes {gib} {more}");
-    assert_eq!(
-        steps("llama-3.1-8b", &fixed("8900000000", "--enforce-eager --max-num-seqs 8")),
-        only("offload_embeddings")
-    );
-    assert_eq!(
-        steps("llama-3.1-8b", &fixed("8900000000", "--enforce-eager --max-num-seqs 8 --ladder-min-speed 100")),
-        only("offload_embeddings")
-    );
-    assert_eq!(
-        steps("llama-3.1-8b", &fixed("8900000000", "--enforce-eager --max-num-seqs 8 --ladder-release 0.35")),
-        only("cpu_offload")
-    );
-    assert_eq!(steps("llama-3.1-8b", &fixed("12G", "")), only("cpu_offload"));
+    // The card is short by less than the table's 0.98 GiB.
+    let tight = "--max-model-len 4096 --kv-cache-memory-bytes 8900M --enforce-eager --max-num-seqs 8";
+    assert_eq!(steps(tight), only("offload_embeddings"));
+    assert_eq!(steps(&format!("{tight} --ladder-min-speed 100")), only("offload_embeddings"));
+    assert_eq!(steps(&format!("{tight} --ladder-release 0.35")), only("cpu_offload"));
+    assert_eq!(steps("--max-model-len 4096 --kv-cache-memory-bytes 12G"), only("cpu_offload"));
 }
 
 #[test]

@@ -21,8 +21,9 @@ impl Step for OffloadEmbeddings {
             name: "offload_embeddings",
             gives_up: "some of the host's RAM",
             causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
-            // Another offload takes this one's place, since vLLM spends the amount on the layers first.
             flags: &[flag::OFFLOAD, PARAMETERS],
+            // vLLM has one amount, and spends it on the layers first.
+            excludes: &["offload_experts", "cpu_offload"],
             ..About::PLAIN
         }
     }
