@@ -17,7 +17,7 @@ use crate::records::{
 use crate::report::{Event, Reporter};
 use crate::text;
 use crate::vllm::secrets::API_KEY_VARIABLE;
-use crate::vllm::{Command, Flags, flag};
+use crate::vllm::{Command, Flags, flag, unread_release};
 
 /// What we ask of systemd for the readings before a launch, each of which has a limit of its own.
 const PREPARATION: Duration = Duration::from_secs(120);
@@ -126,6 +126,10 @@ impl Boot {
         let has_recalled = may_recall && (boot.resume_climb(reporter) || boot.replay_record(reporter));
         if let Some(import) = import.filter(|_| !has_recalled) {
             boot.replay_import(import, flags, settings, reporter);
+        }
+        if let Some(text) = boot.climb.facts.release.and_then(unread_release).filter(|_| will_launch) {
+            let is_as_typed = !has_recalled && import.is_none();
+            reporter.warn(if is_as_typed { format!("{text}, so the first launch is as typed") } else { text });
         }
         // vLLM downloads a branch that has moved, so nothing is cut or refused for the cached commit unasked.
         if !has_recalled && boot.host.has_unchecked_branches() && boot.would_change_command() {
