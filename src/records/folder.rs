@@ -100,7 +100,9 @@ impl StateFolder {
         let (claim, (found, taken)) = (self.claim.clone(), channel());
         self.write("claim the cards", move |_| {
             if let Some(mut claim) = claim.as_ref().and_then(|claim| claim.lock().ok()) {
-                ours.iter().for_each(|cards| claim.set(cards));
+                if let Some(cards) = ours {
+                    claim.set(&cards);
+                }
                 let _ = found.send(claim.of_others(wanted));
             }
             Ok(())

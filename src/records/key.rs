@@ -101,6 +101,11 @@ fn ladder_terms(settings: &Settings) -> Value {
     if let Some(speed) = demands.min_speed {
         terms["min_speed"] = json!(speed);
     }
+    for (name, steps) in [("skip", &settings.skip), ("allow", &settings.allow)] {
+        if !steps.is_empty() {
+            terms[name] = json!(steps);
+        }
+    }
     terms
 }
 

@@ -23,7 +23,7 @@ pub(super) fn former_keys(
     let listed = || settings.ladder.listed().map(step_terms).filter(|step| !was_left_out(step)).collect();
     let Some(steps) = settings.preset.map_or_else(|| Some(listed()), preset_steps) else { return vec![] };
     let demands = &settings.ladder.demands;
-    if demands.min_speed.is_some() {
+    if demands.min_speed.is_some() || !settings.skip.is_empty() || !settings.allow.is_empty() {
         return vec![];
     }
     let mut terms = vec![json!(steps), json!(demands.min_context), json!(demands.min_concurrency), json!(demands.keep)];

@@ -64,7 +64,7 @@ pub fn show(event: &Event) {
     match event {
         Event::GaveUp { .. } => tracing::error!("{text}"),
         Event::Warning { .. } | Event::Unresponsive { unresponsive: true, .. } | Event::Failed { .. } => {
-            tracing::warn!("{text}")
+            tracing::warn!("{text}");
         }
         _ => tracing::info!("{text}"),
     }

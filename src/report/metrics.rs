@@ -67,7 +67,7 @@ impl Metrics {
             Event::Stopping { .. } => {}
             Event::Stopped { .. } => self.exit_code = Some(exit::OK),
             Event::GaveUp { exit_code, cause, .. } => {
-                (self.exit_code, self.last_cause) = (Some(*exit_code), Some(*cause))
+                (self.exit_code, self.last_cause) = (Some(*exit_code), Some(*cause));
             }
             _ => return false,
         }

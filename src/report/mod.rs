@@ -16,7 +16,7 @@ mod systemd;
 pub use console::trace;
 pub use event::{Event, Load, Seconds, Tried};
 pub use files::write_termination_log;
-pub use sentences::{capacity, describe_change, explain_change, printable};
+pub use sentences::{capacity, describe_change, printable};
 pub use sink::{Sink, Sinks};
 pub use status::note_refusal;
 

@@ -30,7 +30,7 @@ pub fn of(event: &Event) -> Vec<String> {
         Event::Replay { source, changes } => {
             [format!("replaying {source}:")].into_iter().chain(prices(changes)).collect()
         }
-        Event::Change(change) => explain_change(change),
+        Event::Change(change) => vec![describe_change(change), format!("  because {}", change.why)],
         Event::Launch { launch, program, args, env, .. } => {
             let words: Vec<_> = args.iter().map(|word| shell::quote(word)).collect();
             let variables = env.iter().map(|(name, value)| format!("  with {name}={}", shell::quote(value)));
@@ -85,11 +85,6 @@ pub fn describe_change(change: &Change) -> String {
     let why = if change.cause == Cause::None { String::new() } else { format!(" for {}", change.cause) };
     let price = change.price.as_ref().map(|price| format!(": {price}")).unwrap_or_default();
     format!("{}{why}: {}{was}; gives up {}{price}", change.step, change.setting(), change.gives_up)
-}
-
-/// The change, and under it the figures that called for it.
-pub fn explain_change(change: &Change) -> Vec<String> {
-    vec![describe_change(change), format!("  because {}", change.why)]
 }
 
 fn prices(changes: &[Change]) -> impl Iterator<Item = String> {

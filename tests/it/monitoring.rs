@@ -147,3 +147,16 @@ fn every_view_tells_a_slow_server_from_one_that_lost_context() {
         assert_eq!(rig.metric("metrics", "max_tokens_per_second").is_some(), is_slow);
     }
 }
+
+#[test]
+fn the_debug_log_traces_readings_and_probes_without_secrets() {
+    let mut rig = informed(&World::default());
+    rig.set("HF_TOKEN", "token-456");
+    rig.output("find MODEL --api-key sesame-123");
+    assert!(!rig.told().contains("debug: "));
+    rig.output("find MODEL --api-key sesame-123 --ladder-fresh --ladder-log debug");
+    for text in ["debug: GPU 0: ", "debug: turn on ", "debug: deployment ", "debug: health of "] {
+        rig.assert_told(text);
+    }
+    assert!(!rig.told().contains("sesame") && !rig.told().contains("token-456"), "{}", rig.told());
+}

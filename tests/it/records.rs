@@ -234,3 +234,11 @@ fn a_cut_is_not_carried_over_to_files_that_its_replay_downloaded() {
     assert_eq!(replay.wait(), 0);
     assert!(!replays(&rig, line));
 }
+
+#[test]
+fn a_policy_counts_in_the_key() {
+    let rig = rig(&World::default());
+    for policy in ["", "--ladder-skip eager", "--ladder-allow text_only", "--ladder-min-speed 5"] {
+        assert!(!replays(&rig, &format!("find MODEL {policy}")), "{policy}");
+    }
+}

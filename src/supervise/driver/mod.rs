@@ -25,7 +25,7 @@ use crate::host::install::Install;
 use crate::host::{self, ports};
 use crate::ladder::{Attempt, Change, Climb, Decision, Ending, Verdict};
 use crate::records::{FlagSet, Import, Record};
-use crate::report::{Event, Reporter, Tried};
+use crate::report::{Event, Reporter, Tried, ledger};
 use crate::vllm::secrets::{self, Redactor};
 use crate::vllm::{Command, Endpoint, Flags};
 
@@ -136,6 +136,7 @@ impl Driver<'_> {
     async fn run(&mut self) -> u8 {
         let mut decision = self.boot.climb.first();
         loop {
+            ledger::trace(&self.boot.climb);
             self.tell_notes();
             let step = match decision {
                 Decision::Launch(attempt) => self.launch(attempt).await,

@@ -232,7 +232,7 @@ impl Driver<'_> {
                 miss.evidence = Some(Evidence { line: 0, text });
                 self.on_failure(launch, Some(miss)).await
             }
-            Unproved::Retry(retrial) => self.retry(launch, log, *retrial).await,
+            Unproved::Retry(retrial) => Box::pin(self.retry(launch, log, *retrial)).await,
         }
     }
 }
