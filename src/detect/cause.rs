@@ -154,6 +154,7 @@ pub enum Sign {
     Unquantized,
     /// vLLM pins no host memory, as under WSL2.
     CannotPin,
+    Wsl,
     NeedsPinning,
     /// The host killed the compiler of a kernel.
     BuildKilled,
@@ -170,6 +171,7 @@ pub enum Sign {
     OffloadSkipped,
     Unchunked,
     EmptyCache,
+    FixedCache,
     /// In words that only a cache sized by the share has.
     CacheTooSmall,
     ProfilingRace,

@@ -76,6 +76,8 @@ const FRAMES: &[(&str, Frame)] = &[
     ("torch_sdpa_wrapper", Shows(Sign::QuadraticEncoder)),
     ("vit_torch_sdpa_wrapper", Shows(Sign::QuadraticEncoder)),
     ("apply_sdpa", Shows(Sign::QuadraticEncoder)),
+    ("load_draft_model", Shows(Sign::LoadsDraft)),
+    ("load_eagle_model", Shows(Sign::LoadsDraft)),
     ("causal_conv1d_update", UpdatesMambaStates),
     ("check_enough_kv_cache_memory", CapacityCheck),
     ("dummy_sampler_run", DummySampler),

@@ -289,8 +289,10 @@ impl State {
             if message.role == Role::Banner || message.phase == Some(Phase::Device) {
                 self.read_banner(&record.text);
             }
-            if let Some(key) = message.echoes {
-                self.echo_fixed_cache(key, &record.text);
+            // The tail of a log lacks the echo of the flags, and still states this one.
+            if let (Some(Sign::FixedCache), Some(gib)) = (message.sign, self.progress.figure(Figure::KvAvailableGib)) {
+                let bytes = (gib * text::GIB) as u64;
+                self.progress.echoed_args.get_or_insert(format!("{{'kv_cache_memory_bytes': {bytes}}}"));
             }
         }
     }
@@ -303,15 +305,6 @@ impl State {
         } else if let Some((_, rest)) = text.split_once("engine (v").or_else(|| text.split_once("version ")) {
             let version = rest.split([' ', ')']).next().unwrap_or_default();
             self.progress.version = Some(text::shorten(version, 60));
-        }
-    }
-
-    /// The tail of a log lacks the echo of the flags, and still says that one of them has fixed the cache.
-    fn echo_fixed_cache(&mut self, key: &str, text: &str) {
-        let blocks = text.rsplit_once('=').and_then(|(_, blocks)| blocks.trim().parse::<u64>().ok());
-        let bytes = self.progress.figure(Figure::KvAvailableGib).map(|gib| (gib * text::GIB) as u64);
-        if let Some(value) = if key.ends_with("bytes") { bytes } else { blocks } {
-            self.progress.echoed_args.get_or_insert(format!("{{'{key}': {value}}}"));
         }
     }
 

@@ -54,12 +54,10 @@ pub struct Message {
     pub phase: Option<Phase>,
     pub sign: Option<Sign>,
     pub only_after: Option<Sign>,
-    /// The setting whose value it states.
-    pub echoes: Option<&'static str>,
 }
 
 const fn row(role: Role, pattern: &'static str) -> Message {
-    Message { pattern, role, phase: None, sign: None, only_after: None, echoes: None }
+    Message { pattern, role, phase: None, sign: None, only_after: None }
 }
 
 const fn note(pattern: &'static str) -> Message {
@@ -99,10 +97,6 @@ impl Message {
         Self { sign: Some(sign), ..self }
     }
 
-    const fn echoes(self, setting: &'static str) -> Self {
-        Self { echoes: Some(setting), ..self }
-    }
-
     const fn only_after(self, sign: Sign) -> Self {
         Self { only_after: Some(sign), ..self }
     }
@@ -123,6 +117,7 @@ const MESSAGES: &[Message] = &[
     sign(Sign::GptOss, r"Resolved architecture: GptOss"),
     sign(Sign::Unquantized, r"LLM engine .* quantization=None"),
     sign(Sign::CannotPin, r"Using 'pin_memory=False' as WSL is detected"),
+    sign(Sign::Wsl, r"WSL is detected|CUDA graphs on WSL2|microsoft-standard-WSL2|/usr/lib/wsl/"),
     marker(Phase::Device, r"Initializing an? (V[01])? LLM engine"),
     note(r"LLM engine .* max_seq_len={max_seq_len},"),
     sign(Sign::Cpu, r"LLM engine .* device_config=cpu|detected platform cpu|CPU KV cache size|Available memory on node"),
@@ -150,8 +145,7 @@ const MESSAGES: &[Message] = &[
     sign(Sign::Extensible, r"extensible KV cache (already takes|it defaults|is sized)|Memory after warmup:|Extended KV cache to"),
     marker(Phase::KvSizing, r"Available KV cache memory: (?<kv_first_gib>{kv_available_gib}) GiB"),
     marker(Phase::KvSizing, r"(Explicitly|Auto) set \({kv_available_gib}/{}\) GiB for KV cache"),
-    marker(Phase::KvSizing, r"reserved {kv_available_gib} GiB memory for KV Cache as specified").echoes("kv_cache_memory_bytes"),
-    note(r"Overriding num_gpu_blocks=\d+ with num_gpu_blocks_override=\d").echoes("num_gpu_blocks_override"),
+    marker(Phase::KvSizing, r"reserved {kv_available_gib} GiB memory for KV Cache as specified").sign(Sign::FixedCache),
     note(r"can use total_gpu_memory \({total_gib} GiB\)"),
     note(r"activation peak memory takes {activations_gib} GiB; the rest of the memory reserved for KV Cache is {kv_available_gib} GiB"),
     marker(Phase::KvAllocation, r"\x23 (GPU|cuda|rocm) blocks:"),
@@ -219,7 +213,7 @@ const MESSAGES: &[Message] = &[
     rejected("", r"error: (unrecognized arguments:|argument|ambiguous option:) .*(--max.model.len|--max.num.(seqs|batched)|memory.util|--kv.cache|--cpu.offload|enforce.eager|cuda.?graph|--limit.mm|language.model.only|--quantization|tensor.parallel|--swap.space|--compilation.config|custom.all.reduce)"),
     failure(Failure::Unrelated, r"No valid attention backend.*kv_cache_dtype[=:](auto|None)"),
     rejected(flag::CACHE_DTYPE, r"kv_cache_dtype not supported|does not support \w* (quantized)? kv-cache|FP8 KV cache (is not supported|is unsupported|not yet supported|on CPU requires)|is not supported with --kv-cache-dtype|kv-cache is not supported with fp8 checkpoints|type fp8e4nv not supported|for fp8_ds_mla|not supported by the CPU attention backend on this host|(?i:unsupported|unknown|invalid) (data type of)? kv.?cache"),
-    rejected(flag::CACHE_DTYPE, r"(?i)(fp8|int8|quantized)\w* KV.?cache (dtype)? (requires|needs|(is)? only supported|(is)? not (yet|currently)? (supported|implemented))|(does|do) not support (an)? (fp8|int8)\w* KV.?cache"),
+    rejected(flag::CACHE_DTYPE, r"(?i)(fp8|int8|quantized)\w* KV.?cache (dtype)? (requires|needs|(is)? only supported|(is)? not (yet|currently)? (supported|implemented))|(fp8|int8) KV.?cache (mode requires|does not support)|with an (fp8|int8) KV.?cache requires|(does|do) not support (an)? (fp8|int8)\w* KV.?cache"),
     rejected(flag::CACHE_DTYPE, r"CPU backend only supports V1").only_after(Sign::FellBackToV0),
     rejected(flag::BATCH, r"max_num_batched_tokens \({}\) is smaller than max_model_len").sign(Sign::Unchunked),
     rejected(flag::BATCH, r"must be greater than or equal to max_num_seqs|is larger than max_num_batched_tokens|Chunked prefill is disabled, but one step fits only|Consider increasing max_num_batched_tokens or|Prefill chunks aligned to \d+ tokens need|Increase max_num_batched_tokens to accommodate"),

@@ -160,6 +160,7 @@ fn a_spread_of_ours_that_the_cards_cannot_bear_is_undone() {
     let cases = [
         ("none--log-ends-at-nccl", "exec sleep 600", 2),
         ("other--nccl-system-error-at-init", "exit 1", 1),
+        ("other--engine-segfaults", "exit 1", 1),
         ("other--nccl-system-error-at-init", "echo 'Bus error (core dumped)'; exit 135", 1),
     ];
     for (log, ending, spread) in cases {
@@ -167,7 +168,11 @@ fn a_spread_of_ours_that_the_cards_cannot_bear_is_undone() {
         rig.set("CUDA_VISIBLE_DEVICES", "0,1");
         fail(&rig, log, "! echo \"$*\" | grep -q parallel-size", ending);
         let launches = boot(&rig, &format!("--max-model-len 131072 {QUICK_STALL}"));
-        assert_eq!(launches.iter().filter(|steps| steps.contains("allotted_gpus")).count(), spread, "{launches:?}");
+        assert_eq!(
+            launches.iter().filter(|steps| steps.contains("allotted_gpus") || steps.contains("_parallel")).count(),
+            spread,
+            "{launches:?}"
+        );
         assert!(rig.steps().contains(&"cap_context".into()) && !rig.steps().contains(&"no_peer_to_peer".into()));
     }
 }

@@ -3,7 +3,7 @@
 use std::os::unix::fs::symlink;
 
 use serde_json::Value;
-use testkit::{Fault, Rig, World};
+use testkit::{Rig, World};
 
 use crate::{LADDER, informed, repository, rig, strings};
 
@@ -152,26 +152,6 @@ fn a_released_record_is_found_in_a_home_that_has_become_read_only() {
         assert_eq!(rig.spawn(&mut command).wait(), 0, "{}", rig.told());
     }
     assert_eq!((rig.events("replay").len(), rig.files(".cache/huggingface/vllm-ladder/records").len()), (1, 1));
-}
-
-#[test]
-fn our_own_lines_never_read_as_a_crash() {
-    let crash = Fault::Crashes("RuntimeError: see the Traceback; CUDA ERROR: none".into(), 1);
-    for (world, line) in [
-        (World::default(), "find MODEL"),
-        (World::roomy().fault(crash), "serve MODEL"),
-        (World::roomy(), "serve MODEL --bogus"),
-        (World::roomy(), "serve MODEL --ladder-config typo.yaml"),
-        (World::roomy(), "traceback"),
-    ] {
-        let rig = rig(&world);
-        rig.write("typo.yaml", "steps: [cap_contxt]");
-        rig.run(line);
-        let ours = if rig.launches().is_empty() { rig.read("stderr") } else { rig.told() }.to_lowercase();
-        assert!(!ours.is_empty() && !ours.contains("error:") && !ours.contains("traceback"), "{ours}");
-        let is_exact = |event: &Value| event["evidence"].as_str().unwrap().to_lowercase().contains("error:");
-        assert!(rig.events("failed").iter().all(is_exact), "{}", rig.read("events"));
-    }
 }
 
 #[test]

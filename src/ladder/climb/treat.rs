@@ -58,6 +58,8 @@ impl Climb {
         if log.cause == Cause::Hang && !log.shows(Sign::LogsProgress) && self.flags().ranks() > 1 {
             log.signs.insert(Sign::SeveralRanks);
         }
+        // From 0.27 no line need say that it runs under WSL2.
+        log.signs.extend(self.facts.is_wsl.then_some(Sign::Wsl));
         failures::recognised(log)
     }
 

@@ -6,7 +6,7 @@ use crate::ladder::plan::{Launched, Plan, Reasons};
 use crate::ladder::reasons::evidence_of;
 use crate::ladder::situation::Ban;
 use crate::ladder::step::{Move, Scope};
-use crate::ladder::{Decision, Verdict, blame};
+use crate::ladder::{Decision, Rung, Verdict, blame};
 use crate::memory::Stage;
 use crate::vllm::{Context, Flags, flag};
 
@@ -211,10 +211,16 @@ impl Climb {
         self.notes.push(format!("the error names none of our settings, so the next launch tries without {names}"));
     }
 
+    /// Another risky step that sets the same flag would bring the error back, and so clear these wrongly.
     fn without(&self, rungs: &[usize]) -> Self {
+        let flags: Vec<_> = rungs.iter().flat_map(|rung| self.ladder.rungs[*rung].about.flags).collect();
         let mut climb = self.clone();
-        for rung in rungs {
-            climb.leave_out(*rung);
+        for (index, Rung { about, .. }) in self.ladder.rungs.iter().enumerate() {
+            let is_alike =
+                about.is_risky && !self.plan.has(index) && about.flags.iter().any(|flag| flags.contains(&flag));
+            if rungs.contains(&index) || is_alike {
+                climb.leave_out(index);
+            }
         }
         climb
     }

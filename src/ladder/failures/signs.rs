@@ -49,7 +49,7 @@ pub fn is_peer_to_peer_broken(log: &Diagnosis) -> bool {
 pub fn is_flashinfer_sampler_broken(log: &Diagnosis) -> bool {
     log.ran("flashinfer/sampling.py|in flashinfer_sample")
         || log.ran("topk_topp_sampler.py") && (log.ran("flashinfer/") || log.says("flashinfer|FlashInfer"))
-        || log.says("cached_ops/sampling")
+        || log.says("cached_ops/sampling|FlashInfer top-p/top-k sampling unavailable")
 }
 
 pub fn is_compile_cache_bad(log: &Diagnosis) -> bool {

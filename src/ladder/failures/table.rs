@@ -34,7 +34,7 @@ pub const FAILURES: &[Failure] = &[
         "the host killed a kernel's compiler",
         "a lower MAX_JOBS runs fewer at once, and kernels from `vllm download-kernels` need none")
         .cure(remedy("fewer_jobs", settings::FEWER_JOBS, "the speed of the first start").by_degrees()),
-    row(ERRORS, |log| log.shows(Sign::NeedsPinning) && log.shows(Sign::CannotPin),
+    row(ERRORS, |log| log.shows(Sign::NeedsPinning) && log.shows(Sign::Wsl),
         "vLLM needs pinned memory, which it does not use under WSL2",
         "from 0.27 set VLLM_WSL2_ENABLE_PIN_MEMORY=1; before that, leave out `--cpu-offload-gb` and set VLLM_USE_V2_MODEL_RUNNER=0")
         .cure(remedy("pin_memory", Fixed(&[("VLLM_WSL2_ENABLE_PIN_MEMORY", "1")], &[]), "some of the RAM that Windows lets WSL2 pin")
@@ -43,7 +43,7 @@ pub const FAILURES: &[Failure] = &[
         "vLLM's custom all-reduce crashed",
         "pass `--disable-custom-all-reduce`; it cannot work with expandable_segments in PYTORCH_CUDA_ALLOC_CONF")
         .of_spreading().cure(remedy("no_custom_all_reduce", Fixed(&[], NO_ALL_REDUCE), "a little decode speed").losing(Loss::Capacity)),
-    row(&[Hang, Other, Cause::None], signs::is_peer_to_peer_broken,
+    row(&[Hang, Other], signs::is_peer_to_peer_broken,
         "several GPUs stopped in NCCL's set-up, most often because peer-to-peer transfers do not work",
         "set NCCL_P2P_DISABLE=1 and pass `--disable-custom-all-reduce`; the lasting fix is to turn off ACS or the IOMMU in the BIOS")
         .of_spreading().cure(remedy("no_peer_to_peer", Fixed(&[("NCCL_P2P_DISABLE", "1")], NO_ALL_REDUCE), "speed, since the GPUs then talk through the host's RAM")
@@ -87,7 +87,7 @@ pub const FAILURES: &[Failure] = &[
         .outside(),
     row(&[Other], |log| log.says("Found no NVIDIA driver|No CUDA GPUs are available|No HIP GPUs are available|Failed to infer device type|libcuda.so.1: cannot open|Driver/library version mismatch|NVMLError_LibRmVersionMismatch|NVMLError_DriverNotLoaded|CUDA unknown error|Error 802|CUDA driver initialization failed"),
         "vLLM finds no working driver or GPU",
-        "check `nvidia-smi`, give a container `--gpus all`, reboot after a driver's update, and start the fabric manager on an NVSwitch machine")
+        "check `nvidia-smi`, give a container `--gpus all`, reboot after a driver's update, keep CUDA's `compat` folder out of LD_LIBRARY_PATH, and start the fabric manager on an NVSwitch machine")
         .outside(),
     row(&[Other], |log| log.says("no kernel image is available|cudaErrorNoKernelImageForDevice"),
         "this build has no kernel for the card",
@@ -99,7 +99,7 @@ pub const FAILURES: &[Failure] = &[
     row(&[Other], |log| log.says("Could not find nvcc|directory: 'nvcc'|/bin/nvcc'|nvcc: not found|directory: 'ninja'|Ninja build failed|Ninja is required|CUDA_HOME") && !signs::is_flashinfer_sampler_broken(log),
         "a kernel cannot be built",
         "install ninja and a CUDA toolkit of torch's version and set CUDA_HOME, or install built kernels with `vllm download-kernels`"),
-    row(&[Other], |log| log.says("device not ready|CUDA driver error: unknown error") && log.shows(Sign::CannotPin),
+    row(&[Other], |log| log.says("CUDA driver error: device not ready") || log.says("device not ready|CUDA driver error: unknown") && log.shows(Sign::Wsl),
         "under WSL2 the driver fails in this way when torch maps expandable segments",
         "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False"),
     row(&[Other], |log| log.says("No space left on device|Disk quota exceeded"),
@@ -119,7 +119,7 @@ pub const FAILURES: &[Failure] = &[
         .of_spreading(),
 
     // Settings that vLLM refuses.
-    row(ERRORS, |log| log.says("is not valid for this configuration|Invalid attention backend|Unknown attention backend|Invalid value for VLLM_ATTENTION_BACKEND|for VLLM_ATTENTION_BACKEND"),
+    row(ERRORS, |log| log.says("is not valid for this configuration|Invalid attention backend|Unknown attention backend|elected backend|VLLM_ATTENTION_BACKEND|--attention-backend|Sinks are only supported in"),
         "vLLM refused the attention backend that was chosen",
         "drop `--attention-backend` and VLLM_ATTENTION_BACKEND, so that vLLM chooses one"),
     row(&[Other], |log| log.says("No valid attention backend"),
@@ -135,7 +135,7 @@ pub const FAILURES: &[Failure] = &[
     row(ERRORS, |log| log.says("type fp8e4nv not supported|not supported for the current GPU. Minimum capability"),
         "the card lacks the type of these weights or of this cache",
         "drop `--kv-cache-dtype` and `--quantization`, or use a checkpoint in AWQ, GPTQ or 16 bits"),
-    row(ERRORS, |log| log.shows(Sign::NeedsPinning) && !log.shows(Sign::CannotPin),
+    row(ERRORS, |log| log.shows(Sign::NeedsPinning) && !log.shows(Sign::Wsl),
         "vLLM needs pinned memory, and has none",
         "under WSL2 set VLLM_WSL2_ENABLE_PIN_MEMORY=1; otherwise leave out `--cpu-offload-gb` and set VLLM_USE_V2_MODEL_RUNNER=0"),
     row(ERRORS, |log| log.figure(Figure::MediaItemTokens).is_some(),
@@ -155,7 +155,7 @@ pub const FAILURES: &[Failure] = &[
     row(&[HostMemory], |log| signs::is_short_of_ram(log) && log.shows(Sign::Killed) && !log.shows(Sign::KilledByKernel),
         "a SIGKILL usually comes from the kernel's OOM killer, but earlyoom or a person can send one too",
         "`journalctl -k` tells"),
-    row(&[Weights], |log| log.shows(Sign::LoadsDraft) || log.ran("spec_decode"),
+    row(&[Weights], |log| log.shows(Sign::LoadsDraft) || log.ran("spec_decode/"),
         "the model itself fitted, and its draft did not",
         "drop `--speculative-config`, which costs far less speed than an offload, or allow the step smaller_draft"),
     row(&[KvCapacity], signs::is_cache_mostly_windows,
@@ -187,6 +187,9 @@ pub const FAILURES: &[Failure] = &[
         "stop the other process, or choose another card with CUDA_VISIBLE_DEVICES"),
 
     // Logs that lack the error.
+    row(&[Cause::None], Diagnosis::is_in_nccl_setup,
+        "the log ends in NCCL's set-up, where GPUs hang if peer-to-peer transfers do not work",
+        "if it stays there, set NCCL_P2P_DISABLE=1 and pass `--disable-custom-all-reduce`"),
     row(&[Other], signs::has_lost_error,
         "this line only points at an earlier error, which is not here",
         "look above it in the whole log, and save both streams with `> vllm.log 2>&1`"),

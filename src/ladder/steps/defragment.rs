@@ -26,7 +26,7 @@ impl Step for Defragment {
     }
 
     fn moves(&self, scope: &Scope) -> Moves {
-        unless(scope.facts.is_wsl || scope.facts.shows(Sign::CannotPin), "expandable segments break under WSL")?;
+        unless(scope.facts.is_wsl || scope.facts.shows(Sign::Wsl), "expandable segments break under WSL")?;
         let users = [VARIABLES[1], VARIABLES[0], ROCM_VARIABLE].into_iter().filter_map(|name| scope.variable(name));
         let mut options: Vec<&str> = Vec::new();
         for value in users.map(str::trim).filter(|value| !value.is_empty()) {
