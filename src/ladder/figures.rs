@@ -7,7 +7,7 @@ use super::plan::Plan;
 use super::situation::Situation;
 use super::steps::{cap_context, offload};
 use crate::detect::Figure;
-use crate::memory::{Amount, Item, Part, Prediction, Row, Source, Stage};
+use crate::memory::{Amount, Item, Ledger, Part, Prediction, Row, Source, Stage};
 use crate::text::round;
 
 /// The figures of `plan`, for the flags that the climb would launch with.
@@ -60,7 +60,8 @@ impl PlanFigures {
         let problem = facts
             .model()
             .and_then(|model| model.weights(&knobs.load()).and(model.request(knobs.max_len, &knobs.paging())).err());
-        let weights = ledger[Part::Weights].is_known().then(|| ledger.weights_on_card().likely);
+        let weights =
+            ledger[Part::Weights].is_known().then(|| Ledger::estimate(&knobs, facts).weights_on_card().likely);
         let is_sized = ledger.knows_card_and_weights() && refusal.is_none();
         let cache = match ledger.fixed_cache_gib {
             Some(gib) => (gib > 0.0).then_some(gib),

@@ -50,7 +50,7 @@ fn headroom(launches: &[(&str, Diagnosis)], flags: &str, stage: Stage) -> Headro
 
 #[track_caller]
 fn assert_near(ours: f64, expected: f64) {
-    assert!((ours - expected).abs() < 1e-6, "{ours} is not {expected}");
+    assert!((ours - expected).abs() < 0.006, "{ours} is not {expected}");
 }
 
 #[test]
@@ -59,7 +59,8 @@ fn a_stated_cache_moves_no_item_but_the_unexplained_one() {
     assert_near(after.cache().likely, 3.0);
     assert!(Part::WORKING.into_iter().all(|part| before[part] == after[part]));
     let elsewhere = predict(&[("", small_cache(3.0))], "--max-num-seqs 8").ledger.gib(Part::Unexplained);
-    assert_eq!([elsewhere.low, elsewhere.likely], [0.0, after.likely(Part::Unexplained)]);
+    assert_near(elsewhere.low, 0.0);
+    assert_near(elsewhere.likely, after.likely(Part::Unexplained));
 }
 
 #[test]
@@ -88,7 +89,9 @@ fn an_oom_raises_its_own_item_until_the_stage_lacks_what_the_allocation_did() {
 #[test]
 fn the_margin_doubles_with_each_further_failure_of_its_stage() {
     let margin = |failures: usize| headroom(&vec![("", sampler_oom(4.0)); failures], "", Stage::Sampler).margin;
-    assert_eq!([margin(1), margin(2), margin(3)], [2.0, 4.0, 8.0]);
+    for (failures, expected) in [(1, 2.0), (2, 4.0), (3, 8.0)] {
+        assert_near(margin(failures), expected);
+    }
 }
 
 #[test]

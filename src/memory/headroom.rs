@@ -5,6 +5,7 @@ use strum::IntoEnumIterator;
 
 use super::policy::{EPSILON, MARGIN_FLOOR_GIB, MARGIN_GROWTH, OF_FAILED_ALLOCATION};
 use super::{Knobs, Ledger, Part, Stage};
+use crate::text::round;
 
 /// GiB to spare in one stage.
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +63,8 @@ impl Prediction {
 /// `tried_gib` is the allocation that failed last, and `floor_gib` what the stage's figure varies by in any case.
 pub(super) fn margin(error_gib: f64, tried_gib: f64, floor_gib: f64, failures: usize) -> f64 {
     let first = error_gib.max(OF_FAILED_ALLOCATION * tried_gib).max(floor_gib);
+    // It is rounded as it is printed, except for a fixed cache, where one block may be less than a hundredth.
+    let first = if floor_gib > 0.0 { round(first, 2) } else { first };
     first * MARGIN_GROWTH.powi(failures.saturating_sub(1) as i32)
 }
 

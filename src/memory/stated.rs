@@ -6,6 +6,7 @@ use super::policy::PRINTED_GIB;
 use super::{Amount, Facts, Goal, Item, Knobs, Ledger, Observed, Part, Source, estimate};
 use crate::detect::{Figure, Sign};
 use crate::model::CacheType;
+use crate::text::round;
 
 /// What an item turned out to be, where the estimate was `estimate`.
 #[derive(Clone, Copy, Debug)]
@@ -69,6 +70,10 @@ impl Stated {
         }
         if let Some(card) = self.implied_card.filter(|_| !ledger[Part::Card].is_known()) {
             ledger[Part::Card] = card;
+        }
+        // The figures that decide are the figures that are printed.
+        for item in ledger.items.values_mut() {
+            item.gib = item.gib.map(|gib| round(gib, 2));
         }
         if ledger.fixed_cache_gib == Some(0.0) {
             ledger.fixed_cache_gib = self.fixed_cache_gib.or(Some(0.0));

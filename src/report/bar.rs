@@ -37,7 +37,7 @@ fn draw(parts: &[(char, &str, f64)], total_gib: Option<f64>) -> [String; 2] {
     let whole = match total_gib {
         Some(total) if sum - total > 0.05 => format!("{} GiB, {:.1} GiB over", amount(total), sum - total),
         Some(total) => format!("{} GiB", amount(total)),
-        None => format!("{} GiB; total unknown", amount(sum)),
+        None => format!("{} GiB, of a total that the log does not state", amount(sum)),
     };
     let legend: Vec<_> = parts.iter().map(|(mark, name, gib)| format!("{mark} {name} {}", amount(*gib))).collect();
     [format!("[{bar}] {whole}"), format!(" {}", legend.join("   "))]

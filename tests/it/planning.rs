@@ -1,6 +1,7 @@
 //! `plan`, and the checkpoint behind it.
 
 mod answers;
+mod example;
 mod policy;
 
 use serde_json::{Value, json};
