@@ -120,10 +120,7 @@ def simulated_samples(start: Start, by_flags: dict[tuple[str, str], Json]) -> Sa
             yield "FLASHINFER", plain["cache"] - row["cache"] - graphs
             yield from [("FLASHINFER_GRAPHS", graphs)] if graphs else []
         return
-    if not start.is_eager:
-        yield "LATE_KERNELS", late
-    elif start.seqs >= 256:
-        yield "EAGER_LEFTOVER", max(late - 0.06, 0) * GIB / 256 / start.size("vocab_size")
+    yield "LATE_KERNELS", late
     if not start.is_plain or "--enable-lora" in start.args:
         return
     if start.seqs >= 256:

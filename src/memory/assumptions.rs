@@ -1,5 +1,5 @@
 //! Every figure that we assume. `docs/assumptions.md` says how they were found, and `scripts/assumptions.py`
-//! recomputes the measured ones. A low figure can cut a command, so it is half of the lowest that was seen.
+//! recomputes the measured ones. A low figure can cut a command, so it is at most half of any that was seen.
 
 use super::{Amount, Item, Source};
 
@@ -61,7 +61,7 @@ pub const FULL_SAMPLER: Assumption = row(3.0, 14.2, 14.6, SIMULATED);
 pub const V2_SAMPLER: Assumption = row(2.5, 8.0, 14.0, REAL);
 /// The V2 runner's counts for penalties, which stay.
 pub const SAMPLER_STATE: Assumption = row(1.75, 4.0, 4.4, BOTH);
-/// What an eager warm-up leaves in segments that torch cannot give back, up to 256 sequences.
+/// What an eager warm-up leaves in segments that torch cannot give back, up to 256 sequences. It was seen on 0.35.
 pub const EAGER_LEFTOVER: Assumption = row(0.0, 7.5, 8.1, SIMULATED);
 
 // Values alive for each batched token.

@@ -131,7 +131,8 @@ impl<'a> Profile<'a> {
             (knobs.cache_type == CacheType::Fp8 || has_image_prefixes) && !self.facts.is_data_center_card();
         let backend = assume::FLASHINFER.range + only_if(knobs.capture_limit > 0, assume::FLASHINFER_GRAPHS.range);
         let leftover = assume::EAGER_LEFTOVER.range * (self.widths.vocabulary * knobs.seqs.min(256) as f64 / GIB);
-        let leftover = only_if(knobs.is_eager && self.samples() && self.profiles_flashinfer_sampler(), leftover);
+        let leaves_segments = self.profiles_flashinfer_sampler() && !self.facts.has(Feature::PromptInEverySlot);
+        let leftover = only_if(knobs.is_eager && self.samples() && leaves_segments, leftover);
         Item::new(
             assume::LATE_KERNELS.range + only_if(changes_backend, backend) + leftover,
             assume::LATE_KERNELS.source(),
@@ -160,10 +161,12 @@ impl<'a> Profile<'a> {
         if knobs.is_v0 {
             return Item::NOTHING;
         }
-        let states = assume::STATE_WARMUP.range * self.states();
+        let pass = self.pass(knobs.batch as f64);
+        let states =
+            assume::STATE_WARMUP.range * self.states() + only_if(self.facts.has(Feature::PromptInEverySlot), pass);
         let sparse = only_if(self.widths.has_indexer, assume::SPARSE_PREFILL.range * GIB);
         let attention = only_if(knobs.regime == Regime::Extensible, states.max(sparse));
-        let step = self.item(self.pass(knobs.batch as f64).max(attention), assume::HIDDEN_COPIES);
+        let step = self.item(pass.max(attention), assume::HIDDEN_COPIES);
         Item { gib: step.gib.max(self.sampler().gib), ..step }
     }
 

@@ -145,6 +145,8 @@ pub enum Feature {
     UnscaledProportionalRope,
     /// `--enable-tower-connector-lora` turns LoRA on.
     TowerLoraImpliesLora,
+    /// The warm-up has a full batch with a prompt in every slot, and an eager one leaves no segments behind.
+    PromptInEverySlot,
 }
 
 impl Feature {
@@ -184,7 +186,8 @@ impl Feature {
             Self::EmbeddingOffload
             | Self::UncountedCompile
             | Self::UnscaledProportionalRope
-            | Self::TowerLoraImpliesLora => (36, 0),
+            | Self::TowerLoraImpliesLora
+            | Self::PromptInEverySlot => (36, 0),
         };
         Release(0, minor, patch)
     }
