@@ -91,11 +91,12 @@ fn a_hub_that_is_down_is_left_alone_for_one_boot_if_the_model_is_cached_whole() 
     let mut rig = informed(&World::roomy());
     fail(&rig, "other--hub-out-of-reach", "[ \"$HF_HUB_OFFLINE\" = 1 ]", "exit 1");
     rig.unset("HF_HUB_OFFLINE");
-    let hub = DownHub::start();
-    rig.set("HF_ENDPOINT", &hub.address);
+    rig.set("HF_ENDPOINT", DownHub::start().address);
     rig.write(&format!("{SNAPSHOT}/tokenizer.json"), "{}");
-    assert_eq!((rig.run("serve MODEL"), launches(&rig).len()), (1, 1));
-    rig.write(&format!("{SNAPSHOT}/pytorch_model.bin"), "weights");
+    for shard in 1..=2 {
+        assert_eq!((rig.run("serve MODEL"), launches(&rig).len()), (1, 1));
+        rig.write(&format!("{SNAPSHOT}/pytorch_model-0000{shard}-of-00002.bin"), "weights");
+    }
     for _ in 0..2 {
         assert_eq!(boot(&rig, ""), ["", "offline"]);
     }

@@ -81,13 +81,22 @@ pub fn is_whole(flags: &Flags) -> bool {
     let tokenizer = places::redirected(flags.text("tokenizer").or(flags.model()).unwrap_or_default());
     let is_tokenizer = |name: &str| {
         ["tokenizer.", "vocab.", "tekken.", "tiktoken.", "spiece."].iter().any(|stem| name.starts_with(stem))
-            || name.ends_with(".gguf")
     };
     let mut folders = places::folders(&gguf::split(&tokenizer).0, revision, flags).into_iter().map(Folder::list);
     let has_tokenizer = flags.is_on("skip-tokenizer-init")
         || Path::new(&tokenizer).is_file()
-        || folders.any(|folder| folder.names().any(is_tokenizer));
-    has_tokenizer && incomplete.iter().all(|lacking| lacking.local.is_some() && !needs_weights)
+        || folders.any(|folder| folder.names().any(is_tokenizer) || folder.has_any(&["gguf"]));
+    has_tokenizer && !lacks_shards(flags) && incomplete.iter().all(|lacking| lacking.local.is_some() && !needs_weights)
+}
+
+/// Sizing is content with any one of the older `.bin` shards, whose names give their count.
+fn lacks_shards(flags: &Flags) -> bool {
+    let model = places::redirected(flags.model().unwrap_or_default());
+    places::folders(&model, flags.text("revision"), flags).into_iter().map(Folder::list).any(|folder| {
+        let count = |name: &str| name.strip_suffix(".bin")?.rsplit_once("-of-")?.1.parse::<usize>().ok();
+        let counts: Vec<_> = folder.names().filter_map(count).collect();
+        counts.first().is_some_and(|count| *count > counts.len())
+    })
 }
 
 /// The commit, or for a plain folder its config and file sizes. It keys records, so it never comes from the Hub.

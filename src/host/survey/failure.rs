@@ -25,7 +25,9 @@ impl Host {
         }
         let (mut scratch, flags, mut examined) = (std::mem::take(&mut self.scratch), flags.clone(), log.clone());
         let looking = spawn_blocking(move || {
-            needs.into_iter().for_each(|need| meet(need, &flags, &mut scratch, &mut examined));
+            for need in needs {
+                meet(need, &flags, &mut scratch, &mut examined);
+            }
             (scratch, examined)
         });
         let Ok(Ok((scratch, examined))) = timeout(PATIENCE, looking).await else { return log };

@@ -179,7 +179,7 @@ impl Climb {
         let absent: Vec<_> = suspects.filter(|rung| self.banned.contains_key(rung)).collect();
         if blame::error_of(log) == error {
             self.notes
-                .push(format!("the same error came without {}, so the cause lies elsewhere", self.names(&absent)));
+                .push(format!("the cause lies elsewhere, since the same error came without {}", self.names(&absent)));
             self.banned.retain(|rung, _| !absent.contains(rung));
             self.suspected.retain(|(rung, _)| self.plan.has(*rung));
             let goes_on = self.leave_out_a_suspect(log);
@@ -226,6 +226,6 @@ impl Climb {
     }
 
     fn names(&self, rungs: &[usize]) -> String {
-        rungs.iter().map(|rung| self.ladder.rungs[*rung].name()).collect::<Vec<_>>().join(" and ")
+        rungs.iter().map(|rung| self.ladder.rungs[*rung].name()).collect::<Vec<_>>().join(", ")
     }
 }
