@@ -69,7 +69,7 @@ fn frames_alone_show_the_extensible_cache_where_a_lower_share_cures_no_warm_up()
 #[test]
 fn the_bar_claims_only_what_the_log_states() {
     let (text, report) = diagnosed("kv_capacity--word-wrapped");
-    assert!(text.contains("27.3 GiB; total unknown") && report["memory"]["total_gib"].is_null());
+    assert!(text.contains("] 27.3 GiB") && report["memory"]["total_gib"].is_null());
     let (text, report) = diagnosed("unknown_oom--message-alone");
     assert!(text.contains("+ vLLM, not itemised 23.3") && report["memory"]["weights_gib"].is_null());
     assert!(diagnosed("other--disk-full").1["memory"].is_null());

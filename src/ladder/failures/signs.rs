@@ -57,7 +57,7 @@ pub fn is_compile_cache_bad(log: &Diagnosis) -> bool {
         log.says("torch_compile_cache|torch_aot_compile|torchinductor_|inductor_cache|triton_cache|/.triton/");
     let fails_to_load = log.says("corrupted compilation artifact|failed to get the hash of the compiled graph")
         || log.ran("compiler_interface.py in load|backends.py in load|backends.py in initialize_cache|standalone_compile.py in load|caching.py in deserialize|caching.py in load")
-        || names_cache && log.says("file too short|invalid ELF header|FileNotFoundError|SyntaxError|Stale file handle")
+        || names_cache && log.says("Failed to import|file too short|invalid ELF header|FileNotFoundError|SyntaxError|Stale file handle")
         || log.ran("triton/runtime/cache.py|triton/compiler/compiler.py|_inductor/codecache.py|autotune_cache.py")
             && log.says("JSONDecodeError|UnpicklingError|EOFError|UnicodeDecodeError");
     let runs_cached_code = log.ran(
