@@ -197,8 +197,7 @@ def examine(is_check: bool) -> bool:
     flags, earlier = by_flag(rows), by_flag(option_table.before(release))
     print(f"vLLM {release} has {len(flags)} flags, and {len(found)} of the names and phrases that we use.")
 
-    # A check holds the release to its own rows. An adoption holds it to those of the release before.
-    expected = name_table.rows.get(release, set()) | (set() if is_check else name_table.before(release))
+    expected = name_table.rows.get(release) or name_table.before(release)
     is_pinned = (ROOT / f"tests/real_vllm/pins/{release}.txt").exists()
     is_newest = all(order(other) <= order(release) for other in option_table.rows)
     findings = [

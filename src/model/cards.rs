@@ -43,12 +43,11 @@ fn least_capability(method: &str, stated: &Value, release: Release) -> Option<(u
     // Marlin's kernels stand in wherever a card lacks the format's own units.
     let marlin = if release.has(Feature::MarlinOnTuring) { (7, 5) } else { (8, 0) };
     match method {
-        "fp8" => Some(marlin),
         "awq" | "awq_marlin" | "torchao" => Some((7, 5)),
         "mxfp4" | "fbgemm_fp8" | "experts_int8" => Some((8, 0)),
         "modelopt" if stated["quant_algo"] == "FP8" && release.has(Feature::ModelOptFp8OnAmpere) => Some((8, 0)),
         "modelopt" if stated["quant_algo"] == "FP8" => Some((8, 9)),
-        "modelopt" | "modelopt_fp4" => Some(marlin),
+        "fp8" | "modelopt" | "modelopt_fp4" => Some(marlin),
         "compressed-tensors" => {
             let groups = stated["config_groups"].as_object()?.values().filter(|group| group["weights"].is_object());
             let has_own_kernel = |group: &Value| group["input_activations"]["type"] == "int";

@@ -5,7 +5,6 @@ use super::prelude::*;
 use crate::detect::{Figure, Sign};
 use crate::memory::policy::RAM_FOR_A_RANK_GIB;
 use crate::model::EMBEDDINGS;
-use crate::text::{GIB, round};
 use crate::vllm::Flags;
 
 const PINS_UNDER_WSL: &str = "VLLM_WSL2_ENABLE_PIN_MEMORY";
@@ -37,15 +36,13 @@ impl Step for OffloadEmbeddings {
         unless(!may_pin, "it needs pinned memory, which is off under WSL2")?;
         let table_gib =
             facts.model().ok_or("no config tells whether the embeddings are tied")?.embeddings_gib(&knobs.load())?;
-        // torch hands out pinned memory in powers of two.
-        let pinned_gib = (table_gib * GIB).log2().ceil().exp2() / GIB;
-        let has_ram = offload::ram_for_a_rank(scope).is_none_or(|gib| gib - RAM_FOR_A_RANK_GIB >= pinned_gib);
-        unless(
-            !has_ram || facts.seen.offload_too_large_gib.is_some_and(|gib| gib <= table_gib),
-            "the host has no RAM for it",
-        )?;
         // vLLM moves the table only if all of it fits the amount, with the rows that pad it.
-        let amount_gib = round((table_gib * 10.0 + 0.1).ceil() / 10.0, 1);
+        let amount_gib = (table_gib * 10.0 + 0.1).ceil() / 10.0;
+        // torch hands out pinned memory in powers of two.
+        let pinned_gib = table_gib.log2().ceil().exp2();
+        let lacks_ram = offload::ram_for_a_rank(scope).is_some_and(|gib| gib - RAM_FOR_A_RANK_GIB < pinned_gib);
+        let was_too_large = facts.seen.offload_too_large_gib.is_some_and(|gib| gib <= amount_gib);
+        unless(lacks_ram || was_too_large, "the host has no RAM for it")?;
         Ok(vec![Move::flag(PARAMETERS, EMBEDDINGS).and(Move::flag(flag::OFFLOAD, amount_gib))])
     }
 
