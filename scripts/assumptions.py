@@ -120,7 +120,8 @@ def simulated_samples(start: Start, by_flags: dict[tuple[str, str], Json]) -> Sa
             yield "FLASHINFER", plain["cache"] - row["cache"] - graphs
             yield from [("FLASHINFER_GRAPHS", graphs)] if graphs else []
         return
-    yield "LATE_KERNELS", late
+    if not start.is_eager or row["vllm"] != "0.35.0":
+        yield "LATE_KERNELS", late
     if not start.is_plain or "--enable-lora" in start.args:
         return
     if start.seqs >= 256:

@@ -137,7 +137,8 @@ def measure(model: str, layers: int, flags: str, home: Path) -> Json:
     if not peaks.exists():
         raise SystemExit(f"{model} {flags} did not start:\n{text[-3000:]}")
     logged = {name: float(found[-1]) for name, pattern in LOGGED.items() if (found := re.findall(pattern, text))}
-    return {"model": model, "layers": layers, "flags": flags, **json.loads(peaks.read_text()), **logged}
+    case = {"vllm": importlib.import_module("vllm").__version__, "model": model, "layers": layers, "flags": flags}
+    return {**case, **json.loads(peaks.read_text()), **logged}
 
 
 def main() -> None:

@@ -190,7 +190,8 @@ fn the_sweep_on_the_simulated_card_is_met() {
         text["num_hidden_layers"] = row["layers"].clone();
         let processor = json!({"max_pixels": if name.starts_with("qwen2") { 12_845_056 } else { 16_777_216 }});
         let files = Files { config, processor, ..Files::default() };
-        let ledger = estimate(&files, &Flags::parse(&words(line)), Some(Release::NEWEST), &card);
+        let ledger =
+            estimate(&files, &Flags::parse(&words(line)), Release::parse(row["vllm"].as_str().unwrap()), &card);
         let real = |key: &str| row[key].as_f64().unwrap_or(0.0);
         // The logs have two decimals.
         let check = |what: &str, ours: Amount, real: f64, tolerance: f64| {
