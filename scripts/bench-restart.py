@@ -23,8 +23,8 @@ TYPED = ["model", "--load-format", "dummy", "--host", "127.0.0.1", "--port", "19
 URL = "http://127.0.0.1:19300"
 # Four times the model's own, so that its two layers need a cache of 4 GiB.
 CONTEXT = 524_288
-IDLE_SECONDS = 125
-HANG_TIMEOUT = "60s"
+IDLE_SECONDS = 65
+HANG_TIMEOUT = "30s"
 PATIENCE_SECONDS = 1200
 
 
