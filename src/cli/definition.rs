@@ -39,7 +39,7 @@ pub fn command() -> Command {
     let model = Arg::new("model").value_name("MODEL");
     let all = |help| Arg::new("all").long("all").action(ArgAction::SetTrue).help(help);
     Command::new("vllm-ladder")
-        .version(env!("CARGO_PKG_VERSION"))
+        .version(concat!(env!("CARGO_PKG_VERSION"), " (", env!("BUILT_FROM"), ")"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .no_binary_name(true)
         .bin_name("vllm-ladder")

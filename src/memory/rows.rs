@@ -41,6 +41,7 @@ impl Ledger {
         let row = |part: Part| {
             let detail = match part {
                 Part::Offloaded => Some("not among the weights above".into()),
+                Part::Compile if !self.counts_compile => Some("not taken from the cache".into()),
                 Part::Forward => Some(format!("{} tokens", thousands(knobs.batch))),
                 Part::Sampler | Part::States => Some(format!("{} sequences", thousands(knobs.seqs))),
                 Part::Graphs => Some(format!("batches of up to {}", knobs.capture_limit)),

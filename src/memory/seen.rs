@@ -122,8 +122,9 @@ impl Seen {
         self.failed_loading |= log.cause == Cause::Weights;
         let is_ram_short = log.cause == Cause::HostMemory
             && ![Sign::SharedMemory, Sign::SwapSpace, Sign::BuildKilled].iter().any(|sign| log.shows(*sign));
-        if is_ram_short && knobs.offload_gib > 0.0 {
-            self.offload_too_large_gib = Some(knobs.offload_gib);
+        let asked_gib = knobs.offload_gib + knobs.embeddings_offload_gib;
+        if is_ram_short && asked_gib > 0.0 {
+            self.offload_too_large_gib = Some(asked_gib);
         }
         let Some(loaded) = log.figure(Figure::WeightsGib).filter(|_| knobs.regime != Regime::Cpu) else { return };
         let offloaded = log.figure(Figure::OffloadedGib).unwrap_or(knobs.offload_gib);
