@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Builds the wheel, the crate and a git install from the last commit, installs each outside the checkout, and rescues
-# a server with it. The wheel is left in dist/.
+# Builds this machine's wheel, the crate and a git install, installs each outside the checkout, and rescues a server
+# with it. The git install is of the last commit. The wheel and the bare program are left in dist/.
 # Usage: scripts/check-packages.sh
 set -euo pipefail
 cd "$(dirname "$0")/.."
 repository=$PWD
+processor=$(uname -m)
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -30,17 +31,20 @@ installs_one_program() {
   [[ $(ls "$1/bin") == vllm-ladder ]] || { echo "$1/bin holds more than vllm-ladder." >&2; exit 1; }
 }
 
+names_the_commit() {
+  "$1" --version | grep -F "($(git rev-parse --short=9 HEAD))" || { echo "$1 does not name the commit." >&2; exit 1; }
+}
+
 echo "== wheel"
-python3 -m venv "$work/tools"
-"$work/tools/bin/pip" install --quiet --disable-pip-version-check 'maturin[zig]>=1.9,<2'
-rm -f dist/*.whl
-# zig links against glibc 2.17, whichever glibc this machine has.
-PATH=$work/tools/bin:$PATH maturin build --quiet --release --zig --compatibility manylinux2014 --out dist
+rm -f dist/*"$processor".whl
+scripts/build-wheel.sh
 python3 -m venv "$work/venv"
-"$work/venv/bin/pip" install --quiet --disable-pip-version-check --no-index dist/*.whl
+"$work/venv/bin/pip" install --quiet --disable-pip-version-check --no-index dist/*"$processor".whl
 ln -s "$vllm_home/bin/vllm" "$work/venv/bin/vllm"
-[[ $(python3 -m zipfile -l dist/*.whl | grep -c '/scripts/') == 1 ]]
+[[ $(python3 -m zipfile -l dist/*"$processor".whl | grep -c '/scripts/') == 1 ]]
 echo "It needs $(objdump -T "$work/venv/bin/vllm-ladder" | grep -o 'GLIBC_[0-9.]*' | sort -V | tail -n 1)."
+tar -xzOf "dist/vllm-ladder-$processor-linux.tar.gz" vllm-ladder | cmp - "$work/venv/bin/vllm-ladder"
+names_the_commit "$work/venv/bin/vllm-ladder"
 rescue "$work/venv/bin/vllm-ladder"
 
 echo "== cargo package"
@@ -53,4 +57,5 @@ rescue "$work/crate/bin/vllm-ladder" --ladder-vllm "$vllm_home/bin/vllm"
 echo "== cargo install --git"
 cargo install --quiet --locked --git "file://$repository" vllm-ladder --root "$work/git"
 installs_one_program "$work/git"
+names_the_commit "$work/git/bin/vllm-ladder"
 rescue "$work/git/bin/vllm-ladder" --ladder-vllm "$vllm_home/bin/vllm"

@@ -7,6 +7,9 @@ ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 
 # Debian 11 has an older glibc than any of vLLM's images.
 FROM rust:1-bullseye AS build
+# The context has no .git. For `--version` to name the commit, add
+#   --build-arg VLLM_LADDER_COMMIT=$(git rev-parse --short=9 HEAD)
+ARG VLLM_LADDER_COMMIT
 COPY . /source
 RUN cargo install --locked --path /source --root /installed && /installed/bin/vllm-ladder install /opt/vllm-ladder
 
@@ -27,5 +30,6 @@ ENV PATH=/opt/vllm-ladder:$PATH
 # Mount /root/.cache, or the folders that HF_HOME and VLLM_CACHE_ROOT name, to keep the model and what vLLM compiles.
 # The records go there too, unless VLLM_LADDER_STATE_DIR names a folder.
 FROM ${VLLM_IMAGE}
-COPY --from=build /installed/bin/vllm-ladder /usr/local/bin/
+# With --link, the image can be pushed without unpacking vLLM's layers.
+COPY --link --from=build /installed/bin/vllm-ladder /usr/local/bin/
 ENTRYPOINT ["vllm-ladder", "serve"]
