@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import signal
 import statistics
 import subprocess
@@ -77,9 +78,10 @@ def started(words: list[str], environment: dict[str, str]) -> Iterator[psutil.Po
 def time_start(name: str, process: psutil.Popen, is_ready: Callable[[], bool]) -> float:
     seconds = seconds_until(is_ready, process)
     cpu = cpu_seconds([process, *process.children(recursive=True)])
-    cache = "hit" if "Directly load" in Path("log").read_text() else "missed"
+    # A warm start of a model on the Transformers backend logs this line too, with a far shorter time.
+    compiling = sum(map(float, re.findall(r"Compiling a graph .* takes ([\d.]+) s", Path("log").read_text())))
     context = "".join(f", context {ready['context']}" for ready in events("ready"))
-    print(f"{name}: ready in {seconds:.1f} s with {cpu:.1f} s of CPU, compile cache {cache}{context}", flush=True)
+    print(f"{name}: ready in {seconds:.1f} s with {cpu:.1f} s of CPU, {compiling:.2f} s compiling{context}", flush=True)
     return seconds
 
 
