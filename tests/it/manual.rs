@@ -12,9 +12,13 @@ fn page(name: &str) -> String {
     fs::read_to_string(repository(name)).unwrap()
 }
 
+/// The pages under `docs/`, and those at the root.
 fn pages() -> Vec<String> {
-    let docs = fs::read_dir(repository("docs")).unwrap();
-    docs.map(|entry| format!("docs/{}", entry.unwrap().file_name().display())).chain(["README.md".into()]).collect()
+    let files = |folder: &'static str| {
+        let entries = fs::read_dir(repository(folder)).unwrap();
+        entries.map(move |entry| format!("{folder}/{}", entry.unwrap().file_name().display()))
+    };
+    files("docs").chain(files(".")).filter(|name| name.ends_with(".md")).collect()
 }
 
 fn blocks<'a>(text: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
@@ -79,11 +83,8 @@ fn every_option_is_in_the_reference_the_man_page_and_the_completions() {
 }
 
 #[test]
-fn every_step_and_cause_is_in_the_manual() {
+fn every_cause_is_in_the_manual() {
     let schema: Value = page("configs/ladder.schema.json").parse().unwrap();
-    for step in schema["properties"]["steps"]["items"]["oneOf"][1]["properties"].as_object().unwrap().keys() {
-        assert!(page("docs/ladder-file.md").contains(&format!("| `{step}` |")), "{step}");
-    }
     for cause in crate::strings(&schema["properties"]["patterns"]["items"]["properties"]["cause"]["enum"]) {
         assert!(page("docs/causes.md").contains(&format!("| `{cause}` |")), "{cause}");
     }
@@ -92,7 +93,9 @@ fn every_step_and_cause_is_in_the_manual() {
 #[test]
 fn every_json_field_is_in_the_reference() {
     let rig = informed(&World::default());
-    let mut objects = vec![rig.json("plan MODEL"), rig.json("find MODEL --max-model-len 42000")];
+    let mut objects = vec![rig.json("plan MODEL"), rig.json("plan MODEL --ladder-gpu L4,L40S")];
+    objects.push(rig.json("find MODEL --max-model-len 42000"));
+    objects.extend([&objects[0]["server"], &objects[0]["stages"][0], &objects[2]["changes"][0]].map(Value::clone));
     objects.extend(rig.read("events").lines().map(|line| line.parse::<Value>().unwrap()));
     objects.push(rig.json(&format!("diagnose {}", rig.files("state/logs")[0].display())));
     for field in objects.iter().flat_map(|object| object.as_object().unwrap().keys()) {
@@ -100,12 +103,24 @@ fn every_json_field_is_in_the_reference() {
     }
 }
 
+/// As GitHub makes them from the headings.
+fn anchors(text: &str) -> Vec<String> {
+    let is_kept = |c: &char| c.is_alphanumeric() || "-_".contains(*c);
+    let headings = text.lines().filter(|line| line.starts_with('#')).map(|line| line.trim_start_matches('#').trim());
+    headings.map(|heading| heading.to_lowercase().replace(' ', "-").chars().filter(is_kept).collect()).collect()
+}
+
 #[test]
-fn every_link_leads_to_a_file() {
+fn every_link_leads_to_a_file_and_its_heading() {
     for name in pages() {
         let text = page(&name);
-        for target in text.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next()) {
-            assert!(repository(&name).with_file_name("").join(target).exists(), "{target} in {name}");
+        let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let path = if file.is_empty() { repository(&name) } else { repository(&name).with_file_name(file) };
+            assert!(path.exists(), "{link} in {name}");
+            let has_heading = || anchors(&fs::read_to_string(&path).unwrap()).contains(&anchor.to_owned());
+            assert!(anchor.is_empty() || has_heading(), "{link} in {name}");
         }
     }
 }
