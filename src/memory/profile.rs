@@ -12,7 +12,7 @@ const LOGPROB_CHUNK_TOKENS: f64 = 1024.0;
 const MOST_EXPANDED_TOKENS: f64 = 65_536.0;
 /// A peak keeps this part beside the workspaces, so that a launch can still show it to be larger.
 const LEAST_OF_PEAK: f64 = 0.1;
-/// The decode graphs' part of the nodes that a captured size has.
+/// The decode graphs' part of the nodes that a captured size has. A guess: a size has one graph for each kind of batch.
 const DECODE_NODES: f64 = 0.5;
 /// `config/compilation.py`, `prefill_cudagraph_capture_grid`.
 const MOST_COARSE_SIZES: f64 = 54.0;

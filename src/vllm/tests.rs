@@ -103,6 +103,13 @@ fn secrets_become_references_and_are_masked_in_logs() {
 }
 
 #[test]
+fn the_value_of_a_misspelt_secret_flag_is_a_secret() {
+    let misspelt = command("m --api-kye sk-one --hf-tokn hf-two");
+    assert_eq!(with_references(&misspelt).0.join(" "), "m --api-kye ${API_KYE} --hf-tokn ${HF_TOKN}");
+    assert_eq!(Redactor::new([&misspelt], []).redact("sk-one hf-two"), "*** ***");
+}
+
+#[test]
 fn a_wrappers_connection_string_becomes_one_reference() {
     let wrapper = words("env 'STORE=Protocol=https;AccountName=a;AccountKey=hunter2==' vllm");
     assert_eq!(secrets::wrapper_with_references(&wrapper), (words("env 'STORE=${STORE}' vllm"), words("STORE")));

@@ -33,8 +33,8 @@ impl Step for FewerPixels {
 
     fn moves(&self, scope: &Scope) -> Moves {
         // The tower that stands in for an unknown one has such a cap, which is right only for its own family.
-        let is_known =
-            scope.facts.model().is_some_and(|model| model.vision.is_some()) || [Sign::Qwen2, Sign::Qwen3Vision].into_iter().any(|sign| scope.facts.shows(sign));
+        let is_known = scope.facts.model().is_some_and(|model| model.vision.is_some())
+            || [Sign::Qwen2, Sign::Qwen3Vision].into_iter().any(|sign| scope.facts.shows(sign));
         let own = scope.facts.vision().filter(|_| is_known).and_then(|vision| vision.max_pixels());
         let own = own.ok_or("we know no cap on pixels for this model")?;
         let options = scope.flags.json(OPTIONS);

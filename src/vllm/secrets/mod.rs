@@ -21,11 +21,16 @@ pub fn is_secret(name: &str, value: &str) -> bool {
     is_secret_name(name) || !embedded(value).is_empty()
 }
 
+/// vLLM refuses a misspelt `--api-key`, but its value is a secret all the same.
+fn is_named_as_secret(used: &Use) -> bool {
+    let is_misspelt = ["api-key", "hf-token"].iter().any(|flag| strsim::damerau_levenshtein(flag, &used.flag) == 1);
+    is_misspelt || is_secret_name(&used.flag) || used.keys.iter().any(|key| is_secret_name(key))
+}
+
 /// The values of a flag, if they are or contain a secret.
 fn secret_values(used: &Use) -> &[String] {
     let Given::Values(values) = &used.given else { return &[] };
-    let named =
-        used.flag == "watermark-config" || [&used.flag].into_iter().chain(&used.keys).any(|n| is_secret_name(n));
+    let named = used.flag == "watermark-config" || is_named_as_secret(used);
     if named || values.iter().any(|value| !embedded(value).is_empty()) { values } else { &[] }
 }
 
@@ -151,7 +156,7 @@ impl Redactor {
         let mut secrets = Vec::new();
         for command in commands {
             for used in command.uses().iter().chain(command.inlined().uses()) {
-                let is_named = is_secret_name(&used.flag) || used.keys.iter().any(|key| is_secret_name(key));
+                let is_named = is_named_as_secret(used);
                 for value in secret_values(used) {
                     secrets.extend(embedded(value));
                     secrets.extend((is_named || embedded(value).is_empty()).then(|| value.clone()));
