@@ -18,7 +18,8 @@ use crate::exit::{Error, Result};
 use crate::ladder::PlanFigures;
 use crate::ladder::figures::ledger_rows;
 use crate::ladder::reasons::{self, PassedOver};
-use crate::ladder::{Change, Climb, Decision, Facts, Layout, advice};
+use crate::ladder::{Change, Climb, Decision, Layout, advice, failures};
+use crate::memory::Facts;
 use crate::memory::{Card, Row, StageRow};
 use crate::records::FlagSet;
 use crate::report::export::shell_command;
@@ -147,7 +148,7 @@ impl Report {
             regime,
             next: vec![],
             missing_gib: None,
-            hints: advice::beyond_the_ladder(&log),
+            hints: failures::advice(&log),
             ledger: if log.cause.is_device_memory() { ledger_rows(&climb.situation(), climb.plan()) } else { vec![] },
             stages: vec![],
             passed_over: vec![],

@@ -62,7 +62,7 @@ fn run(words: Vec<OsString>) -> Result<u8> {
     match matches.subcommand() {
         Some(("serve", matches)) => serve::run(Goal::Serve, matches, vllms),
         Some(("find", matches)) => serve::run(Goal::Find, matches, vllms),
-        Some(("plan", matches)) => plan::run(matches, vllms),
+        Some(("plan", matches)) => plan::run(matches, &vllms),
         Some(("diagnose", matches)) => diagnose::run(matches),
         Some(("show", matches)) => show::run(matches),
         Some(("status", matches)) => status::run(matches),

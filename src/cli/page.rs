@@ -44,7 +44,9 @@ impl Page {
             .subsequent_indent("  ")
             .break_words(false)
             .word_splitter(textwrap::WordSplitter::NoHyphenation);
-        textwrap::wrap(&report::printable(sentence), options).iter().for_each(|line| self.line(label, line));
+        for line in textwrap::wrap(&report::printable(sentence), options) {
+            self.line(label, &line);
+        }
     }
 
     pub fn sentences(&mut self, label: &'static str, sentences: impl IntoIterator<Item = impl AsRef<str>>) {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::gpus::Gpu;
 use super::{storage, variable};
-use crate::ladder::NEIGHBOUR_GIB;
+use crate::memory::policy::NEIGHBOUR_GIB;
 
 const LISTS: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 /// GKE's device plugin mounts the driver here with the cards that a pod asked for, and sets no variable.

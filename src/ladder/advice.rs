@@ -1,6 +1,5 @@
 //! What would spare a costly step, or make a command fit.
 
-pub use super::failures::beyond_the_ladder;
 use super::plan::Plan;
 use super::search::{Candidate, Found, search};
 use super::situation::Situation;

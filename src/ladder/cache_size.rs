@@ -65,9 +65,10 @@ pub fn room<'a>(
 }
 
 /// Raises the limit on the cache, if need be, to what the server must have to start.
-pub fn with_one_request(room: Room) -> Room {
+pub fn with_one_request(mut room: Room) -> Room {
     let prediction = room.prediction;
     let margins = prediction.stages().filter(|(stage, _)| stage.needs_cache()).map(|(_, headroom)| headroom.margin);
     let needed_gib = prediction.ledger.needed_cache().likely + margins.fold(0.0, f64::max);
-    Room { budget_gib: room.budget_gib.max(needed_gib), ..room }
+    room.budget_gib = room.budget_gib.max(needed_gib);
+    room
 }

@@ -3,9 +3,10 @@
 
 use serde_json::{Value, json};
 
-use super::{Alternative, Change, Climb, Decision, Facts, Loss};
+use super::{Alternative, Change, Climb, Decision, Loss};
 use crate::detect::{Cause, Diagnosis};
 use crate::memory::Card;
+use crate::memory::Facts;
 use crate::model::{Files, Model};
 use crate::testing::{ladder, llama_8b, llama_70b, words};
 use crate::vllm::{Command, Flags, Release, flag};
@@ -51,17 +52,17 @@ fn first(machine: &Machine, config: Value, ladder_file: &str, flags: &str) -> St
     }
 }
 
-fn allotted(machine: Machine, gpus: u64) -> Machine {
-    Machine { gpus, is_allotted: true, ..machine }
+fn allotted(machine: &Machine, gpus: u64) -> Machine {
+    Machine { gpus, is_allotted: true, ..machine.clone() }
 }
 
 #[test]
 fn allotted_gpus_come_before_any_sacrifice_and_no_more_of_them_than_are_needed() {
-    assert_eq!(first(&allotted(RTX_4090, 4), llama_8b(), "", ""), "--tensor-parallel-size 2");
-    assert_eq!(first(&allotted(H100, 4), llama_70b(), "", ""), "--tensor-parallel-size 4");
-    assert_eq!(first(&allotted(H100, 3), llama_70b(), "", ""), "--pipeline-parallel-size 3");
-    assert_eq!(first(&allotted(H100, 2), llama_70b(), "", ""), "--tensor-parallel-size 2 --max-model-len auto");
-    assert_eq!(first(&allotted(H100, 4), llama_8b(), "", ""), "");
+    assert_eq!(first(&allotted(&RTX_4090, 4), llama_8b(), "", ""), "--tensor-parallel-size 2");
+    assert_eq!(first(&allotted(&H100, 4), llama_70b(), "", ""), "--tensor-parallel-size 4");
+    assert_eq!(first(&allotted(&H100, 3), llama_70b(), "", ""), "--pipeline-parallel-size 3");
+    assert_eq!(first(&allotted(&H100, 2), llama_70b(), "", ""), "--tensor-parallel-size 2 --max-model-len auto");
+    assert_eq!(first(&allotted(&H100, 4), llama_8b(), "", ""), "");
 }
 
 #[test]
@@ -88,7 +89,7 @@ fn a_model_is_not_spread_where_the_user_has_placed_it() {
         ("keep: [tensor-parallel-size]\nsteps: [allotted_gpus, cap_context]", ""),
         ("steps: [cap_context]", ""),
     ] {
-        let taken = first(&allotted(RTX_4090, 2), llama_8b(), ladder_file, flags);
+        let taken = first(&allotted(&RTX_4090, 2), llama_8b(), ladder_file, flags);
         assert!(taken.contains("--max-model-len") && !taken.contains("parallel"), "{ladder_file} {flags}: {taken}");
     }
 }

@@ -13,9 +13,10 @@ use testkit::options::{Options, Words};
 use testkit::score::{self, Case, Outcome, Score};
 use testkit::world::Gpu;
 
-use super::{Attempt, Climb, Decision, Facts, Ladder, Sizing};
+use super::{Attempt, Climb, Decision, Ladder, Sizing};
 use crate::detect::{Detector, Diagnosis, Figure, Stream};
 use crate::memory::Card;
+use crate::memory::Facts;
 use crate::model::{Files, Model};
 use crate::testing::{ladder, words};
 use crate::vllm::{Command, Context, Release};

@@ -44,9 +44,6 @@ pub use rung::{Ladder, Rung};
 pub use step::Step;
 pub use verdict::{Decision, Ending, Verdict};
 
-pub use crate::memory::Facts;
-pub use crate::memory::policy::NEIGHBOUR_GIB;
-
 #[cfg(test)]
 mod choice_tests;
 #[cfg(test)]

@@ -155,7 +155,7 @@ impl<'a> Search<'a> {
             let rung = taken.remove(0);
             best = self.give_back(best, rung, 0);
             if self.about(rung).loss == Loss::MuchSpeed && best.plan.has(rung) {
-                best = self.buy_back(best, rung, &taken);
+                best = self.buy_back(&best, rung, &taken);
             }
         }
         self.delegate(self.join_for_gain(best))
@@ -176,13 +176,13 @@ impl<'a> Search<'a> {
     }
 
     /// Spends a little more offload on the `cheaper` steps: the graphs first, then a useful context, then the rest.
-    fn buy_back(&self, best: Candidate, offload: usize, cheaper: &[usize]) -> Candidate {
+    fn buy_back(&self, best: &Candidate, offload: usize, cheaper: &[usize]) -> Candidate {
         let values = |rung: usize, name| {
             let moves = self.moves[rung].iter().flatten();
             moves.map(move |taken| Flags::parse(&taken.args).float(name).unwrap_or(0.0))
         };
         let most_gib = (1.0 + EXTRA_OFFLOAD) * best.prediction.knobs.offload_gib;
-        let mut best = self.with(&best, offload, values(offload, flag::OFFLOAD).filter(|gib| *gib <= most_gib).count());
+        let mut best = self.with(best, offload, values(offload, flag::OFFLOAD).filter(|gib| *gib <= most_gib).count());
         let mut cheaper = cheaper.to_vec();
         cheaper
             .sort_by_key(|rung| (self.about(*rung).loss != Loss::Speed, self.about(*rung).effect != Effect::Shortens));
@@ -237,9 +237,9 @@ impl<'a> Search<'a> {
         self.evaluate(depths)
     }
 
-    fn with_margins(&self, prediction: Prediction) -> Prediction {
-        let headroom = prediction.headroom.map(|stage, headroom| Some(self.margins.apply(stage, headroom?)));
-        Prediction { headroom, ..prediction }
+    fn with_margins(&self, mut prediction: Prediction) -> Prediction {
+        prediction.headroom = prediction.headroom.map(|stage, headroom| Some(self.margins.apply(stage, headroom?)));
+        prediction
     }
 
     fn evaluate(&self, depths: Vec<usize>) -> Candidate {

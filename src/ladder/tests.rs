@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
-use super::{Attempt, Climb, Decision, Ending, Facts, Ladder, Sizing};
+use super::{Attempt, Climb, Decision, Ending, Ladder, Sizing};
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign, Site};
 use crate::memory::Card;
+use crate::memory::Facts;
 use crate::model::{Files, Model};
 use crate::testing::{ladder, llama_8b, llama_70b, seeded, words};
 use crate::vllm::{Command, Context, Flags, Release, flag};

@@ -1,11 +1,11 @@
 //! What a climb decides, and the words for when it can do no more.
 
-use super::advice;
 use super::plan::Plan;
 use super::search::Candidate;
 use super::situation::Situation;
 use super::steps::offload;
 use super::{Attempt, Change};
+use super::{advice, failures};
 use crate::detect::{Cause, Diagnosis, Sign};
 use crate::memory::policy::NEIGHBOUR_GIB;
 use crate::memory::{Budget, Part, Stage, Target};
@@ -57,16 +57,13 @@ impl Verdict {
             Cause::FlagRejected => (Ending::VllmsOwn, "vLLM refused one of your settings"),
             _ => (Ending::VllmsOwn, "vLLM failed for a reason other than memory"),
         };
-        Self { cause: log.cause, ..Self::new(ending, reason, advice::beyond_the_ladder(log)) }
+        Self { cause: log.cause, ..Self::new(ending, reason, failures::advice(log)) }
     }
 
     pub(super) fn launches_used_up(launches: u32, next: &Attempt, log: &Diagnosis) -> Self {
         let hint = format!("raise `--ladder-max-launches`; the next would have had {}", changed_flags(next));
         let reason = format!("the limit of {} is used up", text::launches(launches));
-        Self {
-            cause: log.cause,
-            ..Self::new(Ending::DoesNotFit, reason, [vec![hint], advice::beyond_the_ladder(log)].concat())
-        }
+        Self { cause: log.cause, ..Self::new(Ending::DoesNotFit, reason, [vec![hint], failures::advice(log)].concat()) }
     }
 
     pub(super) fn for_one_node(alone: Decision) -> Self {
@@ -128,7 +125,7 @@ impl Verdict {
         let hints = [
             larger.into_iter().chain(nearest).collect(),
             advice::what_would_fit(situation, utmost, log),
-            advice::beyond_the_ladder(log),
+            failures::advice(log),
         ];
         Self {
             cause: advice::cause_of_refusal(utmost, log),

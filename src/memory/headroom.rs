@@ -65,7 +65,7 @@ pub(super) fn margin(error_gib: f64, tried_gib: f64, floor_gib: f64, failures: u
     let first = error_gib.max(OF_FAILED_ALLOCATION * tried_gib).max(floor_gib);
     // It is rounded as it is printed, except for a fixed cache, where one block may be less than a hundredth.
     let first = if floor_gib > 0.0 { round(first, 2) } else { first };
-    first * MARGIN_GROWTH.powi(failures.saturating_sub(1) as i32)
+    first * MARGIN_GROWTH.powf(failures.saturating_sub(1) as f64)
 }
 
 pub(super) fn floor_gib(ledger: &Ledger, stage: Stage) -> f64 {

@@ -27,7 +27,7 @@ pub use shared::run as run_shared;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-enum Fit {
+enum Answer {
     #[default]
     Fits,
     NeedsChanges,
@@ -35,14 +35,14 @@ enum Fit {
     Unknown,
 }
 
-pub fn run(matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
+pub fn run(matches: &ArgMatches, words: &[OsString]) -> Result<u8> {
     let settings = inputs::settings("plan", matches)?;
     let reporter = Reporter::console(&Sinks::new(true));
     let names: Vec<&str> =
         settings.gpu.iter().flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty()).collect();
     let plan_for = |gpu: Option<&str>| {
         let settings = Settings { gpu: gpu.map(str::to_owned), ..settings.clone() };
-        Ok(single::Plan::of(prepare(&settings, words.clone(), &reporter)?, &settings))
+        Ok(single::Plan::of(prepare(&settings, words.to_vec(), &reporter)?, &settings))
     };
     let cards = if names.is_empty() { vec![None] } else { names.iter().copied().map(Some).collect() };
     let plans = cards.into_iter().map(plan_for).collect::<Result<Vec<_>>>()?;
@@ -64,7 +64,7 @@ pub fn run(matches: &ArgMatches, words: Vec<OsString>) -> Result<u8> {
         (_, false) => text::of_cards(&names, &plans),
     })?;
     let is_refused = plans.iter().any(|plan| !plan.problems.is_empty());
-    Ok(exit_code(&settings, is_refused, plans.iter().any(|plan| plan.fit == Fit::DoesNotFit)))
+    Ok(exit_code(&settings, is_refused, plans.iter().any(|plan| plan.fit == Answer::DoesNotFit)))
 }
 
 fn exit_code(settings: &Settings, is_refused: bool, is_too_large: bool) -> u8 {

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Fit;
+use super::Answer;
 use super::division::{self, Claim};
 use super::single::{problems, why_unknown};
 use crate::cli::definition::wants_json;
@@ -50,7 +50,7 @@ struct Share {
 
 #[derive(Default, Serialize)]
 struct Plan {
-    verdict: Fit,
+    verdict: Answer,
     reason: Option<String>,
     missing_gib: Option<f64>,
     servers: Vec<Share>,
@@ -83,7 +83,7 @@ pub fn run(parts: Vec<Part>) -> Result<u8> {
     };
     let plan = Plan { problems: servers.iter().flat_map(refused).collect(), ..Plan::of(&servers, card) };
     print(&if is_json { plan.json(card) } else { plan.text(card, servers[0].settings.explains) })?;
-    Ok(super::exit_code(&servers[0].settings, !plan.problems.is_empty(), plan.verdict == Fit::DoesNotFit))
+    Ok(super::exit_code(&servers[0].settings, !plan.problems.is_empty(), plan.verdict == Answer::DoesNotFit))
 }
 
 impl Server {
@@ -164,7 +164,7 @@ impl Plan {
         };
         let Some(card) = card else {
             return undivided(
-                Fit::Unknown,
+                Answer::Unknown,
                 servers.iter().find_map(Server::why_unknown),
                 "assume a card with `--ladder-gpu`",
             );
@@ -173,7 +173,7 @@ impl Plan {
             servers.iter().filter(|server| server.given_gib(card).is_none()).find_map(Server::why_unknown)
         {
             return undivided(
-                Fit::Unknown,
+                Answer::Unknown,
                 Some(why),
                 "give that server a size with `--ladder-budget`, and the others get the rest",
             );
@@ -183,7 +183,7 @@ impl Plan {
             let Some(claim) = server.claim(card) else {
                 let reason = format!("{} does not fit on this card even alone, without offload", server.model());
                 let plan =
-                    undivided(Fit::DoesNotFit, Some(reason), "`plan` for that server alone shows what would fit");
+                    undivided(Answer::DoesNotFit, Some(reason), "`plan` for that server alone shows what would fit");
                 return Self { missing_gib: server.missing_alone_gib(card), ..plan };
             };
             claims.push(claim);
@@ -216,19 +216,19 @@ impl Plan {
             let before = if division.missing_gib.is_some() { 0.0 } else { sum - budget };
             let alternative = Alternative::within(server.climb(), Budget::Gib(budget), before);
             match (&alternative, server.why_unknown()) {
-                _ if plan.verdict == Fit::DoesNotFit => {}
+                _ if plan.verdict == Answer::DoesNotFit => {}
                 (Err(verdict), _) => {
                     plan.refuse(format!("{}: {}", server.model(), verdict.reason), verdict.missing_gib);
                 }
-                (_, Some(why)) => (plan.verdict, plan.reason) = (Fit::Unknown, Some(why)),
-                (Ok(alternative), _) if !alternative.changes.is_empty() && plan.verdict == Fit::Fits => {
-                    plan.verdict = Fit::NeedsChanges;
+                (_, Some(why)) => (plan.verdict, plan.reason) = (Answer::Unknown, Some(why)),
+                (Ok(alternative), _) if !alternative.changes.is_empty() && plan.verdict == Answer::Fits => {
+                    plan.verdict = Answer::NeedsChanges;
                 }
                 _ => {}
             }
             plan.servers.push(server.share(budget, alternative.as_ref().ok()));
         }
-        if plan.verdict == Fit::DoesNotFit {
+        if plan.verdict == Answer::DoesNotFit {
             plan.servers.iter_mut().for_each(|share| share.command = None);
         }
         if share_an_address(servers) {
@@ -238,7 +238,7 @@ impl Plan {
     }
 
     fn refuse(&mut self, reason: String, missing_gib: Option<f64>) {
-        (self.verdict, self.reason) = (Fit::DoesNotFit, Some(reason));
+        (self.verdict, self.reason) = (Answer::DoesNotFit, Some(reason));
         self.missing_gib = missing_gib.map(|gib| round(gib, 2).max(0.01));
     }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::Fit;
+use super::Answer;
 use super::table::Table;
 use crate::cli::server::Server;
 use crate::config::Settings;
@@ -20,7 +20,7 @@ use crate::supervise::Boot;
 use crate::vllm::Release;
 
 pub struct Plan {
-    pub fit: Fit,
+    pub fit: Answer,
     pub refusal: Option<Verdict>,
     /// Why vLLM would refuse the command, whatever the memory.
     pub problems: Vec<String>,
@@ -52,17 +52,17 @@ impl Plan {
         let (attempt, figures) = (climb.attempt(), super::figures(&climb));
         let is_changed = !attempt.changes.iter().all(Change::is_asked_for);
         let fit = match figures.has_room {
-            _ if refusal.is_some() => Fit::DoesNotFit,
-            _ if !problems.is_empty() => Fit::Unknown,
-            _ if is_changed => Fit::NeedsChanges,
-            Some(true) => Fit::Fits,
-            Some(false) => Fit::NeedsChanges,
-            None => Fit::Unknown,
+            _ if refusal.is_some() => Answer::DoesNotFit,
+            _ if !problems.is_empty() => Answer::Unknown,
+            _ if is_changed => Answer::NeedsChanges,
+            Some(true) => Answer::Fits,
+            Some(false) => Answer::NeedsChanges,
+            None => Answer::Unknown,
         };
-        let later = (fit == Fit::NeedsChanges && !is_changed).then(|| Alternative::by_estimate(&climb));
+        let later = (fit == Answer::NeedsChanges && !is_changed).then(|| Alternative::by_estimate(&climb));
         let server = match (&later, fit) {
             (Some(later), _) => later.as_ref().ok().map(|later| Server::of(&later.figures, &later.changes)),
-            (None, Fit::Fits | Fit::NeedsChanges) => Some(Server::of(&figures, &attempt.changes)),
+            (None, Answer::Fits | Answer::NeedsChanges) => Some(Server::of(&figures, &attempt.changes)),
             (None, _) => None,
         };
         let hints = match (&refusal, &later) {
@@ -78,7 +78,7 @@ impl Plan {
             stages: climb.stage_rows(),
             passed_over: reasons::passed_over(&climb.situation(), climb.plan(), refusal.is_some()),
             first_launch: FlagSet::of(&attempt.command, &attempt.changes),
-            why_unknown: (fit == Fit::Unknown && problems.is_empty()).then(|| why_unknown(&host, &climb, &figures)),
+            why_unknown: (fit == Answer::Unknown && problems.is_empty()).then(|| why_unknown(&host, &climb, &figures)),
             table: Table::of(&climb, &figures),
             gpus: host.used(attempt.command.flags()).to_vec(),
             version: host.version(),

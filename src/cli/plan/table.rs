@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::Fit;
+use super::Answer;
 use crate::ladder::{Alternative, Change, Climb, PlanFigures};
 use crate::memory::Target;
 use crate::text::{round, thousands};
@@ -15,7 +15,7 @@ const REQUESTS: [u64; 4] = [1, 4, 16, 64];
 pub struct Cell {
     context: u64,
     requests: u64,
-    verdict: Fit,
+    verdict: Answer,
     /// The cache that these requests need, after the changes.
     cache_gib: Option<f64>,
     changes: Vec<Change>,
@@ -58,10 +58,10 @@ impl Cell {
     fn of(climb: &Climb, target: Target) -> Self {
         let (verdict, cache_gib, changes, missing_gib) = match Alternative::for_target(climb, target) {
             Ok(alternative) => {
-                let verdict = if alternative.changes.is_empty() { Fit::Fits } else { Fit::NeedsChanges };
+                let verdict = if alternative.changes.is_empty() { Answer::Fits } else { Answer::NeedsChanges };
                 (verdict, Some(round(alternative.needed_cache_gib, 2)), alternative.changes, None)
             }
-            Err(verdict) => (Fit::DoesNotFit, None, vec![], verdict.missing_gib),
+            Err(verdict) => (Answer::DoesNotFit, None, vec![], verdict.missing_gib),
         };
         Self { context: target.tokens, requests: target.requests, verdict, cache_gib, changes, missing_gib }
     }

@@ -1,6 +1,6 @@
 //! A plan in words, with the answer first.
 
-use super::Fit;
+use super::Answer;
 use super::single::Plan;
 use crate::cli::page::Page;
 use crate::cli::server::show_changes;
@@ -75,13 +75,13 @@ fn verdict(plan: &Plan) -> String {
             format!("{}{}", refusal.reason, missing.unwrap_or_default())
         }
         _ if !plan.problems.is_empty() => "vLLM would refuse this command".into(),
-        (Fit::Fits, ..) => "by estimate it starts as you typed it".into(),
+        (Answer::Fits, ..) => "by estimate it starts as you typed it".into(),
         (_, _, Some(Ok(_))) => "it is tried as typed first, and will likely need the changes below".into(),
         (_, _, Some(Err(_))) => "it is tried as typed first, and is unlikely to fit with any change".into(),
-        (Fit::NeedsChanges, ..) if plan.figures.has_room == Some(false) => {
+        (Answer::NeedsChanges, ..) if plan.figures.has_room == Some(false) => {
             "it is unlikely to fit even with these, and a launch will tell".into()
         }
-        (Fit::NeedsChanges, ..) => "by estimate it starts with the changes below".into(),
+        (Answer::NeedsChanges, ..) => "by estimate it starts with the changes below".into(),
         _ => plan.reason().unwrap_or_default(),
     };
     format!("{} ({meaning})", plan.fit)

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use super::Host;
 use crate::host::hub::{self, Limits, Outcome};
 use crate::host::{checkpoint, fingerprint, variables};
-use crate::ladder::Facts;
+use crate::memory::Facts;
 use crate::vllm::{self, Command, Flags};
 
 /// A checkpoint on a network file system must not hold up the launch for longer.

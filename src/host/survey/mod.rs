@@ -14,8 +14,9 @@ use super::install::Install;
 use super::scratch::Scratch;
 use super::{allotment, cards, limits, memory, platform, variable};
 use crate::config::Settings;
-use crate::ladder::{Facts, steps};
+use crate::ladder::steps;
 use crate::memory::Card;
+use crate::memory::Facts;
 use crate::vllm::{Command, Flags, Release};
 
 const POLL: Duration = Duration::from_millis(50);

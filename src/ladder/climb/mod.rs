@@ -117,7 +117,9 @@ impl Climb {
     /// The climb as it would go on without what has served, and with a failure that it has not yet taken in.
     pub(super) fn afresh(&self, failure: Option<&Diagnosis>) -> Self {
         let mut climb = Self { proven: Plan::default(), ..self.clone() };
-        failure.into_iter().for_each(|log| climb.record(log));
+        if let Some(log) = failure {
+            climb.record(log);
+        }
         climb
     }
 

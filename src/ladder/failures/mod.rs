@@ -78,7 +78,7 @@ pub fn cured_by(step: &str) -> Option<&'static Failure> {
 }
 
 /// One line of advice for each failure that this log shows.
-pub fn beyond_the_ladder(log: &Diagnosis) -> Vec<String> {
+pub fn advice(log: &Diagnosis) -> Vec<String> {
     found_in(log).map(|failure| failure.hint(log)).collect()
 }
 

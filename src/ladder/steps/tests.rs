@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::detect::{Detector, Stream};
-use crate::ladder::{Attempt, Climb, Decision, Facts};
+use crate::ladder::{Attempt, Climb, Decision};
 use crate::memory::Card;
+use crate::memory::Facts;
 use crate::model::{Files, Model};
 use crate::testing::{llama_8b, llama_70b, words};
 use crate::vllm::{Command, Release};

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::failed::while_serving;
 use super::{Driver, Step, or_stopped};
 use crate::detect::{Cause, Diagnosis, Evidence, Phase, Sign};
-use crate::ladder::{Decision, advice};
+use crate::ladder::{Decision, failures};
 use crate::supervise::launch::{Launch, Supervisor};
 use crate::supervise::serving::describe_silence;
 use crate::supervise::timeline::Timeline;
@@ -36,7 +36,7 @@ impl Driver<'_> {
 
     async fn after_oom(&mut self, log: &Diagnosis, launch: &Launch) -> Step {
         let hint = "look for the request that does it; prompt logprobs and large images are the usual ones";
-        let hints = [vec![hint.into()], advice::beyond_the_ladder(log)].concat();
+        let hints = [vec![hint.into()], failures::advice(log)].concat();
         let earlier = self.count_relaunches("the GPU ran out of memory while serving", hints)?;
         self.boot.remembered.note_oom();
         self.take_turn(&self.attempt.command.clone()).await?;
@@ -68,7 +68,7 @@ impl Driver<'_> {
         } else {
             (exit::SERVER_DIED, "the server died")
         };
-        self.give_up(code, reason.into(), advice::beyond_the_ladder(log))
+        self.give_up(code, reason.into(), failures::advice(log))
     }
 
     /// Returns the relaunches of the last day, or gives up if they are all that is allowed.
