@@ -10,6 +10,8 @@ mod linked;
 mod manual;
 mod page;
 mod plan;
+#[cfg(test)]
+mod reference;
 mod serve;
 mod server;
 mod show;

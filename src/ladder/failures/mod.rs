@@ -18,7 +18,7 @@ pub struct Failure {
     /// `{name}` stands for a figure of the log.
     pub advice: &'static str,
     pub remedy: Option<Remedy>,
-    causes: &'static [Cause],
+    pub causes: &'static [Cause],
     /// It is asked only of a log with one of the causes.
     sign: fn(&Diagnosis) -> bool,
     /// Whether it comes whatever our steps are.

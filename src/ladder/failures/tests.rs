@@ -1,4 +1,3 @@
-use std::fmt::Write;
 use std::fs;
 use std::path::Path;
 
@@ -71,32 +70,4 @@ fn a_stored_diagnosis_still_calls_for_its_cure() {
     let log = read(&fs::read(repository().join("tests/fixtures/field-logs/other--deepgemm-assertion.log")).unwrap());
     let stored: Diagnosis = serde_json::from_value(serde_json::json!(recognised(log))).unwrap();
     assert!(cured_by("no_deep_gemm").unwrap().is_in(&stored));
-}
-
-/// `UPDATE_DOCS=1` writes them anew.
-#[test]
-fn the_manual_has_the_table() {
-    let mut cures = "| Failure | Step | What you can do | Gives up | Evidence |\n|---|---|---|---|---|\n".to_owned();
-    let mut others = "| Failure | What you can do |\n|---|---|\n".to_owned();
-    for Failure { meaning, advice, remedy, causes, .. } in FAILURES {
-        let advice = advice.replace("{estimated_max_len}", "N");
-        if let Some(Remedy { step, gives_up, is_shown, .. }) = remedy {
-            let evidence = if *is_shown { "real vLLM" } else { "public reports" };
-            writeln!(cures, "| {meaning} | `{step}` | {advice} | {gives_up} | {evidence} |").unwrap();
-        } else if !causes.iter().any(|cause| cause.is_device_memory()) {
-            writeln!(others, "| {meaning} | {advice} |").unwrap();
-        }
-    }
-    let path = repository().join("docs/causes.md");
-    let page = fs::read_to_string(&path).unwrap();
-    let renew = |block: &str| {
-        let table = [&cures, &others].into_iter().find(|table| table.lines().next() == block.lines().next());
-        table.map_or(block, String::as_str).trim_end().to_owned()
-    };
-    let renewed = page.split("\n\n").map(renew).collect::<Vec<_>>().join("\n\n") + "\n";
-    if std::env::var_os("UPDATE_DOCS").is_some() {
-        fs::write(path, &renewed).unwrap();
-    } else {
-        assert!(page.contains(&cures) && page.contains(&others), "run this test with UPDATE_DOCS=1");
-    }
 }
