@@ -19,8 +19,9 @@ PATH=$tools/bin:$PATH maturin build --release --zig --compatibility manylinux201
   --target "$processor-unknown-linux-gnu" --out "$work"
 
 python3 -m zipfile --extract "$work"/*.whl "$work"
+chmod 755 "$work"/*.data/scripts/vllm-ladder
 mkdir -p dist
 # An archive keeps the program executable through a download.
-tar --create --gzip --file "dist/vllm-ladder-$processor-linux.tar.gz" --owner 0 --group 0 --mode a+rx \
+tar --create --gzip --file "dist/vllm-ladder-$processor-linux.tar.gz" --owner 0 --group 0 \
   LICENSE --directory "$work"/*.data/scripts vllm-ladder
 mv "$work"/*.whl dist
