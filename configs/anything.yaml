@@ -1,4 +1,4 @@
-# Whatever it takes: also other idle GPUs, quantizing at load, and dropping images, video and audio.
+# Whatever it takes: the default ladder, and also dropping images, video and audio.
 version: 1
 steps:
   - drop_port

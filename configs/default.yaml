@@ -7,7 +7,7 @@ min_concurrency: 1      # when the context is cut, leave cache for this many ful
 keep: []                # vLLM flags that no step may change, such as kv-cache-dtype
 max_launches: 10        # for one boot
 stall_timeout: 10m      # end a launch with no output, CPU use or I/O for this long
-runtime_relaunches: 2   # in 24 hours, after running out of memory while serving
+runtime_relaunches: 2   # in 24 hours, after a hang or running out of memory while serving
 
 # Cheapest sacrifice first. A step is taken only for a failure that it can cure;
 # `causes: [...]` on a step overrules which those are.

@@ -157,7 +157,7 @@ options! {
     #[serde(skip)] check: Switch, "", &["plan"];
     /// Card to assume, such as `L40S` or `rtx 4090`; `plan` compares several, as in `L4,L40S,H100`
     #[serde(skip)] gpu: Text, "NAME", ADVISING;
-    /// vLLM release to assume, such as `0.35.0`
+    /// vLLM release to assume, such as `0.36.0`
     #[serde(skip)] release: Release, "VERSION", ADVISING;
     /// Memory of each GPU to assume, such as `24GiB`
     #[serde(skip)] gpu_memory: Gib, "SIZE", ADVISING;

@@ -32,7 +32,7 @@ impl Scalar for Version {
 
 impl Scalar for Release {
     fn expected() -> String {
-        "a release of vLLM, such as `0.35.0` or `0.11`".into()
+        "a release of vLLM, such as `0.36.0` or `0.11`".into()
     }
 
     fn read(text: &str) -> Option<Self> {

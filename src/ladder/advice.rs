@@ -45,7 +45,12 @@ pub(super) fn cause_of_refusal(utmost: &Candidate, log: &Diagnosis) -> Cause {
     if log.cause == Cause::None { short_stage(utmost).map_or(Cause::None, Stage::cause) } else { log.cause }
 }
 
-pub(super) fn what_would_fit(situation: &Situation, utmost: &Candidate, log: &Diagnosis) -> Vec<String> {
+pub(super) fn what_would_fit(
+    situation: &Situation,
+    utmost: &Candidate,
+    log: &Diagnosis,
+    is_over_budget: bool,
+) -> Vec<String> {
     let ledger = &utmost.prediction.ledger;
     let demands = &situation.ladder.demands;
     let (short, cause) = (short_stage(utmost), cause_of_refusal(utmost, log));
@@ -60,13 +65,15 @@ pub(super) fn what_would_fit(situation: &Situation, utmost: &Candidate, log: &Di
     if is_cache_fixed && cause == Cause::KvCapacity || situation.facts.shows(Sign::Cpu) {
         return hints;
     }
-    hints.extend(other_hardware(situation, demands.context_floor()));
-    let offload = utmost.prediction.knobs.offload_gib;
-    if let Some(free) = situation.facts.host_free_gib.filter(|_| offload > 0.0) {
-        hints.push(format!("offload was counted up to {offload} GiB a GPU, with {free:.0} GiB of the host's RAM free"));
+    // A refusal for the budget names the budget that would do.
+    if !is_over_budget {
+        hints.extend(other_hardware(situation, demands.context_floor()));
     }
+    let offload = utmost.prediction.knobs.offload_gib;
     if let Some(least) = demands.min_speed {
         hints.push(format!("no offload was counted that would leave under {}", offload::speed(least)));
+    } else if let Some(free) = situation.facts.host_free_gib.filter(|_| offload > 0.0) {
+        hints.push(format!("offload was counted up to {offload} GiB a GPU, with {free:.0} GiB of the host's RAM free"));
     }
     hints
 }

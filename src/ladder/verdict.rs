@@ -124,7 +124,7 @@ impl Verdict {
         let larger = limit.map(|limit| format!("raise `--ladder-budget` above {:.1}GiB", limit.gib + missing));
         let hints = [
             larger.into_iter().chain(nearest).collect(),
-            advice::what_would_fit(situation, utmost, log),
+            advice::what_would_fit(situation, utmost, log, is_over_budget),
             failures::advice(log),
         ];
         Self {

@@ -92,7 +92,8 @@ impl Boot {
             host.ask_hub(flags, hub_limits, &mut facts).await;
         }
         let mut climb = Climb::new(settings.ladder.clone(), command, facts);
-        if climb.is_held_back_by_neighbour() {
+        // What is held on a card that is only named was assumed too, and the plan says so.
+        if settings.gpu.is_none() && climb.is_held_back_by_neighbour() {
             reporter.note(
                 host.holders(flags)
                     .unwrap_or_else(|| format!("other processes hold {:.1} GiB of the GPU", climb.facts.others_gib())),
