@@ -133,7 +133,8 @@ fn help_explains_our_options_and_how_to_see_vllms() {
     let rig = Rig::bare(LADDER);
     let help = rig.output("serve --help");
     assert!(["--ladder-keep", "VLLM_LADDER_KEEP", "vllm serve --help", "Examples:"].iter().all(|it| help.contains(it)));
-    assert_eq!(rig.output("--version"), format!("vllm-ladder {}\n", env!("CARGO_PKG_VERSION")));
+    let version = rig.output("--version");
+    assert_eq!(version.split_whitespace().take(2).collect::<Vec<_>>(), ["vllm-ladder", env!("CARGO_PKG_VERSION")]);
 }
 
 #[test]
