@@ -123,7 +123,7 @@ fn sentence(situation: &Situation, prediction: &Prediction, stage: Stage, headro
         Stage::FreeCheck => format!("{left:.2} are free"),
         Stage::Budget => limit(prediction, left),
         _ if left < 0.0 => format!("the card is already {:.2} GiB short without that", -left),
-        _ => format!("about {left:.2} are left for it"),
+        _ => format!("about {left:.2} GiB are left for it"),
     };
     format!("{name} {about}{needed:.2} GiB{kind}; {have}{failure}")
 }

@@ -69,9 +69,10 @@ fn can_serve(world: &World, typed: &Options, steps: usize, floor: u64, is_good: 
     let mut candidates = vec![typed.clone()];
     let mut vary = |name, changes: Vec<Variation>| {
         let changed = changes.iter().filter(|_| allows(name)).flat_map(|change| {
-            candidates.iter().cloned().map(move |mut options| {
+            candidates.iter().filter_map(move |before| {
+                let mut options = before.clone();
                 change(&mut options);
-                options
+                (options != *before).then_some(options)
             })
         });
         candidates.extend(changed.collect::<Vec<_>>());
@@ -91,7 +92,9 @@ fn can_serve(world: &World, typed: &Options, steps: usize, floor: u64, is_good: 
     if world.minor() >= 11 {
         vary("decode_graphs_only", vec![Box::new(|options| options.graphs = Graphs::DecodeOnly)]);
     }
-    vary("limit_media", vec![Box::new(|options| options.media_items = Some(1))]);
+    if world.model.tower.is_some() {
+        vary("limit_media", vec![Box::new(|options| options.media_items = Some(1))]);
+    }
     if world.model.tower.is_some_and(Tower::is_qwen) {
         vary("no_video", vec![Box::new(|options| options.video_items = Some(0))]);
         vary("fewer_pixels", vec![Box::new(|options| options.max_pixels = Some(1 << 20))]);
@@ -103,6 +106,12 @@ fn can_serve(world: &World, typed: &Options, steps: usize, floor: u64, is_good: 
     // The ladder's limit: half of the host's RAM, after 3 GiB for each rank.
     let most = ((world.host_gib / typed.gpus() as f64 - 3.0) / 2.0).floor();
     vary("cpu_offload", vec![Box::new(move |options| options.offload_gib = most)]);
+    // The search is slow, so it leaves out settings that change nothing, and weights that load at no share.
+    candidates.retain(|options| {
+        let has_other_graphs = options.graphs != typed.graphs || options.largest_graph != typed.largest_graph;
+        let loads = || memory::start(world, &Options { share: Some(0.05), ..options.clone() }, 0.0).weights.is_some();
+        !(options.eager && has_other_graphs) && loads()
+    });
     let sizes: Vec<_> = match typed.cache_bytes {
         Some(bytes) if allows("lower_share") => {
             (2..=50).step_by(2).map(|part| Some(bytes / 50.0 * f64::from(part))).collect()
