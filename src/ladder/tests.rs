@@ -196,6 +196,24 @@ fn small_cache(available: f64) -> Diagnosis {
 }
 
 #[test]
+fn a_cleared_step_comes_back_with_the_flags_that_started_whatever_later_launches_showed() {
+    let launched = |decision| match decision {
+        Decision::Launch(attempt) => attempt.command.words().to_vec(),
+        Decision::Stop(verdict) => panic!("{}", verdict.reason),
+    };
+    let facts = Facts { release: Some(Release(0, 27, 0)), host_free_gib: Some(200.0), ..Facts::default() };
+    let mut climb = Climb::new(ladder("min_context: 128K"), Command::new(words("m")), facts);
+    climb.first();
+    let with_step = launched(climb.after_failure(&small_cache(10.0), false));
+    assert!(with_step.contains(&"--kv-cache-dtype".into()), "{with_step:?}");
+
+    let started = Diagnosis::default();
+    launched(climb.undo_step("fp8_cache", "it spoiled the answers", &started));
+    launched(climb.after_failure(&small_cache(4.0), false));
+    assert_eq!(launched(climb.bring_back(&["fp8_cache".into()], &started)), with_step);
+}
+
+#[test]
 fn a_capture_oom_lowers_the_share_only_where_the_cache_exists_by_then() {
     let log =
         failure(Cause::GraphCapture, &[(Figure::TotalGib, 24.0), (Figure::FreeGib, 0.01), (Figure::TriedGib, 0.05)]);

@@ -2,7 +2,7 @@
 
 use super::Climb;
 use crate::detect::{Cause, Diagnosis};
-use crate::ladder::plan::{Launched, Plan, Reasons};
+use crate::ladder::plan::{Plan, Reasons};
 use crate::ladder::search::{Candidate, Found, search};
 use crate::ladder::{Decision, Rung, Verdict, reasons};
 
@@ -60,14 +60,19 @@ impl Climb {
 
     /// A launch that was ended for a gain is still there to be had, if the gain came to nothing.
     fn return_to_what_started(&mut self) -> Option<Decision> {
-        let situation = self.situation();
-        let is_sound = |launch: &&Launched| {
-            !situation.has_failed(&launch.plan) && launch.plan.rungs().all(|rung| !self.banned.contains_key(&rung))
-        };
-        let plan = self.history.iter().filter(|launch| !launch.has_failed()).rfind(is_sound)?.plan.clone();
+        let plan = self.last_that_started(|_| true)?;
         self.notes.push("nothing better fits, so the flags that started before are used".into());
         self.has_restarted = true;
         self.take_and_tell(plan, Reasons::new());
         Some(self.launch())
+    }
+
+    /// The last such plan that has started, has not failed since, and has no step that is ruled out.
+    pub(super) fn last_that_started(&self, is_wanted: impl Fn(&Plan) -> bool) -> Option<Plan> {
+        let situation = self.situation();
+        let is_sound =
+            |plan: &Plan| !situation.has_failed(plan) && plan.rungs().all(|rung| !self.banned.contains_key(&rung));
+        let plans = self.history.iter().filter(|launch| !launch.has_failed()).map(|launch| &launch.plan);
+        plans.rev().find(|plan| is_sound(plan) && is_wanted(plan)).cloned()
     }
 }

@@ -2,6 +2,7 @@
 
 use super::Climb;
 use crate::detect::Diagnosis;
+use crate::ladder::plan::{Plan, Reasons};
 use crate::ladder::situation::Ban;
 use crate::ladder::{Decision, Rung};
 
@@ -35,6 +36,17 @@ impl Climb {
         self.record(log);
         self.banned.retain(|rung, _| !steps.iter().any(|step| step == self.ladder.rungs[*rung].name()));
         self.facts.spoiling_steps.retain(|step| !steps.contains(step));
-        self.within_launch_limit(log, |climb| climb.replan(log))
+        // The launch that raised the first suspicion is known to start, which beats any estimate.
+        let has_first = |plan: &Plan| {
+            plan.rungs().any(|rung| steps.first().is_some_and(|step| step == self.ladder.rungs[rung].name()))
+        };
+        let suspected = self.last_that_started(has_first);
+        self.within_launch_limit(log, |climb| match suspected {
+            Some(plan) => {
+                climb.take_and_tell(plan, Reasons::new());
+                climb.launch()
+            }
+            None => climb.replan(log),
+        })
     }
 }
