@@ -10,7 +10,7 @@ use super::values::AnyCause;
 use crate::detect::UserPattern;
 use crate::scalar::{Scalar, in_files};
 
-/// For all the patterns of a file together. Compiling is the dear part, and a short pattern can compile to much.
+/// For all the patterns of a file together. Compiling is the costly part, and a short pattern can compile to much.
 const MOST_TEXT_BYTES: usize = 16 << 10;
 const MOST_COMPILED_BYTES: usize = 16 << 20;
 

@@ -77,6 +77,15 @@ fn a_sleeping_engine_gets_no_request_and_no_restart() {
 }
 
 #[test]
+fn a_paused_engine_gets_no_request_and_no_restart() {
+    let rig = rig(&on(RELEASES[1]));
+    rig.write("paused", "");
+    let running = rig.serve(SERVE);
+    outlast_the_limit(&rig);
+    assert_eq!((running.stop(), rig.causes().len(), rig.journal("prompt").len()), (0, 0, 0));
+}
+
+#[test]
 fn moving_counters_outweigh_a_probe_that_waits_in_the_queue() {
     let rig = rig(&on(RELEASES[1]).fault(Fault::HoldsPrompts(1)));
     let running = rig.serve(SERVE);

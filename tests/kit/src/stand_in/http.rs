@@ -101,6 +101,7 @@ impl Server<'_> {
             "/is_sleeping" if self.words.has("enable-sleep-mode") => {
                 return (200, json!({ "is_sleeping": World::file("asleep").exists() }));
             }
+            "/is_paused" if World::file("paused").exists() => return (200, json!({ "is_paused": true })),
             _ if path.starts_with("/health_generate?") && self.log.world.minor() >= 35 => {
                 return self.health_generate(path);
             }
