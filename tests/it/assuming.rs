@@ -63,7 +63,7 @@ fn what_cannot_be_assumed_is_refused_with_the_cure() {
     for (line, cure) in [
         ("plan MODEL --ladder-gpu a100", "`NVIDIA A100 80GB`, `NVIDIA A100 40GB`"),
         ("plan MODEL --ladder-gpu l40x", "`NVIDIA L40S`"),
-        ("plan MODEL --ladder-release latest", "such as `0.35.0`"),
+        ("plan MODEL --ladder-release latest", "such as `0.36.0`"),
         ("serve MODEL --ladder-gpu L4", "--ladder-gpu"),
         ("serve MODEL --ladder-release 0.35", "--ladder-release"),
     ] {
