@@ -18,7 +18,10 @@ fn pages() -> Vec<String> {
         let entries = fs::read_dir(repository(folder)).unwrap();
         entries.map(move |entry| format!("{folder}/{}", entry.unwrap().file_name().display()))
     };
-    files("docs").chain(files(".")).filter(|name| name.ends_with(".md")).collect()
+    files("docs")
+        .chain(files("."))
+        .filter(|name| std::path::Path::new(name).extension().is_some_and(|it| it == "md"))
+        .collect()
 }
 
 fn blocks<'a>(text: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {

@@ -98,7 +98,7 @@ mod core_set {
     #[test]
     #[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
     fn eager_cures_graph_capture() {
-        // Two layers launch few kernels, so each is made dear enough for the graphs to fill the card.
+        // Two layers launch few kernels, so each is made large enough for the graphs to fill the card.
         let card = Card::new(NEW, "--gib 6.5 --graph-node-kib 2048", LLAMA, 2);
         let rescue = card.rescue("--max-model-len 4096", "graph_capture", "eager");
         assert!(rescue.free_gib[0] + rescue.after("kv_available_gib") > 2.0);

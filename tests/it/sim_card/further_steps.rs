@@ -111,7 +111,7 @@ fn offload_experts_cures_weights_that_exceed_the_card() {
 fn offload_embeddings_cures_a_small_cache_and_keeps_the_graphs() {
     // Two layers weigh 2.77 GiB, of which the input embeddings are 0.98. A request takes 1 GiB.
     let rescue =
-        Card::new(NEW, "--gib 6", LLAMA, 2).rescue("--max-model-len 131072", "kv_capacity", "offload_embeddings");
+        Card::new(NEW, "--gib 5.6", LLAMA, 2).rescue("--max-model-len 131072", "kv_capacity", "offload_embeddings");
     assert!((rescue.before("weights_gib") - rescue.after("weights_gib") - 0.98).abs() < 0.02, "{}", rescue.start);
     assert!(rescue.ready["context"] == 131_072 && rescue.after("graphs_gib") > 0.0, "{}", rescue.start);
 }
