@@ -245,6 +245,13 @@ fn a_fixed_cache_is_cured_only_by_needing_less_of_it() {
 }
 
 #[test]
+fn a_fixed_cache_that_is_short_by_less_than_vllms_rounding_is_cured() {
+    let figures = [(Figure::MaxSeqLen, 4096.0), (Figure::KvNeededGib, 0.5), (Figure::KvAvailableGib, 0.5)];
+    let flags = "--max-model-len 4096 --kv-cache-memory-bytes 538000000";
+    assert_eq!(cure(36, flags, &failure(Cause::KvCapacity, &figures)).unwrap(), ["fp8_cache"]);
+}
+
+#[test]
 fn one_huge_request_does_not_walk_the_server_to_the_floor() {
     let figures = [(Figure::TotalGib, 80.0), (Figure::FreeGib, 1.0), (Figure::TriedGib, 500.0)];
     let mut climb = Climb::new(ladder(""), Command::new(words("m --gpu-memory-utilization 0.9")), Facts::default());

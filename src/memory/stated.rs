@@ -184,7 +184,9 @@ impl Stated {
             (estimate.gib.likely > 0.0 && gib > 0.0).then_some((estimate, gib))
         };
         let needed = log.figures.count(Figure::MaxSeqLen).zip(log.figure(Figure::KvNeededGib));
-        let needed = needed.and_then(|(tokens, gib)| point(tokens, gib));
+        // vLLM states a need only if it exceeds the cache, which its rounding can hide.
+        let exceeding = |gib: f64| if cache_gib >= Some(gib) { gib + PRINTED_GIB / 2.0 } else { gib };
+        let needed = needed.and_then(|(tokens, gib)| point(tokens, exceeding(gib)));
         let held = launch.requests_held().zip(cache_gib).and_then(|((tokens, count), cache)| {
             let (estimate, gib) = point(tokens, cache / count)?;
             // The rounding of a small cache would be multiplied for a longer request, so the config stands if it agrees.
