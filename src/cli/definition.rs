@@ -73,9 +73,7 @@ pub fn command() -> Command {
                 all("List every one"),
                 export_format().visible_alias("format"),
             ]),
-            // It looks in the same folder as `show`, and so takes the same options.
-            with_options("show", "List the servers that run now, their phase, and what each gave up")
-                .name("status")
+            with_options("status", "List the servers that run now, their phase, and what each gave up")
                 .arg(report_format().visible_alias("format")),
             with_options("forget", "Drop remembered flag sets").args([
                 model.help("The model whose flag sets to drop").required_unless_present("all").conflicts_with("all"),

@@ -3,6 +3,7 @@
 mod config;
 mod definition;
 mod diagnose;
+mod explanation;
 mod forget;
 mod inputs;
 mod install;
@@ -24,7 +25,7 @@ use std::process::ExitCode;
 
 use crate::exit::{self, Error, Result};
 use crate::host;
-use crate::report;
+use crate::report::{self, Reporter};
 use crate::supervise::{Goal, keeper};
 
 pub fn main() -> ExitCode {
@@ -97,6 +98,14 @@ fn printable_lines(lines: impl IntoIterator<Item = String>) -> String {
 
 fn tell(line: &str) {
     let _ = writeln!(io::stderr(), "vllm-ladder: {}", report::printable(line));
+}
+
+/// Waits until our lines on standard error are written, so that the result comes after them.
+fn flush(reporter: &Reporter) -> Result<()> {
+    block_on(async {
+        reporter.flush().await;
+        Ok(())
+    })
 }
 
 /// One thread is enough. It is left behind at the end, because a read that hangs must not hold up our exit.

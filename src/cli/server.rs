@@ -20,6 +20,8 @@ pub struct Server {
     worth: Worth,
     #[serde(skip)]
     typed_context: Option<u64>,
+    #[serde(skip)]
+    is_slower: bool,
 }
 
 impl Server {
@@ -30,18 +32,19 @@ impl Server {
             concurrency: figures.concurrency.map(|count| round(count, 2)),
             worth: Worth::of(changes, figures.speed_bound),
             typed_context: figures.typed_context,
+            is_slower: figures.is_slower,
         }
     }
 
     /// For a row of a table.
     pub fn summary(&self) -> String {
-        let context = self.context.map(|tokens| format!("{} tokens, ", thousands(tokens))).unwrap_or_default();
+        let context = self.context.map(|tokens| format!("context {}, ", thousands(tokens))).unwrap_or_default();
         let speed = match (self.worth.loss, self.worth.max_tokens_per_second) {
             (_, Some(speed)) => format!(", under {speed:.1} tokens/s"),
             (Loss::Speed | Loss::MuchSpeed, None) => ", slower".into(),
             _ => String::new(),
         };
-        format!("{context}{} at once{speed}", thousands(self.requests))
+        format!("{context}{} requests{speed}", thousands(self.requests))
     }
 
     pub fn describe(&self) -> String {
@@ -53,6 +56,7 @@ impl Server {
         let speed = match (self.worth.loss, self.worth.max_tokens_per_second) {
             (_, Some(speed)) => format!("slow: at most {}", offload::speed(speed)),
             (Loss::Speed | Loss::MuchSpeed, None) => "slower without CUDA graphs".into(),
+            _ if self.is_slower => "a little slower".into(),
             _ => "full speed".into(),
         };
         context.into_iter().chain([requests, speed]).collect::<Vec<_>>().join(", ")

@@ -10,7 +10,7 @@ use crate::records::{Ending, Instance, Status, Worth};
 use crate::report::{capacity, describe_change};
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
-    let folder = show::places("show", matches)?.folder;
+    let folder = show::places("status", matches)?.folder;
     let status = Status::read(&folder).map_err(|error| {
         Error::new(exit::FAILED, format!("cannot read {}: {error}", folder.display()))
             .hint("run this as the user that the servers run as")

@@ -91,8 +91,8 @@ macro_rules! options {
 pub const LAUNCHING: &[&str] = &["serve", "find", "plan"];
 const WITH_DIAGNOSE: &[&str] = &["serve", "find", "plan", "diagnose"];
 const ADVISING: &[&str] = &["plan", "diagnose"];
-const WITH_RECORDS: &[&str] = &["serve", "find", "plan", "show", "forget"];
-const EVERYWHERE: &[&str] = &["serve", "find", "plan", "diagnose", "show", "forget"];
+const WITH_RECORDS: &[&str] = &["serve", "find", "plan", "show", "status", "forget"];
+const EVERYWHERE: &[&str] = &["serve", "find", "plan", "diagnose", "show", "status", "forget"];
 
 options! {
     /// Ladder file, or the name of a built-in preset

@@ -1,4 +1,4 @@
-//! The ladders that are compiled in.
+//! The ladders that are compiled in. Each lists all its steps, since a `skip` or an `allow` would enter its records' keys.
 
 macro_rules! presets {
     ($($name:literal),*) => {

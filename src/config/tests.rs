@@ -30,6 +30,7 @@ fn every_preset_parses_and_keeps_its_promise() {
 #[test]
 fn the_default_file_states_the_built_in_defaults() {
     let unnamed = Settings { preset: None, ..settings("") };
+    assert_eq!(unnamed.ladder.demands.min_context, crate::ladder::Demands::DEFAULT_MIN_CONTEXT);
     assert_eq!(format!("{:?}", settings(presets::DEFAULT)), format!("{unnamed:?}"));
 }
 

@@ -19,9 +19,9 @@ pub enum Margins {
 
 impl Margins {
     /// For sizing the steps of a plan that has them all at their limits. A margin takes at most `part` of what they leave.
-    pub fn within(utmost: &Prediction, part: f64) -> Self {
+    pub fn within(furthest: &Prediction, part: f64) -> Self {
         let most = |headroom: Headroom| headroom.likely.min(part * headroom.likely);
-        Self::Sizing(utmost.headroom.map(|_, headroom| headroom.map_or(f64::INFINITY, most)))
+        Self::Sizing(furthest.headroom.map(|_, headroom| headroom.map_or(f64::INFINITY, most)))
     }
 
     pub fn apply(self, stage: Stage, headroom: Headroom) -> Headroom {

@@ -17,6 +17,8 @@ pub struct Demands {
 }
 
 impl Demands {
+    pub const DEFAULT_MIN_CONTEXT: u64 = 4096;
+
     /// The shortest context that a step may set.
     pub fn context_floor(&self) -> u64 {
         self.min_context.max(self.target.map_or(0, |target| target.tokens))

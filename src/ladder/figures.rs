@@ -34,6 +34,9 @@ pub struct PlanFigures {
     pub seqs: u64,
     #[serde(skip)]
     pub speed_bound: Option<f64>,
+    /// Whether a step costs a little speed.
+    #[serde(skip)]
+    pub is_slower: bool,
     /// The CUDA context, which lies outside the working memory.
     #[serde(skip)]
     pub cuda_context_gib: f64,
@@ -89,6 +92,7 @@ impl PlanFigures {
             concurrency: held.zip(served_gib).map(|(cache, request)| cache / request),
             seqs: knobs.seqs,
             speed_bound: offload::speed_bound(&knobs, facts),
+            is_slower: plan.rungs().any(|rung| situation.ladder.rungs[rung].about.is_slower),
             weights_gib: weights.map(|gib| round(gib, 3)),
             working_gib: weights.map(|_| round(ledger.working().likely, 2)),
             cache_gib: cache.map(|gib| round(gib, 2)),

@@ -21,10 +21,13 @@ mod cache_size;
 mod search;
 
 mod adopt;
-pub mod advice;
 mod blame;
+mod hardware;
 mod layout;
 pub mod reasons;
+
+pub mod advice;
+
 mod verdict;
 
 pub mod figures;

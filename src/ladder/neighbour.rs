@@ -4,18 +4,15 @@ use super::plan::Plan;
 use super::search::{Found, search};
 use super::situation::Situation;
 use super::step::Effect;
-use super::{Change, Climb, Decision};
+use super::{Change, Climb};
 use crate::detect::{Cause, Diagnosis};
 use crate::memory::policy::NEIGHBOUR_GIB;
 
 impl Climb {
     /// Whether the first launch would be different on an empty card.
     pub fn is_held_back_by_neighbour(&self) -> bool {
-        let words = |mut climb: Self| match climb.first() {
-            Decision::Launch(attempt) => Some(attempt.command.words().to_vec()),
-            Decision::Stop(_) => None,
-        };
-        self.facts.others_gib() >= NEIGHBOUR_GIB && words(self.alone()) != words(self.clone())
+        let words = |climb: &Self| climb.peek_first().map(|attempt| attempt.command.words().to_vec());
+        self.facts.others_gib() >= NEIGHBOUR_GIB && words(&self.alone()) != words(self)
     }
 
     /// Whether less would be given up on an empty card. `failure` is the log of a launch that is not yet taken in.

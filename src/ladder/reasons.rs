@@ -118,7 +118,8 @@ fn sentence(situation: &Situation, prediction: &Prediction, stage: Stage, headro
     let left = needed + headroom.likely;
     let have = match stage {
         _ if headroom.likely >= -PRINTED_GIB / 2.0 => {
-            format!("that leaves {:.2} GiB, and the margin is {:.2}", headroom.likely.abs(), headroom.margin)
+            let (spare, margin) = (headroom.likely.abs(), headroom.margin);
+            format!("that leaves {spare:.2} GiB, and the margin for errors in our estimate is {margin:.2}")
         }
         Stage::FreeCheck => format!("{left:.2} are free"),
         Stage::Budget => limit(prediction, left),

@@ -69,4 +69,9 @@ impl Ladder {
     pub fn listed(&self) -> impl Iterator<Item = &Rung> {
         self.rungs.iter().filter(|rung| !rung.is_implied)
     }
+
+    /// Whether the user's policy lets a hint advise what this step does with this flag.
+    pub fn may_advise(&self, step: &str, flag: &str) -> bool {
+        !self.ruled_out.contains(step) && !self.demands.keep.contains(flag)
+    }
 }

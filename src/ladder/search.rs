@@ -11,7 +11,8 @@ use super::cache_size::{self, Margins};
 use super::plan::Plan;
 use super::situation::Situation;
 use super::step::{About, Effect, Move, Scope};
-use super::{Loss, Rung};
+use super::{Demands, Loss, Rung};
+use crate::detect::{Cause, Diagnosis};
 use crate::memory::policy::{EPSILON, EXTRA_OFFLOAD, PRINTED_GIB, USEFUL_CONTEXT, WORTHWHILE_GAIN};
 use crate::memory::{Headroom, Part, Prediction, Stage};
 use crate::model::Model;
@@ -42,6 +43,23 @@ impl Candidate {
         self.prediction.stages().filter(|(_, headroom)| headroom.is_short()).map(|(stage, _)| stage)
     }
 
+    /// The first stage that is likely to run out, margins aside.
+    pub fn first_short_stage(&self) -> Option<Stage> {
+        self.prediction.stages().find(|(_, headroom)| headroom.likely < 0.0).map(|(stage, _)| stage)
+    }
+
+    /// The log's cause, or before any launch that of the first stage that is short.
+    pub fn cause_of_refusal(&self, log: &Diagnosis) -> Cause {
+        if log.cause == Cause::None { self.first_short_stage().map_or(Cause::None, Stage::cause) } else { log.cause }
+    }
+
+    /// The user's budget, where it leaves less than the card does.
+    pub fn binding_budget_gib(&self, demands: &Demands) -> Option<f64> {
+        let ledger = &self.prediction.ledger;
+        let limit = demands.budget.and(ledger.limit)?;
+        (!limit.is_for_host && limit.gib < ledger.free().likely).then_some(limit.gib)
+    }
+
     fn fits(&self) -> bool {
         self.short_stages().next().is_none()
     }
@@ -59,14 +77,14 @@ pub fn untouched(situation: &Situation) -> Candidate {
 /// The best plan of the rungs that `may_use` accepts.
 pub fn search(situation: &Situation, may_use: impl Fn(&Rung) -> bool) -> Found {
     let mut usual = Search::new(situation, Margins::Choosing, &may_use);
-    let utmost = usual.descend();
-    let best = utmost.fits().then(|| usual.size(utmost));
+    let furthest = usual.descend();
+    let best = furthest.fits().then(|| usual.size(furthest));
     if let Some(best) = best.filter(|best| !situation.has_failed(&best.plan)) {
         return Found::Fits(best);
     }
     let mut last = Search { troubled: usual.troubled, ..Search::new(situation, Margins::Dropped, &may_use) };
-    let utmost = last.descend();
-    let best = last.size(utmost);
+    let furthest = last.descend();
+    let best = last.size(furthest);
     if situation.has_failed(&best.plan) || best.prediction.is_sure_to_fail() {
         Found::Impossible(best)
     } else if best.prediction.is_likely_to_start() {
@@ -146,10 +164,10 @@ impl<'a> Search<'a> {
     }
 
     /// Turns a plan whose steps are at their limits into the mildest that keeps the margins.
-    fn size(&mut self, utmost: Candidate) -> Candidate {
-        self.margins = Margins::within(&utmost.prediction, if self.scope.is_last_resort { 1.0 } else { 0.5 });
-        let sized = self.evaluate(utmost.depths.clone());
-        let mut best = if sized.fits() { sized } else { utmost };
+    fn size(&mut self, furthest: Candidate) -> Candidate {
+        self.margins = Margins::within(&furthest.prediction, if self.scope.is_last_resort { 1.0 } else { 0.5 });
+        let sized = self.evaluate(furthest.depths.clone());
+        let mut best = if sized.fits() { sized } else { furthest };
         let mut taken: Vec<usize> = self.order.iter().rev().copied().filter(|rung| best.depths[*rung] > 0).collect();
         while !taken.is_empty() {
             let rung = taken.remove(0);

@@ -78,6 +78,8 @@ pub struct About {
     pub is_risky: bool,
     /// Whether it changes the answers, which must then be checked.
     pub is_lossy: bool,
+    /// Whether it costs some speed, though too little for its `loss` to say so.
+    pub is_slower: bool,
     /// Whether it is so cheap that it is also taken for a quarter more context.
     pub joins_for_gain: bool,
     /// Whether a launch with it must pass the load proof before it is recorded.
@@ -97,6 +99,7 @@ impl About {
         yields_in_capture: &[],
         is_risky: true,
         is_lossy: false,
+        is_slower: false,
         joins_for_gain: false,
         needs_load_proof: false,
         patience: None,

@@ -1,14 +1,12 @@
 //! What a climb decides, and the words for when it can do no more.
 
-use super::plan::Plan;
 use super::search::Candidate;
 use super::situation::Situation;
 use super::steps::offload;
-use super::{Attempt, Change};
-use super::{advice, failures};
+use super::{Attempt, Change, Ladder, advice};
 use crate::detect::{Cause, Diagnosis, Sign};
 use crate::memory::policy::NEIGHBOUR_GIB;
-use crate::memory::{Budget, Part, Stage, Target};
+use crate::memory::{Budget, Part, Target};
 use crate::text::{self, thousands};
 use crate::vllm::{Context, Flags, flag};
 
@@ -44,11 +42,11 @@ impl Verdict {
     /// For a plan that is worth a launch, and by estimate will not start.
     pub(super) fn likely_short(missing_gib: f64) -> Self {
         let verdict = Self::new(Ending::DoesNotFit, "by estimate it does not fit, whichever steps are taken", vec![]);
-        Self { missing_gib: Some(text::round(missing_gib, 2).max(0.01)), ..verdict }
+        Self { missing_gib: Some(Self::shown_gib(missing_gib)), ..verdict }
     }
 
     /// A failure that no change of flags treats.
-    pub(super) fn untreatable(log: &Diagnosis) -> Self {
+    pub(super) fn untreatable(log: &Diagnosis, ladder: &Ladder) -> Self {
         let (ending, reason) = match log.cause {
             Cause::HostMemory if log.shows(Sign::SharedMemory) => (Ending::TryLater, "/dev/shm ran out"),
             Cause::HostMemory => (Ending::TryLater, "host memory ran out"),
@@ -57,13 +55,14 @@ impl Verdict {
             Cause::FlagRejected => (Ending::VllmsOwn, "vLLM refused one of your settings"),
             _ => (Ending::VllmsOwn, "vLLM failed for a reason other than memory"),
         };
-        Self { cause: log.cause, ..Self::new(ending, reason, failures::advice(log)) }
+        Self { cause: log.cause, ..Self::new(ending, reason, advice::for_log(log, ladder)) }
     }
 
-    pub(super) fn launches_used_up(launches: u32, next: &Attempt, log: &Diagnosis) -> Self {
+    pub(super) fn launches_used_up(launches: u32, next: &Attempt, log: &Diagnosis, ladder: &Ladder) -> Self {
         let hint = format!("raise `--ladder-max-launches`; the next would have had {}", changed_flags(next));
         let reason = format!("the limit of {} is used up", text::launches(launches));
-        Self { cause: log.cause, ..Self::new(Ending::DoesNotFit, reason, [vec![hint], failures::advice(log)].concat()) }
+        let hints = [vec![hint], advice::for_log(log, ladder)].concat();
+        Self { cause: log.cause, ..Self::new(Ending::DoesNotFit, reason, hints) }
     }
 
     pub(super) fn for_one_node(alone: Decision) -> Self {
@@ -91,21 +90,15 @@ impl Verdict {
         Some(Self::new(Ending::DoesNotFit, reason, vec![hint]))
     }
 
-    /// `utmost` is the plan that goes furthest.
-    pub(super) fn out_of_steps(situation: &Situation, utmost: &Candidate, log: &Diagnosis) -> Self {
-        let (others, missing) = (situation.facts.others_gib(), utmost.prediction.missing_gib());
-        let is_over_budget = situation.ladder.demands.budget.is_some()
-            && utmost
-                .prediction
-                .ledger
-                .limit
-                .is_some_and(|limit| !limit.is_for_host && limit.gib < utmost.prediction.ledger.free().likely);
+    /// `furthest` is the plan that goes furthest.
+    pub(super) fn out_of_steps(situation: &Situation, furthest: &Candidate, log: &Diagnosis) -> Self {
+        let (others, missing) = (situation.facts.others_gib(), furthest.prediction.missing_gib());
+        let is_over_budget = furthest.binding_budget_gib(&situation.ladder.demands).is_some();
         // On a card that NVML shows idle, what vLLM finds in use is its own context and communicators.
         let is_idle = situation.facts.card.is_some() && others < NEIGHBOUR_GIB;
         let blames_neighbour =
             log.cause == Cause::GpuBusy && !is_idle || others >= NEIGHBOUR_GIB && missing <= others && !is_over_budget;
-        let target = situation.ladder.demands.target;
-        let subject = match (target, situation.ladder.demands.min_speed) {
+        let subject = match (situation.ladder.demands.target, situation.ladder.demands.min_speed) {
             (Some(target), _) => format!("the target of {target}"),
             (None, Some(least)) => format!("a server of at least {}", offload::speed(least)),
             (None, None) => "it".into(),
@@ -119,46 +112,24 @@ impl Verdict {
             (false, 0) => format!("{subject} cannot fit, whichever steps are taken"),
             (false, _) => format!("{subject} does not fit, and no step is left that would help"),
         };
-        let nearest = target.and_then(|target| nearest_target(situation, utmost, target));
-        let limit = utmost.prediction.ledger.limit.filter(|_| is_over_budget);
-        let larger = limit.map(|limit| format!("raise `--ladder-budget` above {:.1}GiB", limit.gib + missing));
-        let hints = [
-            larger.into_iter().chain(nearest).collect(),
-            advice::what_would_fit(situation, utmost, log, is_over_budget),
-            failures::advice(log),
-        ];
         Self {
-            cause: advice::cause_of_refusal(utmost, log),
-            missing_gib: (missing > 0.0).then(|| text::round(missing, 2).max(0.01)),
-            ..Self::new(
-                if blames_neighbour { Ending::TryLater } else { Ending::DoesNotFit },
-                reason,
-                advice::within_policy(hints.concat(), situation.ladder),
-            )
+            ending: if blames_neighbour { Ending::TryLater } else { Ending::DoesNotFit },
+            cause: furthest.cause_of_refusal(log),
+            reason,
+            missing_gib: (missing > 0.0).then(|| Self::shown_gib(missing)),
+            hints: [advice::what_would_fit(situation, furthest, log), advice::for_log(log, situation.ladder)].concat(),
         }
+    }
+
+    /// A shortfall is never shown as zero.
+    pub fn shown_gib(missing_gib: f64) -> f64 {
+        text::round(missing_gib, 2).max(0.01)
     }
 }
 
 fn changed_flags(attempt: &Attempt) -> String {
     let settings: Vec<_> = attempt.changes.iter().map(Change::setting).collect();
     if settings.is_empty() { "the same flags".into() } else { format!("`{}`", settings.join(" ")) }
-}
-
-/// The most requests at the target's length, and the longest at its count, that the furthest plan's cache would hold.
-fn nearest_target(situation: &Situation, utmost: &Candidate, target: Target) -> Option<String> {
-    let headroom = situation.predict(&utmost.plan).headroom[Stage::Target]?;
-    let cache = headroom.likely - headroom.margin + utmost.prediction.ledger.likely(Part::Target);
-    let plan: &Plan = &utmost.plan;
-    let requests = (cache / situation.request_gib(target.tokens, plan)?) as u64;
-    let is_held =
-        |tokens: &u64| situation.request_gib(*tokens, plan).is_some_and(|gib| gib * target.requests as f64 <= cache);
-    let lengths: Vec<u64> = (1..target.tokens.min(1 << 24) / 256).map(|part| part * 256).collect();
-    let longest = lengths.partition_point(is_held).checked_sub(1).map(|index| lengths[index]);
-    let by_count = (1..target.requests).contains(&requests).then(|| format!("{requests}x{}", target.tokens));
-    let nearest: Vec<_> =
-        by_count.into_iter().chain(longest.map(|tokens| format!("{}x{tokens}", target.requests))).collect();
-    (!nearest.is_empty())
-        .then(|| format!("the nearest targets that would fit, with every step at its limit: {}", nearest.join(" and ")))
 }
 
 impl Target {

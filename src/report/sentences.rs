@@ -57,7 +57,7 @@ pub fn of(event: &Event) -> Vec<String> {
             // Each was told at length when it was taken or replayed.
             lines.extend(changes.iter().map(|change| format!("  {}: {}", change.step, change.setting())));
             lines.extend(capacity(served));
-            lines.extend((!changes.is_empty()).then(|| format!("  result: {}", worth.describe(changes))));
+            lines.extend((!changes.is_empty()).then(|| format!("  cost: {}", worth.describe(changes))));
             lines.extend(memory.iter().flat_map(bar::lines).map(|line| format!("  {line}")));
             lines.extend(load.iter().flat_map(under_load));
             lines.extend(time_spent(seconds_by_part));

@@ -9,7 +9,7 @@ use crate::config::Settings;
 use crate::detect::{Cause, Diagnosis};
 use crate::host::install::Install;
 use crate::host::{Host, NOISE_GIB, hub};
-use crate::ladder::{Change, Climb, Decision};
+use crate::ladder::{Change, Climb};
 use crate::memory::policy::NEIGHBOUR_GIB;
 use crate::records::{
     AnswerCheck, Hardware, HostState, Import, Key, Note, Recall, Remembered, SavedClimb, StateFolder, Validity,
@@ -65,8 +65,7 @@ impl Boot {
         }
         host.identify_files(&command).await;
         let mut facts = host.survey(flags, !will_launch).await;
-        let has_assumed_cards = settings.gpu.is_some() || settings.gpu_memory_gib.is_some() || settings.gpus.is_some();
-        if !has_assumed_cards {
+        if !host.assumes_cards() {
             cards.refresh(flags, &host, &mut folder).await;
             cards.update(flags, &host, &mut facts);
         }
@@ -92,8 +91,8 @@ impl Boot {
             host.ask_hub(flags, hub_limits, &mut facts).await;
         }
         let mut climb = Climb::new(settings.ladder.clone(), command, facts);
-        // What is held on a card that is only named was assumed too, and the plan says so.
-        if settings.gpu.is_none() && climb.is_held_back_by_neighbour() {
+        // What is held on an assumed card was assumed too, and the plan says so.
+        if !host.assumes_cards() && climb.is_held_back_by_neighbour() {
             reporter.note(
                 host.holders(flags)
                     .unwrap_or_else(|| format!("other processes hold {:.1} GiB of the GPU", climb.facts.others_gib())),
@@ -141,10 +140,7 @@ impl Boot {
     }
 
     fn would_change_command(&self) -> bool {
-        match self.climb.clone().first() {
-            Decision::Launch(attempt) => !attempt.changes.is_empty(),
-            Decision::Stop(_) => true,
-        }
+        self.climb.peek_first().is_none_or(|attempt| !attempt.changes.is_empty())
     }
 
     pub fn tell_warnings(&mut self, reporter: &Reporter) {

@@ -138,7 +138,7 @@ fn every_view_tells_a_slow_server_from_one_that_lost_context() {
         let manager = Manager::listen(&mut rig, false);
         let _running = rig.start("serve MODEL --ladder-config keep-accuracy --ladder-metrics metrics");
         let heard = manager.hear_until("READY=1");
-        wait_until("the summary is told", || rig.told().contains("result: ") && !rig.events("ready").is_empty());
+        wait_until("the summary is told", || rig.told().contains("cost: ") && !rig.events("ready").is_empty());
         for view in [heard, rig.told(), onlooker(&rig).output("status")] {
             assert_eq!(view.contains("many times slower"), is_slow, "{view}");
         }

@@ -84,5 +84,5 @@ fn a_costly_result_is_followed_by_a_way_out() {
     let rig = informed(&World::default().with(|world| world.model = Model::billions(14)));
     assert_eq!(rig.serve("serve MODEL").stop(), 0);
     let told = rig.told();
-    assert!(told.split_once("serving at").unwrap().1.contains("would need no sacrifice with a card of"), "{told}");
+    assert!(told.split_once("serving at").unwrap().1.contains("and give nothing up, use a card of"), "{told}");
 }

@@ -1,57 +1,24 @@
 //! `diagnose`: the live detector and the ladder's next decision, over a saved log.
 
+mod report;
+
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::path::PathBuf;
 
 use clap::ArgMatches;
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use serde_json::json;
 
+use self::report::Report;
 use super::definition::wants_json;
 use super::inputs;
-use super::page::Page;
-use super::server::{Server, show_changes};
 use crate::config::Settings;
-use crate::detect::{Cause, Detector, Diagnosis, Figure, Phase, Sign, Stream};
+use crate::detect::{Detector, Diagnosis, Stream};
 use crate::exit::{Error, Result};
-use crate::ladder::PlanFigures;
-use crate::ladder::figures::ledger_rows;
-use crate::ladder::reasons::{self, PassedOver};
-use crate::ladder::{Change, Climb, Decision, Layout, advice, failures};
-use crate::memory::Facts;
-use crate::memory::{Card, Row, StageRow};
-use crate::records::FlagSet;
-use crate::report::export::shell_command;
-use crate::report::{Reporter, Sinks, bar, ledger};
-use crate::vllm::echo::Echo;
-use crate::vllm::secrets::Redactor;
-use crate::vllm::{Command, Regime};
-use crate::{model, text};
+use crate::memory::{Card, Facts};
+use crate::report::{Reporter, Sinks};
 
 const SNIFFED_BYTES: u64 = 8192;
-/// More of either would push the answer off a terminal of 24 lines.
-const MOST_EVIDENCE_CHARS: usize = 260;
-const MOST_HINTS: usize = 3;
-
-struct Report {
-    log: Diagnosis,
-    regime: Option<Regime>,
-    memory: Option<Layout>,
-    next: Vec<Change>,
-    missing_gib: Option<f64>,
-    hints: Vec<String>,
-    /// Why no change would help.
-    refusal: Option<String>,
-    server: Option<Server>,
-    ledger: Vec<Row>,
-    stages: Vec<StageRow>,
-    passed_over: Vec<PassedOver>,
-    /// The whole next command, where the log echoes the flags.
-    command: Option<String>,
-    /// Echoed settings that cannot be turned back into flags.
-    left_out: Vec<String>,
-}
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
     let settings = inputs::settings("diagnose", matches)?;
@@ -67,10 +34,7 @@ pub fn run(matches: &ArgMatches) -> Result<u8> {
     let name = path.map_or("standard input".into(), |path| path.display().to_string());
     let report =
         Report::of(log.map_err(|error| Error::usage(format!("cannot diagnose {name}: {error}")))?, &settings, facts);
-    super::block_on(async {
-        reporter.flush().await;
-        Ok(())
-    })?;
+    super::flush(&reporter)?;
     super::print(&if wants_json(matches) { report.json() } else { report.text(settings.explains) })
 }
 
@@ -128,154 +92,4 @@ fn check_is_text(head: &[u8]) -> std::result::Result<(), &'static str> {
         return Err("it is binary data, not a text log; save it as UTF-8, or pipe in `journalctl -u UNIT`");
     }
     Ok(())
-}
-
-impl Report {
-    fn of(mut log: Diagnosis, settings: &Settings, facts: Facts) -> Self {
-        let echo = Echo::read(log.echoed_args.as_deref().unwrap_or_default());
-        let command = Command::new(echo.words);
-        let redactor = Redactor::new([&command], crate::host::variables());
-        log.evidence.iter_mut().for_each(|evidence| evidence.text = redactor.redact(&evidence.text));
-        let regime = log.regime(facts.release, command.flags());
-        let mut climb = Climb::from_log(settings.ladder.clone(), command, facts);
-        let (share_then, flags) = (climb.share(), climb.typed().flags().clone());
-        let is_sized_by_name = log.shows(Sign::Unquantized) && log.figure(Figure::WeightsGib).is_none();
-        climb.facts.named_weights_gib = flags.model().filter(|_| is_sized_by_name).and_then(model::weights_by_name);
-        let decision = (log.cause != Cause::None).then(|| climb.after_failure(&log, false));
-        ledger::trace(&climb);
-        let mut report = Self {
-            memory: Layout::measured(&log, &climb.facts, share_then),
-            regime,
-            next: vec![],
-            missing_gib: None,
-            hints: failures::advice(&log),
-            ledger: if log.cause.is_device_memory() { ledger_rows(&climb.situation(), climb.plan()) } else { vec![] },
-            stages: vec![],
-            passed_over: vec![],
-            refusal: None,
-            server: None,
-            command: None,
-            left_out: vec![],
-            log,
-        };
-        match decision {
-            Some(Decision::Launch(attempt)) => {
-                let ceiling = advice::users_ceiling(&flags, report.log.cause, &report.log);
-                report.hints = ceiling.into_iter().chain(report.hints).chain(climb.way_out(None)).collect();
-                let next = FlagSet::of(&attempt.command, &attempt.changes);
-                if flags.model().is_some() {
-                    (report.command, report.left_out) = (Some(shell_command(&next)), echo.left_out);
-                }
-                if report.log.cause.is_device_memory() {
-                    report.server = Some(Server::of(&PlanFigures::of(&climb.situation(), climb.plan()), &next.changes));
-                    report.stages = climb.stage_rows();
-                    report.passed_over = reasons::passed_over(&climb.situation(), climb.plan(), false);
-                }
-                report.next = next.changes;
-            }
-            Some(Decision::Stop(verdict)) if report.log.cause.is_device_memory() => {
-                report.refusal = Some(verdict.reason.clone());
-                (report.missing_gib, report.hints) =
-                    (verdict.missing_gib, [vec![verdict.reason], verdict.hints].concat());
-            }
-            _ if report.log.cause == Cause::Other && report.hints.is_empty() => {
-                report.hints.push(
-                    "no memory setting will cure this: start from the evidence, and the traceback above it".into(),
-                );
-            }
-            _ => {}
-        }
-        report.hints = advice::within_policy(report.hints, &settings.ladder);
-        report
-    }
-
-    fn json(&self) -> String {
-        let log = &self.log;
-        let report = json!({
-            "schema": 1,
-            "cause": log.cause,
-            "phase": log.phase,
-            "evidence": log.evidence,
-            "figures": log.figures,
-            "fragmented": log.is_fragmented(),
-            "vllm": log.version,
-            "regime": self.regime,
-            "memory": self.memory,
-            "next": self.next,
-            "server": self.server,
-            "missing_gib": self.missing_gib,
-            "hints": self.hints,
-            "ledger": self.ledger,
-            "stages": self.stages,
-            "passed_over": self.passed_over,
-            "command": self.command,
-            "left_out": self.left_out,
-        });
-        format!("{report:#}\n")
-    }
-
-    fn text(&self, explains: bool) -> String {
-        let log = &self.log;
-        let meaning = match (log.cause, log.phase) {
-            (Cause::None, Phase::Starting) => "nothing here looks like vLLM's output",
-            (Cause::None, phase) if phase != Phase::Serving => {
-                "the log ends during start-up without an error; it may be cut short, or hold only one of the two streams"
-            }
-            (cause, _) => cause.meaning(),
-        };
-        let mut page = Page::new();
-        let when = (log.cause != Cause::None).then(|| format!(", while {}", log.phase.describe()));
-        page.sentence("cause", &format!("{} ({meaning}){}", log.cause, when.unwrap_or_default()));
-        let missing =
-            self.missing_gib.map(|gib| format!("; about {gib} GiB are missing on each GPU")).unwrap_or_default();
-        page.sentences("verdict", self.refusal.iter().map(|reason| format!("{reason}{missing}")));
-        if let Some(server) = &self.server {
-            page.sentence("verdict", "by estimate it starts with the changes below");
-            page.sentence("server", &server.describe());
-        }
-        let settings: Vec<_> = self.next.iter().map(Change::setting).collect();
-        match &self.command {
-            Some(command) => page.command("command", command),
-            None if !settings.is_empty() => page.command("add", &settings.join(" ")),
-            None => {}
-        }
-        if !self.left_out.is_empty() {
-            page.sentence(
-                "note",
-                &format!("add your own {} again; the log does not echo it as a flag", self.left_out.join(", ")),
-            );
-        }
-        let most_chars = if explains { usize::MAX } else { MOST_EVIDENCE_CHARS };
-        page.sentences(
-            "evidence",
-            log.evidence
-                .iter()
-                .map(|evidence| format!("line {}: {}", evidence.line, text::shorten(&evidence.text, most_chars))),
-        );
-        page.sentences("GPU", self.memory.iter().flat_map(bar::lines));
-        show_changes(&mut page, &self.next, explains);
-        let hints = self.hints.iter().filter(|hint| Some(*hint) != self.refusal.as_ref());
-        page.sentences("hint", hints.take(if explains { usize::MAX } else { MOST_HINTS }));
-        if explains {
-            self.explain(&mut page);
-        }
-        page.text()
-    }
-
-    fn explain(&self, page: &mut Page) {
-        let log = &self.log;
-        let regime = self.regime.map(|regime| format!("memory is accounted as {regime}"));
-        page.sentences("vLLM", log.version.clone().into_iter().chain(regime));
-        page.lines("figures", log.figures.iter().map(|(name, value)| format!("{name} = {value}")));
-        if log.is_fragmented() {
-            page.sentence("note", "memory is fragmented: what torch held unused would have covered the request");
-        }
-        if !self.ledger.is_empty() {
-            page.sentences("ledger", ledger::lines(&self.ledger));
-        }
-        if !self.stages.is_empty() {
-            page.lines("stages", ledger::stage_lines(&self.stages));
-        }
-        page.sentences("not used", self.passed_over.iter().map(|passed| format!("{}: {}", passed.step, passed.why)));
-    }
 }

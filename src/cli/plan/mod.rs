@@ -46,10 +46,7 @@ pub fn run(matches: &ArgMatches, words: &[OsString]) -> Result<u8> {
     };
     let cards = if names.is_empty() { vec![None] } else { names.iter().copied().map(Some).collect() };
     let plans = cards.into_iter().map(plan_for).collect::<Result<Vec<_>>>()?;
-    super::block_on(async {
-        reporter.flush().await;
-        Ok(())
-    })?;
+    super::flush(&reporter)?;
     super::print(&match (plans.as_slice(), wants_json(matches)) {
         ([plan], true) => format!("{:#}\n", plan.json()),
         ([plan], false) => text::of_plan(plan, settings.explains),
@@ -68,10 +65,12 @@ pub fn run(matches: &ArgMatches, words: &[OsString]) -> Result<u8> {
 }
 
 fn exit_code(settings: &Settings, is_refused: bool, is_too_large: bool) -> u8 {
-    match () {
-        () if settings.checks && is_refused => exit::USAGE,
-        () if settings.checks && is_too_large => exit::DOES_NOT_FIT,
-        () => exit::OK,
+    if settings.checks && is_refused {
+        exit::USAGE
+    } else if settings.checks && is_too_large {
+        exit::DOES_NOT_FIT
+    } else {
+        exit::OK
     }
 }
 

@@ -16,14 +16,14 @@ use crate::cli::{inputs, print};
 use crate::config::Settings;
 use crate::exit::{Error, Result};
 use crate::host::gpus::Gpu;
-use crate::ladder::{Alternative, Change, Climb};
+use crate::ladder::{Alternative, Change, Climb, Verdict};
 use crate::memory::{Budget, host_reserve_gib};
 use crate::records::FlagSet;
 use crate::report::export::shell_command;
 use crate::report::{Reporter, Sinks, bar};
 use crate::shell;
 use crate::supervise::Boot;
-use crate::text::{round, thousands};
+use crate::text::thousands;
 use crate::vllm::{Endpoint, secrets};
 
 /// Left out of the budgets that we choose. vLLM's extensible cache leaves at least this much of a card free.
@@ -38,7 +38,7 @@ struct Server {
 
 /// One server's part of the card. A figure is `None` where it cannot be told.
 #[derive(Default, Serialize)]
-struct Share {
+struct Portion {
     model: String,
     budget_gib: Option<f64>,
     weights_gib: Option<f64>,
@@ -53,7 +53,7 @@ struct Plan {
     verdict: Answer,
     reason: Option<String>,
     missing_gib: Option<f64>,
-    servers: Vec<Share>,
+    servers: Vec<Portion>,
     problems: Vec<String>,
     hints: Vec<String>,
 }
@@ -125,9 +125,9 @@ impl Server {
         format!("vllm-ladder {} {options}", typed.strip_prefix("vllm ").unwrap_or(&typed))
     }
 
-    fn share(&self, budget_gib: f64, alternative: Option<&Alternative>) -> Share {
+    fn portion(&self, budget_gib: f64, alternative: Option<&Alternative>) -> Portion {
         let figures = alternative.map(|alternative| alternative.figures.clone()).unwrap_or_default();
-        Share {
+        Portion {
             model: self.model(),
             budget_gib: Some(budget_gib),
             weights_gib: figures.weights_gib,
@@ -154,7 +154,7 @@ fn share_an_address(servers: &[Server]) -> bool {
 
 impl Plan {
     fn of(servers: &[Server], card: Option<&Gpu>) -> Self {
-        let bare = |server: &Server| Share { model: server.model(), ..Share::default() };
+        let bare = |server: &Server| Portion { model: server.model(), ..Portion::default() };
         let undivided = |verdict, reason, hint: &str| Self {
             verdict,
             reason,
@@ -226,10 +226,10 @@ impl Plan {
                 }
                 _ => {}
             }
-            plan.servers.push(server.share(budget, alternative.as_ref().ok()));
+            plan.servers.push(server.portion(budget, alternative.as_ref().ok()));
         }
         if plan.verdict == Answer::DoesNotFit {
-            plan.servers.iter_mut().for_each(|share| share.command = None);
+            plan.servers.iter_mut().for_each(|portion| portion.command = None);
         }
         if share_an_address(servers) {
             plan.hints.push("give each server its own `--port`".into());
@@ -239,7 +239,7 @@ impl Plan {
 
     fn refuse(&mut self, reason: String, missing_gib: Option<f64>) {
         (self.verdict, self.reason) = (Answer::DoesNotFit, Some(reason));
-        self.missing_gib = missing_gib.map(|gib| round(gib, 2).max(0.01));
+        self.missing_gib = missing_gib.map(Verdict::shown_gib);
     }
 
     fn json(&self, card: Option<&Gpu>) -> String {
@@ -255,22 +255,23 @@ impl Plan {
         let missing = self.missing_gib.map(|gib| format!("; about {gib} GiB are missing")).unwrap_or_default();
         page.sentence("verdict", &format!("{} ({reason}{missing})", self.verdict));
         page.sentences("problem", &self.problems);
-        for (mark, share) in named() {
+        for (mark, portion) in named() {
             let figures = [
-                share.budget_gib.map(|gib| format!("a budget of {gib} GiB")),
-                share.weights_gib.map(|gib| format!("weights {gib:.2}")),
-                share.cache_gib.map(|gib| format!("cache {gib:.2}")),
-                share.kv_tokens.map(|tokens| format!("or {} tokens", thousands(tokens))),
+                portion.budget_gib.map(|gib| format!("a budget of {gib} GiB")),
+                portion.weights_gib.map(|gib| format!("weights {gib:.2}")),
+                portion.cache_gib.map(|gib| format!("cache {gib:.2}")),
+                portion.kv_tokens.map(|tokens| format!("or {} tokens", thousands(tokens))),
             ];
-            let words: Vec<_> = [share.model.clone()].into_iter().chain(figures.into_iter().flatten()).collect();
+            let words: Vec<_> = [portion.model.clone()].into_iter().chain(figures.into_iter().flatten()).collect();
             page.sentence("server", &format!("{mark}: {}", words.join(", ")));
-            share.command.iter().for_each(|command| page.command("command", command));
-            show_changes(&mut page, &share.changes, explains);
+            portion.command.iter().for_each(|command| page.command("command", command));
+            show_changes(&mut page, &portion.changes, explains);
         }
         if let Some(card) = card {
             page.sentence("GPU", &format!("{}, {:.1} of {:.1} GiB free", card.name, card.free_gib, card.total_gib));
-            let parts: Vec<_> =
-                named().filter_map(|(mark, share)| Some((mark, share.model.as_str(), share.budget_gib?))).collect();
+            let parts: Vec<_> = named()
+                .filter_map(|(mark, portion)| Some((mark, portion.model.as_str(), portion.budget_gib?)))
+                .collect();
             if !parts.is_empty() {
                 page.sentences("GPU", bar::of_servers(card.total_gib, card.total_gib - card.free_gib, &parts));
             }

@@ -4,15 +4,14 @@ use serde_json::{Value, json};
 
 use super::Answer;
 use super::table::Table;
+use crate::cli::explanation::Explanation;
 use crate::cli::server::Server;
 use crate::config::Settings;
 use crate::host::Host;
 use crate::host::gpus::Gpu;
 use crate::host::install::check;
 use crate::ladder::figures::ledger_rows;
-use crate::ladder::reasons::{self, PassedOver};
-use crate::ladder::{Alternative, Change, Climb, Decision, PlanFigures, Verdict, advice};
-use crate::memory::{Row, StageRow};
+use crate::ladder::{Alternative, Change, Climb, Decision, PlanFigures, Verdict, advice, reasons};
 use crate::model::Model;
 use crate::records::FlagSet;
 use crate::report::ledger;
@@ -33,9 +32,7 @@ pub struct Plan {
     pub gpus: Vec<Gpu>,
     version: Option<String>,
     are_weights_from_files: bool,
-    pub ledger: Vec<Row>,
-    pub stages: Vec<StageRow>,
-    pub passed_over: Vec<PassedOver>,
+    pub explanation: Explanation,
     pub warnings: Vec<String>,
     pub hints: Vec<String>,
     pub doubts: Vec<String>,
@@ -74,9 +71,11 @@ impl Plan {
         Self {
             fit,
             warnings: missed.into_iter().chain(climb.take_notes()).collect(),
-            ledger: ledger_rows(&climb.situation(), climb.plan()),
-            stages: climb.stage_rows(),
-            passed_over: reasons::passed_over(&climb.situation(), climb.plan(), refusal.is_some()),
+            explanation: Explanation {
+                ledger: ledger_rows(&climb.situation(), climb.plan()),
+                stages: climb.stage_rows(),
+                passed_over: reasons::passed_over(&climb.situation(), climb.plan(), refusal.is_some()),
+            },
             first_launch: FlagSet::of(&attempt.command, &attempt.changes),
             why_unknown: (fit == Answer::Unknown && problems.is_empty()).then(|| why_unknown(&host, &climb, &figures)),
             table: Table::of(&climb, &figures),
@@ -143,9 +142,9 @@ impl Plan {
             "assumed": self.assumed,
             "warnings": self.warnings,
             "hints": self.hints,
-            "ledger": self.ledger,
-            "stages": self.stages,
-            "passed_over": self.passed_over,
+            "ledger": self.explanation.ledger,
+            "stages": self.explanation.stages,
+            "passed_over": self.explanation.passed_over,
             "table": self.table.cells,
         })
     }

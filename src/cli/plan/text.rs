@@ -3,10 +3,10 @@
 use super::Answer;
 use super::single::Plan;
 use crate::cli::page::Page;
-use crate::cli::server::show_changes;
+use crate::cli::server::{Server, show_changes};
 use crate::ladder::Change;
+use crate::report::bar;
 use crate::report::export::shell_command;
-use crate::report::{bar, ledger};
 use crate::text::thousands;
 
 /// More would push the answer off a terminal of 24 lines.
@@ -16,7 +16,7 @@ pub fn of_plan(plan: &Plan, explains: bool) -> String {
     let mut page = Page::new();
     page.sentence("verdict", &verdict(plan));
     page.sentences("problem", &plan.problems);
-    page.sentences("server", plan.server.iter().map(crate::cli::server::Server::describe));
+    page.sentences("server", plan.server.iter().map(Server::describe));
     if plan.refusal.is_none() {
         page.command("command", &shell_command(&plan.first_launch));
     }
@@ -109,12 +109,6 @@ fn explain(page: &mut Page, plan: &Plan) {
         let size = gib.map_or("unknown".into(), |gib| format!("{gib:.2} GiB a GPU{detail} ({certainty})"));
         page.sentence("figures", &format!("{what}: {size}"));
     }
-    if figures.weights_gib.is_some() {
-        page.sentences("ledger", ledger::lines(&plan.ledger));
-    }
-    if !plan.stages.is_empty() {
-        page.lines("stages", ledger::stage_lines(&plan.stages));
-    }
-    page.sentences("not used", plan.passed_over.iter().map(|passed| format!("{}: {}", passed.step, passed.why)));
+    plan.explanation.show(page, figures.weights_gib.is_some());
     page.lines("table", plan.table.lines());
 }

@@ -15,8 +15,7 @@ use super::scratch::Scratch;
 use super::{allotment, cards, limits, memory, platform, variable};
 use crate::config::Settings;
 use crate::ladder::steps;
-use crate::memory::Card;
-use crate::memory::Facts;
+use crate::memory::{Card, Facts};
 use crate::vllm::{Command, Flags, Release};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -86,8 +85,13 @@ impl Host {
 
     /// The release to plan for, if it is assumed or sure.
     pub fn version(&self) -> Option<String> {
-        let assumed = self.assumed_release.map(|Release(major, minor, patch)| format!("{major}.{minor}.{patch}"));
+        let assumed = self.assumed_release.map(|release| release.to_string());
         assumed.or(self.install.sure_version().map(str::to_owned))
+    }
+
+    /// Whether options describe the cards or their number, in place of this machine's.
+    pub fn assumes_cards(&self) -> bool {
+        self.assumed_gpu.is_some() || self.assumed_gpus.is_some()
     }
 
     /// What was assumed in place of a reading, in sentences.
@@ -101,9 +105,7 @@ impl Host {
             ram.map(|gib| format!("the host has {gib:.0} GiB of free RAM; set that with `--ladder-host-memory`"))
         };
         let release = self.release_without_install.filter(|_| self.version().is_none());
-        let release = release.map(|Release(major, minor, patch)| {
-            format!("vLLM is {major}.{minor}.{patch}; set that with `--ladder-release`")
-        });
+        let release = release.map(|release| format!("vLLM is {release}; set that with `--ladder-release`"));
         memory.into_iter().chain(release).collect()
     }
 
@@ -143,8 +145,8 @@ impl Host {
             is_unified: gpu.is_unified,
         });
         facts.idle_gpus = self.idle_gpus(flags).map(|count| count as u64);
-        let is_assumed = self.assumed_gpus.is_some() || self.assumed_gpu.is_some();
-        facts.are_gpus_allotted = facts.idle_gpus > Some(1) && (is_assumed || allotment::is_plain(self.visible.len()));
+        facts.are_gpus_allotted =
+            facts.idle_gpus > Some(1) && (self.assumes_cards() || allotment::is_plain(self.visible.len()));
         facts.host_free_gib = self.assumed_host_gib.or_else(|| self.typical_ram_gib()).or_else(memory::free_gib);
     }
 

@@ -29,7 +29,7 @@ impl Climb {
             Err(_) if log.cause == Cause::Other => {
                 // The step under suspicion cannot be done without, so no launch will put that to the test.
                 self.notes.clear();
-                Decision::Stop(Verdict::untreatable(log))
+                Decision::Stop(Verdict::untreatable(log, &self.ladder))
             }
             Err(verdict) => self.return_to_what_started().unwrap_or(Decision::Stop(verdict)),
         }
@@ -48,7 +48,9 @@ impl Climb {
         match search(&situation, |_| true) {
             Found::Fits(best) => Ok(best),
             Found::Unlikely(best) if may_risk => Ok(best),
-            Found::Unlikely(utmost) | Found::Impossible(utmost) => Err(Verdict::out_of_steps(&situation, &utmost, log)),
+            Found::Unlikely(furthest) | Found::Impossible(furthest) => {
+                Err(Verdict::out_of_steps(&situation, &furthest, log))
+            }
         }
     }
 

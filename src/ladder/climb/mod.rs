@@ -5,6 +5,7 @@ mod miss;
 mod proof;
 mod restart;
 mod treat;
+mod trial;
 mod undo;
 
 pub use restart::Sizing;
@@ -190,6 +191,14 @@ impl Climb {
         self.replan(&Diagnosis::default())
     }
 
+    /// The launch that [`Self::first`] would decide on, or `None` if it would refuse.
+    pub fn peek_first(&self) -> Option<Attempt> {
+        match self.clone().first() {
+            Decision::Launch(attempt) => Some(attempt),
+            Decision::Stop(_) => None,
+        }
+    }
+
     /// One node of several cannot be relaunched alone, so it gets its budget now or never.
     fn only_launch(&mut self) -> Decision {
         if self.ladder.demands.budget.is_some() {
@@ -253,7 +262,7 @@ impl Climb {
         let launches = self.launches;
         match decide(self) {
             Decision::Launch(next) if launches >= self.ladder.max_launches => {
-                Decision::Stop(Verdict::launches_used_up(launches, &next, log))
+                Decision::Stop(Verdict::launches_used_up(launches, &next, log, &self.ladder))
             }
             decision => decision,
         }
@@ -379,11 +388,6 @@ impl Climb {
     /// The tokens a second to which the offload in force bounds one request, by estimate.
     pub fn speed_bound(&self) -> Option<f64> {
         offload::speed_bound(&self.situation().knobs(&self.plan), &self.facts)
-    }
-
-    /// Whether a step in force must pass the load proof before it is recorded.
-    pub fn needs_load_proof(&self) -> bool {
-        self.plan.rungs().any(|rung| self.ladder.rungs[rung].about.needs_load_proof && self.is_our_doing(rung))
     }
 
     /// How many sequences may run at once.

@@ -17,6 +17,11 @@ impl Climb {
         self.lossy_step().or_else(|| self.own_rungs().filter(|rung| rung.about.is_risky).last().map(Rung::name))
     }
 
+    /// Whether one of our steps in force must pass the load proof before it is recorded.
+    pub fn needs_load_proof(&self) -> bool {
+        self.own_rungs().any(|rung| rung.about.needs_load_proof)
+    }
+
     fn own_rungs(&self) -> impl Iterator<Item = &Rung> {
         self.plan.rungs().filter(|rung| self.is_our_doing(*rung)).map(|rung| &self.ladder.rungs[rung])
     }

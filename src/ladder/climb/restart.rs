@@ -11,7 +11,7 @@ use crate::memory::{Knobs, Part, Source, Stage};
 use crate::text::thousands;
 use crate::vllm::{Context, Release};
 
-const FREER: &str = "more memory is free than when these flags were found";
+const MORE_IS_FREE: &str = "more memory is free than when these flags were found";
 
 pub enum Sizing {
     GoOn,
@@ -85,7 +85,7 @@ impl Climb {
             situation.held = self.plan.without_cut(&self.ladder);
         }
         let Found::Fits(found) = search(&situation, |rung| !is_in_tokens || is_cut(rung)) else { return None };
-        let gain = self.gain(&found.plan, log).or(stale.map(|_| FREER.into()))?;
+        let gain = self.gain(&found.plan, log).or(stale.map(|_| MORE_IS_FREE.into()))?;
         (found.plan != self.plan).then_some((found, gain))
     }
 
@@ -123,19 +123,19 @@ impl Climb {
 
     /// Why the record that this launch replays no longer applies, where only its log can show that.
     pub fn why_stale(&self, log: &Diagnosis) -> Option<&'static str> {
+        if !self.is_replay {
+            return None;
+        }
         let versions = log.version.as_ref().zip(self.facts.recorded_version.as_ref());
-        let is_upgraded = versions.is_some_and(|(now, then)| Release::parse(now) != Release::parse(then));
+        if versions.is_some_and(|(now, then)| Release::parse(now) != Release::parse(then)) {
+            return Some("these flags were found on another release of vLLM");
+        }
         let growth =
             log.figure(Figure::KvTokens).zip(self.facts.recorded_kv_tokens).map(|(now, then)| now / then as f64);
         let is_larger = growth
             .zip(log.figure(Figure::KvAvailableGib))
             .is_some_and(|(growth, gib)| growth >= WORTHWHILE_GAIN && gib - gib / growth >= FREED_GIB);
-        match () {
-            () if !self.is_replay => None,
-            () if is_upgraded => Some("these flags were found on another release of vLLM"),
-            () if is_larger => Some(FREER),
-            () => None,
-        }
+        is_larger.then_some(MORE_IS_FREE)
     }
 
     /// How the launch in force exceeds the budget, by the logs so far.

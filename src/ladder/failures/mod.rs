@@ -15,7 +15,6 @@ use crate::detect::{Cause, Diagnosis};
 #[derive(Clone, Copy, Debug)]
 pub struct Failure {
     pub meaning: &'static str,
-    /// `{name}` stands for a figure of the log.
     pub advice: &'static str,
     pub remedy: Option<Remedy>,
     pub causes: &'static [Cause],
@@ -25,6 +24,8 @@ pub struct Failure {
     is_outside: bool,
     /// Whether it comes from using several GPUs.
     pub is_of_spreading: bool,
+    /// The steps whose work the advice would do, each with its flag.
+    pub like_steps: &'static [(&'static str, &'static str)],
 }
 
 impl Failure {
@@ -33,9 +34,8 @@ impl Failure {
         was_recognised || self.causes.contains(&log.cause) && (self.sign)(log)
     }
 
-    fn hint(&self, log: &Diagnosis) -> String {
-        let fill = |text: String, (name, value): (&str, f64)| text.replace(&format!("{{{name}}}"), &value.to_string());
-        format!("{}: {}", self.meaning, log.figures.iter().fold(self.advice.to_owned(), fill))
+    pub fn hint(&self) -> String {
+        format!("{}: {}", self.meaning, self.advice)
     }
 }
 
@@ -65,7 +65,7 @@ const fn nth_cure(wanted: usize) -> (usize, &'static str) {
     (count, "")
 }
 
-fn found_in(log: &Diagnosis) -> impl Iterator<Item = &'static Failure> {
+pub fn found_in(log: &Diagnosis) -> impl Iterator<Item = &'static Failure> {
     FAILURES.iter().filter(|failure| failure.is_in(log))
 }
 
@@ -79,7 +79,7 @@ pub fn cured_by(step: &str) -> Option<&'static Failure> {
 
 /// One line of advice for each failure that this log shows.
 pub fn advice(log: &Diagnosis) -> Vec<String> {
-    found_in(log).map(|failure| failure.hint(log)).collect()
+    found_in(log).map(Failure::hint).collect()
 }
 
 /// The same log, in a form that still calls for its cures once it has been stored.

@@ -109,6 +109,7 @@ impl Step for KnownCure {
             effect: Effect::Unknown,
             loss: self.remedy.loss,
             is_risky: false,
+            is_slower: self.remedy.loss == Loss::Capacity,
             ..About::PLAIN
         }
     }

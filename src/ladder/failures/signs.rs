@@ -3,8 +3,6 @@
 use crate::detect::Cause::{Activations, KvCapacity, Other};
 use crate::detect::{Diagnosis, Figure, Phase, Sign, Site};
 
-/// The default of `min_context`.
-pub const USUAL_FLOOR: u64 = 4096;
 /// Real graphs seldom take more. It is a guess.
 const LARGE_GRAPHS_GIB: f64 = 3.0;
 

@@ -7,7 +7,7 @@ use super::{Failure, Lasts, Need, Remedy, settings, signs};
 use crate::detect::Cause::{self, FlagRejected, GpuBusy, Hang, HostMemory, KvCapacity, Other, Weights};
 use crate::detect::{Diagnosis, Figure, Phase, Sign};
 use crate::ladder::Loss;
-use crate::vllm::Feature;
+use crate::vllm::{Feature, flag};
 
 const NO_ALL_REDUCE: &[&str] = &["disable-custom-all-reduce"];
 const ERRORS: &[Cause] = &[Other, FlagRejected];
@@ -157,22 +157,23 @@ pub const FAILURES: &[Failure] = &[
         "`journalctl -k` tells"),
     row(&[Weights], |log| log.shows(Sign::LoadsDraft) || log.ran("spec_decode/"),
         "the model itself fitted, and its draft did not",
-        "drop `--speculative-config`, which costs far less speed than an offload, or allow the step smaller_draft"),
+        "drop `--speculative-config`, which costs far less speed than an offload, or allow the step smaller_draft")
+        .like(&[("smaller_draft", "speculative-config")]),
     row(&[KvCapacity], signs::is_cache_mostly_windows,
         "much of a request's cache does not follow its length, as when sliding windows hold whole batches",
-        "a lower `--max-num-batched-tokens` may keep the whole context"),
+        "a lower `--max-num-batched-tokens` may keep the whole context")
+        .like(&[("smaller_batches", flag::BATCH)]),
     row(&[KvCapacity], signs::is_graph_estimate_to_blame,
         "vLLM's estimate of the CUDA graphs has taken what the cache lacks",
         "if it is too high, set VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS=0 and leave the graphs room beside the share"),
-    row(&[KvCapacity], |log| log.figures.count(Figure::EstimatedMaxLen).is_some_and(|tokens| tokens < signs::USUAL_FLOOR),
-        "only a context below the usual floor fits these flags",
-        "if that will do, pass `--max-model-len {estimated_max_len}`"),
     row(ANY_OOM, signs::may_be_media,
         "smaller images and videos need less memory",
-        "Qwen's models take `--mm-processor-kwargs '{\"max_pixels\": 1003520}'`, and `--language-model-only` drops them altogether"),
+        "Qwen's models take `--mm-processor-kwargs '{\"max_pixels\": 1003520}'`, and `--language-model-only` drops them altogether")
+        .like(&[("fewer_pixels", "mm-processor-kwargs"), ("text_only", flag::TEXT_ONLY)]),
     row(ANY_OOM, |log| log.shows(Sign::PromptLogprobs),
         "a request for prompt logprobs did this, since each of its tokens gets the whole vocabulary",
-        "refuse such requests, or lower `--max-num-batched-tokens`"),
+        "refuse such requests, or lower `--max-num-batched-tokens`")
+        .like(&[("smaller_batches", flag::BATCH)]),
     row(ANY_OOM, |log| log.shows(Sign::WakingUp),
         "it could not wake up, because the memory that it gave back is in use",
         "free it before `/wake_up`"),
@@ -204,7 +205,7 @@ const fn row(
     meaning: &'static str,
     advice: &'static str,
 ) -> Failure {
-    Failure { meaning, advice, remedy: None, causes, sign, is_outside: false, is_of_spreading: false }
+    Failure { meaning, advice, remedy: None, causes, sign, is_outside: false, is_of_spreading: false, like_steps: &[] }
 }
 
 impl Failure {
@@ -214,6 +215,10 @@ impl Failure {
 
     const fn of_spreading(self) -> Self {
         Self { is_of_spreading: true, ..self }
+    }
+
+    const fn like(self, like_steps: &'static [(&'static str, &'static str)]) -> Self {
+        Self { like_steps, ..self }
     }
 
     const fn cure(self, remedy: Remedy) -> Self {

@@ -14,7 +14,7 @@ impl Step for AllottedGpus {
         About {
             name: "allotted_gpus",
             gives_up: "nothing",
-            causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
+            causes: CURED_BY_SMALLER_WEIGHTS,
             flags: &[flag::TENSOR_PARALLEL, flag::PIPELINE_PARALLEL],
             loss: Loss::Nothing,
             ..About::PLAIN

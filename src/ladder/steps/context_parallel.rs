@@ -12,6 +12,7 @@ impl Step for ContextParallel {
             gives_up: "some decode speed, to traffic between the GPUs",
             causes: &[KvCapacity, UnknownOom],
             flags: &[flag::DECODE_CONTEXT_PARALLEL],
+            is_slower: true,
             ..About::PLAIN
         }
     }

@@ -21,7 +21,7 @@ impl Step for CpuOffload {
         About {
             name: "cpu_offload",
             gives_up: "much speed",
-            causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
+            causes: CURED_BY_SMALLER_WEIGHTS,
             flags: &[flag::OFFLOAD],
             loss: Loss::MuchSpeed,
             // Weights that are quantized on load stay on the GPU.

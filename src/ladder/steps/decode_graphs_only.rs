@@ -21,6 +21,7 @@ impl Step for DecodeGraphsOnly {
             causes: &[GraphCapture, KvCapacity, Warmup, UnknownOom],
             flags: &[flag::COMPILATION],
             excludes: &["eager"],
+            is_slower: true,
             ..About::PLAIN
         }
     }

@@ -32,6 +32,7 @@ impl Step for FewerGraphs {
             causes: &[GraphCapture, KvCapacity, Warmup, UnknownOom],
             flags: &[flag::MAX_CAPTURE, flag::CAPTURE_SIZES, flag::OLD_CAPTURE_SIZES, flag::COMPILATION],
             excludes: &["eager"],
+            is_slower: true,
             ..About::PLAIN
         }
     }

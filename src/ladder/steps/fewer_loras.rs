@@ -22,7 +22,7 @@ impl Step for FewerLoras {
         About {
             name: "fewer_loras",
             gives_up: "adapters in one batch",
-            causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
+            causes: CURED_BY_SMALLER_WEIGHTS,
             flags: &[SLOTS],
             is_risky: false,
             ..About::PLAIN

@@ -19,6 +19,7 @@ impl Step for Int8Cache {
             causes: &[KvCapacity, UnknownOom],
             flags: &[flag::CACHE_DTYPE],
             is_lossy: true,
+            is_slower: true,
             ..About::PLAIN
         }
     }

@@ -21,6 +21,10 @@ mod prelude {
     pub use crate::ladder::step::{About, Comparison, Cure, Effect, Move, Moves, Room, Scope, Step, halvings, unless};
     pub use crate::memory::{Knobs, Part};
     pub use crate::vllm::{Feature, flag};
+
+    /// The failures of a start that fewer bytes of weights on each card can cure.
+    pub const CURED_BY_SMALLER_WEIGHTS: &[crate::detect::Cause] =
+        &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom];
 }
 
 use schemars::JsonSchema;

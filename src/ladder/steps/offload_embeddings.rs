@@ -19,10 +19,11 @@ impl Step for OffloadEmbeddings {
         About {
             name: "offload_embeddings",
             gives_up: "some of the host's RAM",
-            causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
+            causes: CURED_BY_SMALLER_WEIGHTS,
             flags: &[flag::OFFLOAD, PARAMETERS],
             // vLLM has one amount, and spends it on the layers first.
             excludes: &["offload_experts", "cpu_offload"],
+            is_slower: true,
             ..About::PLAIN
         }
     }

@@ -19,7 +19,7 @@ impl Step for OffloadExperts {
         About {
             name: "offload_experts",
             gives_up: "speed",
-            causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
+            causes: CURED_BY_SMALLER_WEIGHTS,
             flags: &[flag::OFFLOAD, PARAMETERS],
             loss: Loss::MuchSpeed,
             excludes: &["quantize"],

@@ -20,7 +20,7 @@ impl Step for OtherModel {
         About {
             name: "other_model",
             gives_up: "the model",
-            causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
+            causes: CURED_BY_SMALLER_WEIGHTS,
             flags: &[flag::MODEL],
             effect: Effect::Unknown,
             ..About::PLAIN

@@ -16,7 +16,7 @@ impl Step for PipelineParallel {
         About {
             name: "pipeline_parallel",
             gives_up: "other GPUs",
-            causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
+            causes: CURED_BY_SMALLER_WEIGHTS,
             flags: &[flag::PIPELINE_PARALLEL],
             excludes: &["allotted_gpus", "tensor_parallel"],
             ..About::PLAIN
@@ -24,9 +24,8 @@ impl Step for PipelineParallel {
     }
 
     fn moves(&self, scope: &Scope) -> Moves {
-        let most = spread::most_gpus(scope, self.max.map(|limit| limit.0))?;
+        let most = spread::most_unallotted_gpus(scope, self.max.map(|limit| limit.0))?;
         spread::check_pipeline(scope)?;
-        unless(scope.facts.are_gpus_allotted && scope.steps.contains(&"allotted_gpus"), "allotted_gpus has them")?;
         let by_tensor =
             spread::tensor_sizes(most, scope.facts).last().filter(|_| scope.steps.contains(&"tensor_parallel"));
         let used = by_tensor.map_or(1, |spread| spread.tensor);

@@ -29,7 +29,7 @@ impl Step for Quantize {
         About {
             name: "quantize",
             gives_up: "a little accuracy",
-            causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
+            causes: CURED_BY_SMALLER_WEIGHTS,
             flags: &[flag::QUANTIZATION],
             effect: if is_sized { Effect::Frees } else { Effect::Unknown },
             is_lossy: true,

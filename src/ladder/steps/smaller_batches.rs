@@ -23,6 +23,7 @@ impl Step for SmallerBatches {
             gives_up: "prefill speed",
             causes: &[Activations, KvCapacity, Warmup, RuntimeOom, UnknownOom],
             flags: &[flag::BATCH],
+            is_slower: true,
             ..About::PLAIN
         }
     }

@@ -14,8 +14,9 @@ impl Step for SmallerDraft {
         About {
             name: "smaller_draft",
             gives_up: "decode speed",
-            causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
+            causes: CURED_BY_SMALLER_WEIGHTS,
             flags: &[CONFIG],
+            is_slower: true,
             ..About::PLAIN
         }
     }

@@ -56,6 +56,13 @@ pub fn most_gpus(scope: &Scope, limit: Option<u64>) -> Result<u64, &'static str>
     limit.into_iter().chain(facts.idle_gpus).min().filter(|most| *most > 1).ok_or("we know of no other idle GPU")
 }
 
+/// The same, for the steps that take cards which are merely idle.
+pub fn most_unallotted_gpus(scope: &Scope, limit: Option<u64>) -> Result<u64, &'static str> {
+    let most = most_gpus(scope, limit)?;
+    unless(scope.facts.are_gpus_allotted && scope.steps.contains(&"allotted_gpus"), "allotted_gpus has them")?;
+    Ok(most)
+}
+
 /// The sizes of tensor parallelism that the heads allow.
 pub fn tensor_sizes(most: u64, facts: &Facts) -> impl Iterator<Item = Spread> {
     (2..=most).filter(|size| divides_heads(*size, facts)).map(|tensor| Spread { tensor, pipeline: 1 })

@@ -16,7 +16,7 @@ impl Step for TensorParallel {
         About {
             name: "tensor_parallel",
             gives_up: "other GPUs",
-            causes: &[Weights, Activations, KvCapacity, GraphCapture, Warmup, UnknownOom],
+            causes: CURED_BY_SMALLER_WEIGHTS,
             flags: &[flag::TENSOR_PARALLEL],
             excludes: &["allotted_gpus"],
             ..About::PLAIN
@@ -24,8 +24,7 @@ impl Step for TensorParallel {
     }
 
     fn moves(&self, scope: &Scope) -> Moves {
-        let most = spread::most_gpus(scope, self.max.map(|limit| limit.0))?;
-        unless(scope.facts.are_gpus_allotted && scope.steps.contains(&"allotted_gpus"), "allotted_gpus has them")?;
+        let most = spread::most_unallotted_gpus(scope, self.max.map(|limit| limit.0))?;
         Ok(spread::tensor_sizes(most, scope.facts).map(Spread::setting).collect())
     }
 

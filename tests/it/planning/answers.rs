@@ -64,6 +64,9 @@ fn the_server_is_described_by_its_context_its_requests_and_its_speed() {
             .ends_with("context 131,072 tokens, 1,024 requests at once, full speed")
     );
     assert!(server("llama-3.1-8b --ladder-gpu 4090").contains(" of 131,072 tokens, 256 requests at once, full speed"));
+    let with_smaller_batches = "llama-3.1-8b --ladder-gpu 4090 --max-model-len 32K --max-num-batched-tokens 64K \
+        --ladder-skip cap_context,fp8_cache";
+    assert!(server(with_smaller_batches).ends_with("a little slower"));
     assert!(server("70b --ladder-gpu 4090 --ladder-host-memory 512GiB").ends_with("slow: at most 0.2 tokens a second"));
     assert_eq!(rig.json("plan llama-3.1-8b --ladder-gpu 4090 --max-model-len auto")["verdict"], "fits");
 }

@@ -1,10 +1,12 @@
 //! `skip` and `allow`, and that no policy is dropped in silence.
 
+use std::fs;
+
 use testkit::Rig;
 use testkit::world::Model;
 
 use super::with_config;
-use crate::strings;
+use crate::{LADDER, repository, strings};
 
 const PLAN: &str = "plan model --ladder-gpu 4090 --ladder-release 0.35.0";
 
@@ -67,6 +69,32 @@ fn no_hint_goes_against_the_users_policy() {
         assert!(hints(options).contains("a card of") && !hints(options).contains("quantiz"), "{}", hints(options));
     }
     assert!(!hints("--ladder-skip quantize,tensor_parallel").contains("GPUs"));
+}
+
+#[test]
+fn no_advice_for_a_log_goes_against_it_either() {
+    let rig = Rig::bare(LADDER);
+    let cases: [(&str, &str, &[&str]); 2] = [
+        (
+            "kv_capacity--own-context-below-the-floor",
+            "pass `--max-model-len",
+            &["skip cap_context", "keep max-model-len", "min-context 16K", "target 2x8K"],
+        ),
+        (
+            "weights--the-draft-is-the-overflow",
+            "drop `--speculative-config`",
+            &["skip smaller_draft", "keep speculative-config"],
+        ),
+    ];
+    for (log, advice, policies) in cases {
+        rig.write("vllm.log", fs::read(repository(&format!("tests/fixtures/field-logs/{log}.log"))).unwrap());
+        let advises =
+            |options: &str| rig.json(&format!("diagnose vllm.log {options}"))["hints"].to_string().contains(advice);
+        assert!(advises(""), "{log}");
+        for policy in policies {
+            assert!(!advises(&format!("--ladder-{policy}")), "{log}, {policy}");
+        }
+    }
 }
 
 #[test]
