@@ -23,9 +23,9 @@ pub enum Unknown {
 }
 
 impl Bearing {
-    pub fn read(columns: impl Iterator<Item = &'static str>) -> Self {
+    pub fn read(columns: &'static str) -> Self {
         let mut bearing = Self::default();
-        for column in columns {
+        for column in columns.split(' ') {
             bearing.is_understood |= ["harmless", "modelled"].contains(&column);
             bearing.values.extend(column.strip_prefix('='));
             bearing.keys.extend(column.strip_prefix('.'));

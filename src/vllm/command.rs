@@ -53,7 +53,7 @@ impl Command {
     }
 
     fn build(form: Form, words: Vec<OsString>, file_words: Option<Vec<String>>) -> Self {
-        let uses = form.read(grammar::parse(&lossy(&words)));
+        let uses = form.relabel_positional(grammar::parse(&lossy(&words)));
         let mut in_force = [grammar::parse(file_words.as_deref().unwrap_or_default()), uses.clone()].concat();
         in_force.retain(|used| !form.ignores(used));
         Self { form, words, uses, file_words, flags: Flags::from_uses(&in_force) }
@@ -65,7 +65,7 @@ impl Command {
 
     /// A positional word that `vllm serve` would take for the model, and the module does not.
     pub fn ignored_model(&self) -> Option<String> {
-        let used = self.uses.iter().find(|used| used.spelling.is_empty() && self.form.ignores(used))?;
+        let used = self.uses.iter().find(|used| used.is_positional() && self.form.ignores(used))?;
         Some(Self::new(["--model".as_ref(), self.words[used.words.start].as_os_str()]).model_name())
     }
 
@@ -81,10 +81,10 @@ impl Command {
         &self.uses
     }
 
-    /// Each flag as it was typed, in the config file too.
-    pub(super) fn spellings(&self) -> Vec<String> {
+    /// The name of each flag as it was typed, in the config file too.
+    pub(super) fn typed_names(&self) -> BTreeSet<String> {
         let in_file = grammar::parse(self.file_words.as_deref().unwrap_or_default());
-        self.uses.iter().chain(&in_file).map(|used| used.spelling.clone()).collect()
+        self.uses.iter().chain(&in_file).map(Use::typed_name).collect()
     }
 
     pub fn flags(&self) -> &Flags {
@@ -157,7 +157,7 @@ impl Command {
 
     fn replace(self, flag: &str, replacement: Vec<String>) -> Self {
         let old: Vec<&Use> = self.uses.iter().filter(|used| used.flag == flag).collect();
-        let model_at = self.uses.iter().find(|used| used.spelling.is_empty()).map(|used| used.words.start);
+        let model_at = self.uses.iter().find(|used| used.is_positional()).map(|used| used.words.start);
         // Keep the use that stands before a positional model, or a list flag further left would swallow the model.
         let kept = old.iter().find(|used| Some(used.words.end) == model_at).or(old.last());
         let insert_at = match kept {

@@ -1,7 +1,7 @@
 //! The flags, variables and releases whose effect on memory we do not know. With any, our figures are estimates.
 
 use super::bearing::{Bearing, Unknown};
-use super::{Flags, Release, flag};
+use super::{Flags, Release, flag, table_rows};
 use crate::text::{matches_glob, shorten};
 
 /// A short reason for each. None quotes a value, which may be a secret.
@@ -19,18 +19,19 @@ pub fn doubts(flags: &Flags, variables: &[(String, String)], release: Option<Rel
 
 /// The reason, for a release outside those whose source was read.
 pub fn unread_release(release: Release) -> Option<String> {
-    let (side, known) = match release {
-        _ if release > Release::NEWEST => ("newer", Release::NEWEST),
-        _ if release < Release::OLDEST => ("older", Release::OLDEST),
-        _ => return None,
+    let (side, known) = if release > Release::NEWEST {
+        ("newer", Release::NEWEST)
+    } else if release < Release::OLDEST {
+        ("older", Release::OLDEST)
+    } else {
+        return None;
     };
     Some(format!("vLLM {release} is {side} than {known}, and we do not know how it uses memory"))
 }
 
 fn variable_bearing(name: &str) -> Option<Bearing> {
-    let rows = include_str!("variables.txt").lines().filter(|row| !row.starts_with('#'));
-    let (_, columns) = rows.filter_map(|row| row.split_once(' ')).find(|(glob, _)| matches_glob(glob, name))?;
-    Some(Bearing::read(columns.split(' ')))
+    let (_, columns) = table_rows(include_str!("variables.txt")).find(|(glob, _)| matches_glob(glob, name))?;
+    Some(Bearing::read(columns))
 }
 
 fn reason(name: &str, unknown: &Unknown) -> String {

@@ -7,8 +7,7 @@ use super::{Release, options};
 
 /// The last release that echoes a `Namespace`.
 const NAMESPACE_RELEASE: Release = Release(0, 8, 5);
-/// A `Namespace` does not tell their defaults from what the user typed. Its other values are all taken for defaults,
-/// unless they bear on memory.
+/// A `Namespace` lists every setting, typed or not. These count as typed where they differ from their default.
 const NAMESPACE_NUMBERS: [&str; 7] = [
     flag::SHARE,
     flag::OFFLOAD,
@@ -18,6 +17,7 @@ const NAMESPACE_NUMBERS: [&str; 7] = [
     "port",
     "swap-space",
 ];
+/// These count as typed where they have a value. Any other, apart from a switch that is on, is taken for a default.
 const NAMESPACE_FLAGS: [&str; 12] = [
     flag::MODEL,
     flag::CONTEXT,

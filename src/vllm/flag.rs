@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use super::bearing::Bearing;
-use super::options;
+use super::{options, table_rows};
 
 pub const MODEL: &str = "model";
 pub const CONFIG: &str = "config";
@@ -32,6 +32,8 @@ pub const OLD_CAPTURE_SIZES: &str = "cuda-graph-sizes";
 pub const SERVED_NAME: &str = "served-model-name";
 pub const API_KEY: &str = "api-key";
 
+const TABLE: &str = include_str!("flags.txt");
+
 /// Older releases have fewer flags, so a prefix that is ambiguous today may have meant one of these.
 const PREFERRED: [&str; 10] =
     [CONTEXT, SHARE, CACHE_BYTES, CACHE_DTYPE, SEQS, BATCH, EAGER, OFFLOAD, QUANTIZATION, API_KEY];
@@ -52,13 +54,9 @@ pub struct Known {
     pub negated: bool,
 }
 
-fn rows() -> impl Iterator<Item = (&'static str, &'static str)> {
-    include_str!("flags.txt").lines().filter(|row| !row.starts_with('#')).filter_map(|row| row.split_once(' '))
-}
-
 /// Of the flags in `flags.txt`. Where releases differ, the newest counts.
 static SPELLINGS: LazyLock<BTreeMap<String, Known>> = LazyLock::new(|| {
-    let listed: BTreeSet<&str> = rows().map(|(name, _)| name).collect();
+    let listed: BTreeSet<&str> = table_rows(TABLE).map(|(name, _)| name).collect();
     let mut spellings = BTreeMap::new();
     for row in options::ROWS.iter() {
         let Some(name) = row.name.strip_prefix("--").filter(|name| listed.contains(name)) else { continue };
@@ -69,9 +67,8 @@ static SPELLINGS: LazyLock<BTreeMap<String, Known>> = LazyLock::new(|| {
     }
     let switches: Vec<Known> = spellings.values().copied().filter(|known| known.arity == Arity::Switch).collect();
     for known in switches {
-        for spelling in
-            options::opposite(&format!("--{}", known.name)).into_iter().chain([format!("--no-{}", known.name)])
-        {
+        let opposite = options::opposite(&format!("--{}", known.name));
+        for spelling in opposite.into_iter().chain([format!("--no-{}", known.name)]) {
             spellings.entry(spelling).or_insert(Known { negated: true, ..known });
         }
     }
@@ -93,8 +90,8 @@ pub fn resolve(spelling: &str) -> Option<Known> {
 
 /// `None` for a flag that is not in the table.
 pub(super) fn bearing(name: &str) -> Option<Bearing> {
-    let (_, columns) = rows().find(|(listed, _)| *listed == name)?;
-    Some(Bearing::read(columns.split(' ')))
+    let (_, columns) = table_rows(TABLE).find(|(listed, _)| *listed == name)?;
+    Some(Bearing::read(columns))
 }
 
 pub fn names() -> impl Iterator<Item = &'static str> {

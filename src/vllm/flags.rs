@@ -33,13 +33,13 @@ impl Flags {
         let mut flags = BTreeMap::new();
         // vLLM gathers dotted keys per spelling and moves them to the end, where they replace any whole value.
         let mut dotted: Vec<(String, &str, Value)> = Vec::new();
-        let (named, positional): (Vec<_>, Vec<_>) = uses.iter().partition(|used| !used.spelling.is_empty());
+        let (named, positional): (Vec<_>, Vec<_>) = uses.iter().partition(|used| !used.is_positional());
         for used in named.into_iter().chain(positional) {
             if used.keys.is_empty() {
                 flags.insert(used.flag.clone(), used.given.clone());
                 continue;
             }
-            let spelling = used.spelling.split('.').next().unwrap_or_default().replace('_', "-");
+            let spelling = used.typed_name();
             match dotted.iter_mut().find(|(earlier, ..)| *earlier == spelling) {
                 Some((.., object)) => json::merge_appending(object, nested(used)),
                 None => dotted.push((spelling, &used.flag, nested(used))),
@@ -184,6 +184,7 @@ impl Flags {
     }
 }
 
+/// The object that a dotted key stands for: `-cc.a.b 1` is `{"a": {"b": 1}}`.
 fn nested(used: &Use) -> Value {
     let text = match &used.given {
         Given::Values(values) => values.first().map_or("", String::as_str),

@@ -66,12 +66,12 @@ impl Form {
 
     /// Whether vLLM accepts this use and does nothing with it.
     pub fn ignores(&self, used: &Use) -> bool {
-        *self != Self::Serve && (used.spelling.is_empty() || IGNORED_BY_MODULE.contains(&used.flag.as_str()))
+        *self != Self::Serve && (used.is_positional() || IGNORED_BY_MODULE.contains(&used.flag.as_str()))
     }
 
-    /// Keeps a positional word that names no model from passing for one.
-    pub(super) fn read(&self, mut uses: Vec<Use>) -> Vec<Use> {
-        for used in uses.iter_mut().filter(|used| used.spelling.is_empty() && *self != Self::Serve) {
+    /// The module takes no positional model, so there such a word must not count as a use of `model`.
+    pub(super) fn relabel_positional(&self, mut uses: Vec<Use>) -> Vec<Use> {
+        for used in uses.iter_mut().filter(|used| used.is_positional() && *self != Self::Serve) {
             used.flag = MODEL_TAG.into();
         }
         uses

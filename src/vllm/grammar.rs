@@ -17,6 +17,21 @@ pub struct Use {
     pub keys: Vec<String>,
 }
 
+impl Use {
+    pub(super) fn is_positional(&self) -> bool {
+        self.spelling.is_empty()
+    }
+
+    /// The spelling without its dotted keys, and with dashes for underscores.
+    pub(super) fn typed_name(&self) -> String {
+        name_in(&self.spelling)
+    }
+}
+
+fn name_in(spelling: &str) -> String {
+    spelling.split('.').next().unwrap_or_default().replace('_', "-")
+}
+
 pub fn parse(words: &[String]) -> Vec<Use> {
     let mut uses: Vec<Use> = Vec::new();
     let mut at = 0;
@@ -28,7 +43,7 @@ pub fn parse(words: &[String]) -> Vec<Use> {
             let option = option_at(words, at);
             at = option.words.end - 1;
             uses.push(option);
-        } else if !uses.iter().any(|earlier| earlier.spelling.is_empty()) {
+        } else if !uses.iter().any(Use::is_positional) {
             let given = Given::Values(vec![word.clone()]);
             uses.push(Use {
                 flag: flag::MODEL.into(),
@@ -50,11 +65,10 @@ fn is_option(word: &str) -> bool {
 
 fn option_at(words: &[String], at: usize) -> Use {
     let (spelling, attached) = split_attached_value(&words[at]);
-    let mut path = spelling.split('.');
-    let name = path.next().unwrap_or_default().replace('_', "-");
-    let keys: Vec<String> = path.map(str::to_owned).collect();
+    let name = name_in(spelling);
+    let keys: Vec<String> = spelling.split('.').skip(1).map(str::to_owned).collect();
     let following = &words[at + 1..];
-    let bare = following.iter().take_while(|word| !is_option(word)).count();
+    let before_next_option = following.iter().take_while(|word| !is_option(word)).count();
 
     let known = if name == "-O" {
         // Up to 0.11 this is the compilation config; later it is a level.
@@ -69,8 +83,8 @@ fn option_at(words: &[String], at: usize) -> Use {
         _ if !keys.is_empty() => following.len().min(1),
         // In 0.6 some switches take an optional `true` or `false`.
         Some(Arity::Switch) => usize::from(following.first().is_some_and(|word| boolean(word).is_some())),
-        Some(Arity::One | Arity::Optional) => bare.min(1),
-        Some(Arity::Many) | None => bare,
+        Some(Arity::One | Arity::Optional) => before_next_option.min(1),
+        Some(Arity::Many) | None => before_next_option,
     };
     let values: Vec<String> = attached.map_or_else(|| following[..taken].to_vec(), |value| vec![value.to_owned()]);
     let given = match known {

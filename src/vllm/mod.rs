@@ -26,5 +26,10 @@ pub use grammar::Use;
 pub use refusals::refused_flags;
 pub use release::{Feature, Regime, Release};
 
+/// Each row of one of the `.txt` tables, as its first word and the rest.
+fn table_rows(table: &'static str) -> impl Iterator<Item = (&'static str, &'static str)> {
+    table.lines().filter(|row| !row.starts_with('#')).filter_map(|row| row.split_once(' '))
+}
+
 #[cfg(test)]
 mod tests;

@@ -15,7 +15,8 @@ pub struct Row {
     pub arity: Arity,
     pub aliases: Vec<&'static str>,
     pub default: Option<&'static str>,
-    has_no_form: bool,
+    /// Whether there is a `--no-` form.
+    has_negation: bool,
     has_opposite: bool,
     pub first: Release,
     pub last: Release,
@@ -28,7 +29,7 @@ fn lines() -> impl Iterator<Item = &'static str> {
     TABLE.lines().filter(|line| !line.starts_with('#'))
 }
 
-/// Those that were read, oldest first.
+/// The releases whose parser was read, oldest first.
 pub fn releases() -> Vec<Release> {
     lines().next().unwrap_or_default().split(' ').filter_map(Release::parse).collect()
 }
@@ -64,7 +65,7 @@ impl Row {
             },
             aliases: columns.clone().filter(|column| column.starts_with('-')).collect(),
             default: columns.find_map(|column| column.strip_prefix('=')),
-            has_no_form: ["toggle", "pair"].contains(&count),
+            has_negation: ["toggle", "pair"].contains(&count),
             has_opposite: count == "pair",
             first: Release::parse(first)?,
             last: Release::parse(last)?,
@@ -73,13 +74,13 @@ impl Row {
 
     /// Every spelling that these releases take.
     pub fn spellings(&self) -> impl Iterator<Item = String> {
-        let no_form = self.has_no_form.then(|| self.name.replacen("--", "--no-", 1));
+        let negation = self.has_negation.then(|| self.name.replacen("--", "--no-", 1));
         let opposite = opposite(self.name).filter(|_| self.has_opposite);
         [&self.name]
             .into_iter()
             .chain(&self.aliases)
             .map(|&spelling| spelling.to_owned())
-            .chain(no_form)
+            .chain(negation)
             .chain(opposite)
     }
 }

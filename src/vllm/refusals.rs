@@ -2,36 +2,34 @@
 
 use std::collections::BTreeSet;
 
-use super::{Command, Release, options};
+use super::{Command, Release, options, table_rows};
 use crate::text::{nearest, shorten};
 
-/// A flag that no table has is taken for a slip only within this many edits, unless the release itself was read.
-const MOST_SLIPS: usize = 2;
+/// A flag that no table has is taken for a typo only within this many edits, unless the release itself was read.
+const MOST_EDITS: usize = 2;
 
 /// A clause for each, with its cure. None quotes a value, which may be a secret.
 pub fn refused_flags(command: &Command, release: Option<Release>) -> Vec<String> {
-    let name = |spelling: &str| spelling.split('.').next().unwrap_or_default().replace('_', "-");
-    let typed: BTreeSet<String> = command.spellings().iter().map(|spelling| name(spelling)).collect();
     // vLLM reads `-O` before its parser does.
     let is_checked = |flag: &&String| !["", "-O", "-h", "--help"].contains(&flag.as_str());
-    let witnesses = Witnesses::of(release);
-    typed.iter().filter(is_checked).filter_map(|flag| witnesses.refusal(flag)).collect()
+    let parsers = Parsers::nearest_to(release);
+    command.typed_names().iter().filter(is_checked).filter_map(|flag| parsers.refusal(flag)).collect()
 }
 
-/// The releases that were read and stand for another: itself, or else those on either side of it.
-struct Witnesses {
+/// The parsers to judge a release by: its own if that was read, or else those of the releases on either side of it.
+struct Parsers {
     release: Option<Release>,
     read: Vec<Release>,
     /// Those of each release in `read`.
     spellings: Vec<BTreeSet<String>>,
 }
 
-impl Witnesses {
-    fn of(release: Option<Release>) -> Self {
+impl Parsers {
+    fn nearest_to(release: Option<Release>) -> Self {
         let mut read = options::releases();
         if let Some(release) = release {
             let before = read.iter().rfind(|other| **other <= release);
-            // Nothing speaks for a release that is older than all.
+            // A release that is older than all in the table is not judged.
             let after = read.iter().find(|other| **other >= release).filter(|_| before.is_some());
             read = before.into_iter().chain(after).copied().collect();
             read.dedup();
@@ -61,7 +59,7 @@ impl Witnesses {
             return is_read.then(|| format!("in {vllm} `{shown}` may be `{one}` or `{another}`; write it out"));
         }
         match closest(&shown, latest) {
-            Some((near, slips)) if is_read || slips <= MOST_SLIPS => {
+            Some((near, edits)) if is_read || edits <= MOST_EDITS => {
                 Some(format!("{vllm} has no flag `{shown}`; did you mean `{near}`?"))
             }
             _ => is_read.then(|| format!("{vllm} has no flag `{shown}`; `vllm serve --help` lists its flags")),
@@ -79,7 +77,7 @@ fn closest<'a>(flag: &str, spellings: &'a BTreeSet<String>) -> Option<(&'a str, 
     let flag = flag.trim_start_matches('-');
     let measured =
         spellings.iter().map(|spelling| (spelling.as_str(), strsim::damerau_levenshtein(flag, bare(spelling))));
-    let fewest = measured.clone().min_by_key(|(_, slips)| *slips).filter(|(_, slips)| *slips <= flag.len() / 4);
+    let fewest = measured.clone().min_by_key(|(_, edits)| *edits).filter(|(_, edits)| *edits <= flag.len() / 4);
     fewest.or_else(|| {
         let near = nearest(flag, spellings.iter().map(bare))?;
         measured.into_iter().find(|(spelling, _)| spelling.trim_start_matches('-') == near)
@@ -87,7 +85,7 @@ fn closest<'a>(flag: &str, spellings: &'a BTreeSet<String>) -> Option<(&'a str, 
 }
 
 fn successors() -> impl Iterator<Item = (&'static str, &'static str)> {
-    include_str!("successors.txt").lines().filter(|row| !row.starts_with('#')).filter_map(|row| row.split_once(' '))
+    table_rows(include_str!("successors.txt"))
 }
 
 fn successor(name: &str) -> Option<&'static str> {

@@ -8,22 +8,22 @@ use serde_json::Value;
 
 /// Before `token`, these words make it a piece of text or a unit, as in `eos_token` and `bytes_per_token`.
 #[rustfmt::skip]
-const OF_A_VOCABULARY: &[&str] = &[
+const HARMLESS_BEFORE_TOKEN: &[&str] = &[
     "per", "from", "eos", "bos", "pad", "unk", "sep", "cls", "mask", "image", "video", "audio", "vision", "start", "end",
     "stop", "special", "think", "first", "last", "next", "true", "false", "implicit", "max", "min", "num",
 ];
 /// Before `key`, these words make it a name to look something up by.
-const OF_A_TABLE: [&str; 8] = ["cache", "hash", "sort", "partition", "routing", "input", "output", "public"];
+const HARMLESS_BEFORE_KEY: [&str; 8] = ["cache", "hash", "sort", "partition", "routing", "input", "output", "public"];
 /// A name that ends so tells where a secret is kept.
-const PLACES: [&str; 4] = ["file", "path", "dir", "directory"];
-const LAST_WORDS: [&str; 7] = ["pass", "pwd", "auth", "bearer", "cookie", "sas", "jwt"];
+const PATH_WORDS: [&str; 4] = ["file", "path", "dir", "directory"];
+const SECRET_LAST_WORDS: [&str; 7] = ["pass", "pwd", "auth", "bearer", "cookie", "sas", "jwt"];
 /// These count however the name's words are joined.
 #[rustfmt::skip]
-const ENDINGS: &[&str] = &[
+const SECRET_ENDINGS: &[&str] = &[
     "apikey", "apikeys", "accesskey", "accesskeyid", "privatekey", "accountkey", "apitoken", "accesstoken", "authtoken",
     "sessiontoken", "securitytoken", "refreshtoken", "bearertoken", "hftoken", "signature", "connectionstring",
 ];
-const ANYWHERE: [&str; 6] = ["secret", "password", "passwd", "passphrase", "credential", "authorization"];
+const SECRET_ANYWHERE: [&str; 6] = ["secret", "password", "passwd", "passphrase", "credential", "authorization"];
 /// The part before the `@` of a URL is a user's name if it is shorter than this, and else a token.
 const SHORTEST_URL_TOKEN: usize = 16;
 
@@ -43,12 +43,12 @@ pub fn is_secret_name(name: &str) -> bool {
     let words: Vec<_> = name.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
     let joined = words.concat();
     match words[..] {
-        [.., last] if PLACES.contains(&last) => false,
-        _ if ANYWHERE.iter().any(|word| joined.contains(word)) => true,
-        [.., kind, "token"] => !OF_A_VOCABULARY.contains(&kind),
-        [.., kind, "key"] => !OF_A_TABLE.contains(&kind),
+        [.., last] if PATH_WORDS.contains(&last) => false,
+        _ if SECRET_ANYWHERE.iter().any(|word| joined.contains(word)) => true,
+        [.., kind, "token"] => !HARMLESS_BEFORE_TOKEN.contains(&kind),
+        [.., kind, "key"] => !HARMLESS_BEFORE_KEY.contains(&kind),
         ["token" | "key"] => true,
-        [.., last] => LAST_WORDS.contains(&last) || ENDINGS.iter().any(|ending| joined.ends_with(ending)),
+        [.., last] => SECRET_LAST_WORDS.contains(&last) || SECRET_ENDINGS.iter().any(|ending| joined.ends_with(ending)),
         [] => false,
     }
 }

@@ -2,6 +2,7 @@
 
 mod find;
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use regex::Regex;
@@ -41,7 +42,7 @@ pub fn with_references(command: &Command) -> (Vec<String>, Vec<String>) {
     let mut edits = Vec::new();
     for used in command.uses().iter().filter(|used| !secret_values(used).is_empty()) {
         let stem = variable_name([&used.flag].into_iter().chain(&used.keys).map(String::as_str));
-        let mut replacement: Vec<String> = [used.spelling.clone()].into_iter().filter(|s| !s.is_empty()).collect();
+        let mut replacement = if used.is_positional() { vec![] } else { vec![used.spelling.clone()] };
         for _ in secret_values(used) {
             let name = unused_name(&stem, &variables);
             replacement.push(reference(&name));
@@ -180,12 +181,7 @@ impl Redactor {
         let secrets = self.secrets.iter().chain(in_urls.iter().filter(|secret| secret.len() >= 4).take(64));
         let known = secrets.fold(text.to_owned(), |text, secret| replace_secret(&text, secret, MASK));
         let echoed = ECHOED.replace_all(&known, format!("${{keep}}${{flag}}{MASK}"));
-        let (mut masked, mut copied) = (String::with_capacity(echoed.len()), 0);
-        for value in named_values(&echoed) {
-            masked.extend([&echoed[copied..value.start], MASK]);
-            copied = value.end;
-        }
-        masked + &echoed[copied..]
+        replace_ranges(&echoed, named_values(&echoed), MASK)
     }
 }
 
@@ -196,15 +192,20 @@ pub fn mask(text: &str) -> String {
 
 /// A short key such as `token` is replaced only as a whole word, or it would garble the text.
 fn replace_secret(text: &str, secret: &str, replacement: &str) -> String {
+    let is_inside_word = |found: &Range<usize>| {
+        text[..found.start].ends_with(char::is_alphanumeric) || text[found.end..].starts_with(char::is_alphanumeric)
+    };
+    let matches = text.match_indices(secret).map(|(at, _)| at..at + secret.len());
+    replace_ranges(text, matches.filter(|found| secret.len() >= 8 || !is_inside_word(found)), replacement)
+}
+
+/// The ranges are in order, and do not overlap.
+fn replace_ranges(text: &str, ranges: impl IntoIterator<Item = Range<usize>>, replacement: &str) -> String {
     let mut replaced = String::with_capacity(text.len());
     let mut copied = 0;
-    for (at, _) in text.match_indices(secret) {
-        let end = at + secret.len();
-        let inside_word = text[..at].ends_with(char::is_alphanumeric) || text[end..].starts_with(char::is_alphanumeric);
-        if secret.len() >= 8 || !inside_word {
-            replaced.extend([&text[copied..at], replacement]);
-            copied = end;
-        }
+    for range in ranges {
+        replaced.extend([&text[copied..range.start], replacement]);
+        copied = range.end;
     }
     replaced + &text[copied..]
 }
