@@ -28,7 +28,7 @@ impl Climbs {
         Self { folder: state_dir.join("climbs") }
     }
 
-    pub fn path(&self, key: &str) -> PathBuf {
+    fn path(&self, key: &str) -> PathBuf {
         self.folder.join(format!("{key}.json"))
     }
 
@@ -40,13 +40,15 @@ impl Climbs {
         json_file::write(&self.path(key), climb)
     }
 
+    pub fn remove(&self, key: &str) -> io::Result<()> {
+        let path = self.path(key);
+        if path.exists() { std::fs::remove_file(path) } else { Ok(()) }
+    }
+
     /// The files of this model's climbs, or of all.
     pub fn paths(&self, model: Option<&str>) -> Vec<PathBuf> {
-        let is_wanted = |path: &PathBuf| {
-            model.is_none_or(|model| {
-                json_file::read(path).is_some_and(|climb: SavedClimb| is_same_model(model, &climb.model))
-            })
-        };
-        files::list(&self.folder).into_iter().filter(is_wanted).collect()
+        let Some(model) = model else { return files::list(&self.folder) };
+        let climbs = json_file::read_all::<SavedClimb>(&self.folder).into_iter();
+        climbs.filter(|(_, climb)| is_same_model(model, &climb.model)).map(|(path, _)| path).collect()
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Time, is_same_model, json_file};
 use crate::detect::Cause;
-use crate::host::{files, fingerprint};
+use crate::host::fingerprint;
 
 const MOST_KEPT: usize = 50;
 
@@ -51,8 +51,7 @@ impl Endings {
 
     /// Newest first.
     pub fn list(&self) -> Vec<(PathBuf, Ending)> {
-        let with_ending = |path: PathBuf| json_file::read::<Ending>(&path).map(|ending| (path, ending));
-        let mut all: Vec<_> = files::list(&self.folder).into_iter().filter_map(with_ending).collect();
+        let mut all = json_file::read_all::<Ending>(&self.folder);
         all.sort_by_key(|(_, ending)| std::cmp::Reverse(ending.ended_at));
         all
     }

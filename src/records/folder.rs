@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
+use super::claims::Claim;
 use super::locked_file::LockedFile;
 use super::starts::Starts;
-use super::{Claim, Climbs, Key, Note, Places, Record, SavedClimb, Spoiled, Start, Store, logs};
+use super::{Climbs, Key, Note, Places, Record, SavedClimb, Spoiled, Start, Store, logs};
 use crate::vllm::Command;
 use crate::worker::Worker;
 
@@ -39,7 +40,9 @@ pub struct StateFolder {
     /// `None` where there is no home folder.
     places: Option<Places>,
     writer: Option<Worker<Job>>,
-    problems: (Sender<String>, Receiver<String>),
+    /// Jobs on other threads report here, and [`Self::new_warnings`] collects that from `reported`.
+    problems: Sender<String>,
+    reported: Receiver<String>,
     told: Vec<String>,
     /// Holds the note on the launch that is starting.
     start: Option<Receiver<LockedFile>>,
@@ -49,13 +52,13 @@ pub struct StateFolder {
 impl StateFolder {
     pub async fn find(given: Option<PathBuf>) -> Self {
         let found = timeout(READ_PATIENCE, tokio::task::spawn_blocking(move || Places::find(given.as_ref()))).await;
-        let problems = channel();
+        let (problems, reported) = channel();
         if found.is_err() {
-            let _ = problems.0.send("the home folder does not answer, so nothing is remembered".into());
+            let _ = problems.send("the home folder does not answer, so nothing is remembered".into());
         }
         let places = found.ok().and_then(Result::ok).flatten();
         let claim = places.as_ref().map(|places| Arc::new(Mutex::new(Claim::new(&places.folder))));
-        Self { places, writer: None, problems, told: vec![], start: None, claim }
+        Self { places, writer: None, problems, reported, told: vec![], start: None, claim }
     }
 
     /// Says where the folder is, if that is not the usual place.
@@ -71,7 +74,7 @@ impl StateFolder {
 
     pub async fn read(&mut self, key: &Key, command: &Command) -> Stored {
         let Some(places) = self.places.clone() else { return Stored::default() };
-        let (keys, command, problems) = (key.all(), command.clone(), self.problems.0.clone());
+        let (keys, command, problems) = (key.all(), command.clone(), self.problems.clone());
         let reading = move || {
             let record_under = |key: &String| {
                 let listing = Store::list(&places, key);
@@ -79,7 +82,8 @@ impl StateFolder {
                 listing.records.into_iter().next().map(|(_, record)| record)
             };
             let all = Store::list(&places, "").records.into_iter().map(|(_, record)| record);
-            let (model, notes) = (command.model_name(), places.all().flat_map(|at| Spoiled::new(at).about(&command)));
+            let notes = places.all().flat_map(|folder| Spoiled::new(folder).about(&command));
+            let model = command.model_name();
             Stored {
                 record: keys.iter().find_map(record_under),
                 climb: keys.iter().find_map(|key| Some((key.clone(), Climbs::new(&places.folder).read(key)?))),
@@ -98,14 +102,13 @@ impl StateFolder {
     /// Claims `ours`, if given, and returns those of `wanted` that other launchers hold or wait for.
     pub async fn claim(&mut self, ours: Option<Vec<String>>, wanted: Vec<String>) -> Vec<String> {
         let (claim, (found, taken)) = (self.claim.clone(), channel());
-        self.write("claim the cards", move |_| {
+        self.enqueue(move |_| {
             if let Some(mut claim) = claim.as_ref().and_then(|claim| claim.lock().ok()) {
                 if let Some(cards) = ours {
                     claim.set(&cards);
                 }
                 let _ = found.send(claim.of_others(wanted));
             }
-            Ok(())
         });
         self.flush().await;
         taken.try_recv().unwrap_or_default()
@@ -130,13 +133,14 @@ impl StateFolder {
         });
     }
 
-    /// Returns once the note is there. A folder that cannot take it has been warned of by the next write.
+    /// Returns once the note is there. A failure is not reported, since the next write will meet it too.
     pub async fn note_start(&mut self, start: Start) {
         let (noted, note) = channel();
         self.start = Some(note);
-        self.write("note this launch", move |folder| {
-            drop(Starts::new(folder).note(&start).map(|file| noted.send(file)));
-            Ok(())
+        self.enqueue(move |folder| {
+            if let Ok(file) = Starts::new(folder).note(&start) {
+                let _ = noted.send(file);
+            }
         });
         self.flush().await;
     }
@@ -144,17 +148,11 @@ impl StateFolder {
     /// The start has ended, and we are alive.
     pub fn drop_start(&mut self) {
         let note = self.start.take();
-        self.write("drop the note on this launch", move |_| {
-            drop(note);
-            Ok(())
-        });
+        self.enqueue(move |_| drop(note));
     }
 
     pub fn forget_killed_starts(&mut self, key: String) {
-        self.write("forget the launches that were killed", move |folder| {
-            Starts::new(folder).forget_killed(&key);
-            Ok(())
-        });
+        self.enqueue(move |folder| Starts::new(folder).forget_killed(&key));
     }
 
     pub fn save_climb(&mut self, key: String, climb: SavedClimb) {
@@ -162,7 +160,7 @@ impl StateFolder {
     }
 
     pub fn drop_climb(&mut self, key: String) {
-        self.write("drop the saved climb", move |folder| remove(&Climbs::new(folder).path(&key)));
+        self.write("drop the saved climb", move |folder| Climbs::new(folder).remove(&key));
     }
 
     /// Returns the log's path once it is there.
@@ -175,14 +173,21 @@ impl StateFolder {
         path.try_recv().ok()
     }
 
+    /// Enqueues a job whose failure is worth a warning.
     fn write(&mut self, purpose: &'static str, job: impl FnOnce(&Path) -> io::Result<()> + Send + 'static) {
-        let (Some(folder), problems) = (self.path(), self.problems.0.clone()) else { return };
-        self.writer.get_or_insert_with(|| Worker::spawn(|job: Job| job())).send(Box::new(move || {
-            if let Err(error) = job(&folder) {
+        let problems = self.problems.clone();
+        self.enqueue(move |folder| {
+            if let Err(error) = job(folder) {
                 // The error names a temporary file, which would make each complaint a new one.
                 let _ = problems.send(format!("cannot {purpose} in {}: {}", folder.display(), error.kind()));
             }
-        }));
+        });
+    }
+
+    /// Runs the job on the writer's thread, if there is a folder.
+    fn enqueue(&mut self, job: impl FnOnce(&Path) + Send + 'static) {
+        let Some(folder) = self.path() else { return };
+        self.writer.get_or_insert_with(|| Worker::spawn(|job: Job| job())).send(Box::new(move || job(&folder)));
     }
 
     pub async fn flush(&self) {
@@ -193,10 +198,7 @@ impl StateFolder {
 
     pub async fn close(&mut self) {
         let claim = self.claim.take();
-        self.write("give up the cards", move |_| {
-            drop(claim);
-            Ok(())
-        });
+        self.enqueue(move |_| drop(claim));
         if let Some(writer) = &self.writer
             && !writer.flush_unless_stuck(LAST_WRITE_PATIENCE).await
         {
@@ -206,22 +208,18 @@ impl StateFolder {
 
     fn complain_of_hang(&self) {
         if let Some(path) = self.path() {
-            let _ = self.problems.0.send(format!("the state folder {} does not answer", path.display()));
+            let _ = self.problems.send(format!("the state folder {} does not answer", path.display()));
         }
     }
 
     /// Each warning is given once.
     pub fn new_warnings(&mut self) -> Vec<String> {
         let already_told = self.told.len();
-        for problem in self.problems.1.try_iter() {
+        for problem in self.reported.try_iter() {
             if !self.told.contains(&problem) {
                 self.told.push(problem);
             }
         }
         self.told[already_told..].to_vec()
     }
-}
-
-fn remove(path: &Path) -> io::Result<()> {
-    if path.exists() { std::fs::remove_file(path) } else { Ok(()) }
 }

@@ -12,7 +12,7 @@ use crate::ladder::Rung;
 use crate::vllm::{Command, Given, number, secrets};
 
 /// Flags count unless one of their words is here, so that a flag we have never heard of changes the key.
-const IDLE_FLAG_WORDS: &[&str] = &[
+const IGNORED_FLAG_WORDS: &[&str] = &[
     "host",
     "port",
     "uds",
@@ -39,7 +39,7 @@ const IDLE_FLAG_WORDS: &[&str] = &[
     "tqdm",
     "parser",
 ];
-const IDLE_VARIABLE_WORDS: &[&str] = &[
+const IGNORED_VARIABLE_WORDS: &[&str] = &[
     "LOG", "LOGGING", "DEBUG", "PORT", "HOST", "IP", "SERVICE", "USAGE", "LADDER", "ROOT", "RPC", "SOCKET", "TIMEOUT",
     "TRACK", "COLOR",
 ];
@@ -68,7 +68,7 @@ impl Key {
         let gpus = host.presumed(command.flags());
         let is_limit = |name: &str| LIMIT_VARIABLES.iter().any(|limit| name.starts_with(limit));
         let limits: BTreeMap<_, _> = host::variables().filter(|(name, _)| is_limit(name)).collect();
-        let inputs = Inputs::of(&Inputs::without_secrets(command), gpus, secrets::is_secret_name);
+        let inputs = Inputs::of(&without_secrets(command), gpus, secrets::is_secret_name);
         Self {
             current: hash(&inputs, gpus, &json!({ "ladder": ladder_terms(settings), "limits": limits })),
             former: migration::former_keys(command, settings, gpus, hash),
@@ -126,16 +126,16 @@ impl Inputs {
     pub(super) fn of(command: &Command, gpus: &[Gpu], is_secret: fn(&str) -> bool) -> Self {
         Self { flags: flags(command, is_secret), variables: variables(gpus.is_empty(), is_secret) }
     }
+}
 
-    /// A new key for a server does not make it another deployment.
-    pub(super) fn without_secrets(command: &Command) -> Command {
-        Command::of_form(command.form().clone(), secrets::with_references(&command.inlined()).0)
-    }
+/// A new API key does not make a server another deployment.
+pub(super) fn without_secrets(command: &Command) -> Command {
+    Command::of_form(command.form().clone(), secrets::with_references(&command.inlined()).0)
 }
 
 fn flags(command: &Command, is_secret: fn(&str) -> bool) -> BTreeMap<String, Given> {
     let flags = command.flags();
-    let counts = |name: &str| !is_secret(name) && !name.split('-').any(|word| IDLE_FLAG_WORDS.contains(&word));
+    let counts = |name: &str| !is_secret(name) && !name.split('-').any(|word| IGNORED_FLAG_WORDS.contains(&word));
     let as_number = |value: &String| {
         number::with_suffix(value).map(|n| n as f64).or(number::float(value)).map_or(value.clone(), |n| n.to_string())
     };
@@ -149,8 +149,8 @@ fn flags(command: &Command, is_secret: fn(&str) -> bool) -> BTreeMap<String, Giv
 fn variables(are_gpus_unknown: bool, is_secret: fn(&str) -> bool) -> BTreeMap<String, String> {
     let counts = |name: &str| {
         let is_relevant = ["VLLM_", "PYTORCH_", "NCCL_", "CUDA_MODULE_"].iter().any(|prefix| name.starts_with(prefix));
-        let is_idle = is_secret(name) || name.split('_').any(|word| IDLE_VARIABLE_WORDS.contains(&word));
-        is_relevant && !is_idle || are_gpus_unknown && name.ends_with("_VISIBLE_DEVICES")
+        let is_ignored = is_secret(name) || name.split('_').any(|word| IGNORED_VARIABLE_WORDS.contains(&word));
+        is_relevant && !is_ignored || are_gpus_unknown && name.ends_with("_VISIBLE_DEVICES")
     };
     host::variables().filter(|(name, _)| counts(name)).collect()
 }

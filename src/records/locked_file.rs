@@ -10,8 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::json_file::MOST_BYTES;
-use super::migration;
+use super::json_file::{self, MOST_BYTES};
 use crate::host::files;
 
 /// Dropping it removes the file, so one that is left without a lock is that of a launcher that was killed.
@@ -59,7 +58,7 @@ pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 pub fn read_if_alive<T: DeserializeOwned>(path: &Path) -> Option<T> {
     let mut bytes = Vec::new();
     open_if_alive(path).ok()??.take(MOST_BYTES).read_to_end(&mut bytes).ok()?;
-    migration::parse(serde_json::from_slice(&bytes).ok()?).ok()
+    json_file::parse(&bytes)
 }
 
 fn open_if_alive(path: &Path) -> io::Result<Option<File>> {

@@ -1,11 +1,11 @@
-//! Reads what the releases 554e454 and fb61668 stored. All of it is frozen, and none follows today's ladders.
+//! Reads what the releases 554e454 and fb61668 stored. The tables here are theirs, so never update them.
 //!
 //! A record that is found under a former key moves to the current one when its server next serves.
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::key::{Inputs, step_terms};
+use super::key::{Inputs, step_terms, without_secrets};
 use super::{Hardware, Record};
 use crate::config::Settings;
 use crate::detect::Cause;
@@ -33,7 +33,7 @@ pub(super) fn former_keys(
     // 554e454 knew only NVML's cards.
     let cards = [gpus].into_iter().chain(gpus.iter().any(|gpu| gpu.is_from_sysfs).then_some(&[][..]));
     // A secret inside a value counted as plain text, unless those releases recognised it.
-    let commands = [Inputs::without_secrets(command), command.inlined()];
+    let commands = [without_secrets(command), command.inlined()];
     let key = |command, gpus: &[Gpu]| hash(&Inputs::of(command, gpus, was_secret_name), gpus, &terms);
     let mut keys: Vec<_> = cards.flat_map(|gpus| commands.each_ref().map(|command| key(command, gpus))).collect();
     keys.dedup();

@@ -52,15 +52,15 @@ fn better_cache(usual: Lifetime) -> Option<PathBuf> {
     let defaults = below_home("XDG_CACHE_HOME", ".cache")
         .into_iter()
         .flat_map(|cache| ["huggingface", "huggingface/hub", "vllm"].map(|name| (cache.join(name), false)));
-    let mut best = ((usual, false), None);
+    let (mut best, mut best_rank) = (None, (usual, false));
     for (cache, is_named) in named.chain(defaults) {
         let folder = cache.join(NAME);
         let lifetime = storage::lifetime(&folder);
         // Some runtimes hide what is mounted. A cache that a pod's author has named is the likelier volume.
         let rank = (lifetime, is_named && storage::is_pod());
-        if rank > best.0 && lifetime > Lifetime::Unwritable {
-            best = (rank, Some(folder));
+        if rank > best_rank && lifetime > Lifetime::Unwritable {
+            (best, best_rank) = (Some(folder), rank);
         }
     }
-    best.1
+    best
 }

@@ -1,11 +1,10 @@
 //! The stored format. Every later release must still read it.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{BeforeUpgrade, Validity};
+use super::{BeforeUpgrade, Time, Validity};
 use crate::host::gpus::Gpu;
 use crate::ladder::steps::cap_context;
 use crate::ladder::{Attempt, Change};
@@ -14,8 +13,6 @@ use crate::text;
 use crate::vllm::{Command, Context, Flags, Form, flag, secrets};
 
 pub const SCHEMA: u64 = 1;
-/// How long a relaunch of a server counts against the bound, and a step for its OOM stays in force.
-const OOM_MEMORY: Duration = Duration::from_secs(24 * 3600);
 /// An export has a number in place of `auto`, and must also start cold, with a smaller cache.
 const FITTED_MARGIN: f64 = 0.97;
 
@@ -131,40 +128,6 @@ impl Hardware {
     pub fn describe(gpus: &[Self]) -> String {
         let Some(first) = gpus.first() else { return "hardware that the host did not show".into() };
         format!("{} x {} ({:.0} GiB)", gpus.len(), first.name, first.total_gib)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct Time(pub SystemTime);
-
-impl Time {
-    pub fn now() -> Self {
-        Self(SystemTime::now())
-    }
-
-    /// A time after this one comes from a clock that ran ahead, and not from another instance's.
-    pub fn soon() -> Self {
-        Self(SystemTime::now() + Duration::from_secs(60))
-    }
-
-    /// A time far in the future comes from a clock that was wrong, and does not count either.
-    pub fn is_recent(self, now: Self) -> bool {
-        now.0.duration_since(self.0).unwrap_or_else(|ahead| ahead.duration()) < OOM_MEMORY
-    }
-}
-
-impl TryFrom<String> for Time {
-    type Error = humantime::TimestampError;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        humantime::parse_rfc3339_weak(&text).map(Self)
-    }
-}
-
-impl From<Time> for String {
-    fn from(time: Time) -> Self {
-        humantime::format_rfc3339_millis(time.0.max(SystemTime::UNIX_EPOCH)).to_string()
     }
 }
 

@@ -1,8 +1,7 @@
 //! What one boot remembers of its deployment: when a record or a saved climb may be used, and what replaces them.
 
 use super::folder::Stored;
-use super::record::Time;
-use super::{AnswerCheck, FlagSet, HostState, Key, Note, Record, SavedClimb, Start, StateFolder, Validity};
+use super::{AnswerCheck, FlagSet, HostState, Key, Note, Record, SavedClimb, Start, StateFolder, Time, Validity};
 use crate::ladder::{Change, PastLaunch};
 use crate::vllm::Command;
 

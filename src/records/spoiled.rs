@@ -61,6 +61,6 @@ impl Spoiled {
     }
 
     fn notes(&self) -> Vec<(PathBuf, Note)> {
-        files::list(&self.folder).into_iter().filter_map(|path| Some((path.clone(), json_file::read(&path)?))).collect()
+        json_file::read_all(&self.folder)
     }
 }

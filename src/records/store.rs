@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::json_file::{self, MOST_BYTES};
-use super::record::{Record, SCHEMA, Time};
-use super::{Places, migration};
+use super::{Places, Record, SCHEMA, Time, migration};
 use crate::host::files;
 
 #[derive(Clone, Debug)]
@@ -46,12 +45,12 @@ impl Store {
                 Err(why) => listing.set_aside.push((path, why)),
             }
         }
-        listing
-            .records
-            .sort_by_key(|(_, record)| (record.served_at > Time::soon(), std::cmp::Reverse(record.served_at)));
+        let soon = Time::soon();
+        listing.records.sort_by_key(|(_, record)| (record.served_at > soon, std::cmp::Reverse(record.served_at)));
         listing
     }
 
+    /// Takes the first of `KEY.json`, `KEY.2.json` and so on that is not a file set aside.
     pub fn save(&self, record: &Record) -> io::Result<()> {
         let names =
             (1..100).map(|n| if n == 1 { format!("{}.json", record.key) } else { format!("{}.{n}.json", record.key) });

@@ -18,7 +18,7 @@ pub struct Holder {
     pub card: String,
     /// Empty for the moment between its locking the file and writing to it.
     pub name: String,
-    /// Moves for as long as the holder runs.
+    /// The time of its file, which the holder keeps renewing for as long as it runs.
     pub sign_of_life: Option<SystemTime>,
     /// Of its file, which tells it from the next holder.
     pub inode: u64,

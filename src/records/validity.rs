@@ -54,9 +54,9 @@ impl Validity {
         if state.allotted_gpus.zip(self.idle_gpus).is_some_and(|(now, then)| now > then) {
             return Some("more GPUs are idle than when they were found".into());
         }
-        let clearly = (state.total_gib * 0.02).max(DESKTOP_DRIFT_GIB);
+        let drift_gib = (state.total_gib * 0.02).max(DESKTOP_DRIFT_GIB);
         match state.free_gib.zip(self.free_gib) {
-            Some((now, then)) if now > then + clearly => Some("more memory is free than when they were found".into()),
+            Some((now, then)) if now > then + drift_gib => Some("more memory is free than when they were found".into()),
             None if self.is_owed_to_neighbour => Some("another process made them necessary, and it may be gone".into()),
             _ => None,
         }
