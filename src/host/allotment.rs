@@ -7,14 +7,14 @@ use super::gpus::Gpu;
 use super::{storage, variable};
 use crate::memory::policy::NEIGHBOUR_GIB;
 
-const LISTS: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+const CARD_LIST_VARIABLES: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 /// GKE's device plugin mounts the driver here with the cards that a pod asked for, and sets no variable.
 const MOUNTED_BY_PLUGIN: &str = "/usr/local/nvidia/bin/nvidia-smi";
 
 /// How many cards, from the first on, are idle, whole and alike. Without a driver, those that a list names count.
 pub fn idle_count(visible: &[Gpu]) -> Option<usize> {
     let Some(first) = visible.first() else {
-        return LISTS.into_iter().find_map(variable).map(|list| whole_cards_in(&list));
+        return CARD_LIST_VARIABLES.into_iter().find_map(variable).map(|list| whole_cards_in(&list));
     };
     let is_idle = |gpu: &Gpu| gpu.free_gib > gpu.total_gib - NEIGHBOUR_GIB;
     Some(visible.iter().take_while(|gpu| !gpu.is_slice && gpu.is_like(first) && is_idle(gpu)).count())
@@ -29,7 +29,7 @@ fn is_given(visible: usize, variable: impl Fn(&str) -> Option<String>, is_pod: b
     // The container runtime reads this one. Images set it to `all`, which shows every card to a pod that asked for none.
     let runtime_list = variable("NVIDIA_VISIBLE_DEVICES").unwrap_or_default();
     let sees_all = runtime_list == "all" && !is_mounted;
-    LISTS.into_iter().any(|name| variable(name).is_some())
+    CARD_LIST_VARIABLES.into_iter().any(|name| variable(name).is_some())
         || visible > 1 && whole_cards_in(&runtime_list) == visible
         || is_pod && !sees_all
         || variable("SLURM_JOB_ID").is_some()

@@ -32,10 +32,10 @@ pub fn read(root: &Path, ram: Option<Ram>) -> Vec<Gpu> {
         let device = root.join(format!("sys/class/drm/renderD{}/device", node.get("drm_render_minor")));
         let has_siblings = nodes.iter().filter(|other| other.pci_device() == node.pci_device()).count() > 1;
         let gpu = Gpu { holders: holders(root, node), is_from_sysfs: true, ..node.identify(&device) };
+        if has_siblings || node.is_partition(&device) {
+            return Gpu { unread_because: Some("the card's partitions share one count of memory"), ..gpu };
+        }
         match node.measure(&device, ram) {
-            _ if has_siblings || node.is_partition(&device) => {
-                Gpu { unread_because: Some("the card's partitions share one count of memory"), ..gpu }
-            }
             Some((total_gib, free_gib, is_unified)) => {
                 let doubt = is_unified.then_some("the amdgpu driver's count of an APU's memory can miss allocations");
                 Gpu { total_gib, free_gib, is_unified, doubt, ..gpu }

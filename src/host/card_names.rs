@@ -78,7 +78,7 @@ fn pick(cards: Option<&[String]>, list: &str) -> Vec<String> {
     list.split(',').map_while(|entry| card(entry.trim())).collect()
 }
 
-/// Makes an index as telling as a UUID. It means one card only on one machine, among the same device files.
+/// A name that means the same card everywhere. An index gets the machine and the device files that it counts.
 pub fn unique(name: &str) -> String {
     if name != CPU && !name.starts_with(|first: char| first.is_ascii_digit()) {
         return name.to_owned();
@@ -95,11 +95,12 @@ pub fn unique(name: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::words;
 
     const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 
     fn names(flags: &str, uuids: &[&str], ours: &[(&str, &str)], in_wrapper: &[(&str, &str)]) -> String {
-        let flags = Flags::parse(&flags.split_whitespace().map(str::to_owned).collect::<Vec<_>>());
+        let flags = Flags::parse(&words(flags));
         let visible: Vec<_> = uuids.iter().map(|uuid| Gpu { uuid: (*uuid).into(), ..Gpu::default() }).collect();
         resolve(&flags, &visible, ours, in_wrapper).join(" ")
     }

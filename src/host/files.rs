@@ -29,6 +29,11 @@ pub fn name_of(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
 
+/// The folder that holds a file, which for a bare name is `.`.
+pub(super) fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
 /// The working folder, if any of these arguments names something in it.
 pub fn base_of(words: &[String]) -> Option<String> {
     let mut paths =
@@ -54,7 +59,7 @@ pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
         return Err(io::Error::other("it is not a regular file"));
     }
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = folder_of(path);
     create_private_folder(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(content)?;
@@ -69,7 +74,10 @@ pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
 /// Replaces a file, or writes into it where its folder or its owner is another user's, or it is a mount point.
 pub fn update(path: &Path, content: &[u8]) -> io::Result<()> {
     replace(path, content).or_else(|error| {
-        let mut file = File::options().write(true).open(path.is_file().then_some(path).ok_or(error)?)?;
+        if !path.is_file() {
+            return Err(error);
+        }
+        let mut file = File::options().write(true).open(path)?;
         // Cut afterwards, so that no reader finds it empty.
         file.write_all(content)?;
         file.set_len(content.len() as u64)

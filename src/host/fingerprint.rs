@@ -13,7 +13,7 @@ use super::install::Install;
 use crate::vllm::Command;
 
 const WEIGHT_ENDINGS: [&str; 6] = ["safetensors", "gguf", "bin", "pt", "pth", "tensors"];
-const DESCRIPTIONS: [&str; 4] = ["config.json", "params.json", "preprocessor_config.json", "hf_quant_config.json"];
+const CONFIG_FILES: [&str; 4] = ["config.json", "params.json", "preprocessor_config.json", "hf_quant_config.json"];
 const MOST_TEXT_BYTES: u64 = 1 << 20;
 
 pub fn hash(bytes: &[u8]) -> String {
@@ -26,13 +26,13 @@ pub fn hash(bytes: &[u8]) -> String {
 /// Covers the model and its draft, a wrapper script, and a config file of vLLM's that we could not parse.
 ///
 /// Weights count by their size. A copy has another date, and takes the same memory.
-pub fn of_files(command: &Command, install: &Install) -> String {
+pub(super) fn of_files(command: &Command, install: &Install) -> String {
     let flags = command.flags();
     let speculation = flags.json("speculative-config");
     let models = [flags.model(), flags.text("hf-config-path"), speculation.get("model").and_then(|name| name.as_str())];
     let mut parts = Vec::new();
     for path in models.into_iter().flatten().flat_map(|model| files_of(model, command)) {
-        if DESCRIPTIONS.contains(&files::name_of(&path)) {
+        if is_config(&path) {
             parts.extend(text_hash(&path));
         } else {
             parts.extend(path.metadata().map(|file| file.len().to_string()));
@@ -49,13 +49,16 @@ pub fn of_files(command: &Command, install: &Install) -> String {
 
 /// Tells the model's checkpoint from any other, wherever it lies. `None` if none of its files is here.
 pub fn of_checkpoint(command: &Command) -> Option<String> {
-    let part =
-        |path: &PathBuf| if DESCRIPTIONS.contains(&files::name_of(path)) { text_hash(path) } else { end_hash(path) };
+    let part = |path: &PathBuf| if is_config(path) { text_hash(path) } else { end_hash(path) };
     let parts: Vec<_> = files_of(command.flags().model()?, command).iter().filter_map(part).collect();
     (!parts.is_empty()).then(|| hash(parts.join(" ").as_bytes()))
 }
 
-/// A fine-tune has its base's config and sizes, and other numbers.
+fn is_config(path: &Path) -> bool {
+    CONFIG_FILES.contains(&files::name_of(path))
+}
+
+/// The length and the last bytes, because a fine-tune has its base's config and sizes, and differs only in the weights.
 fn end_hash(path: &Path) -> Option<String> {
     let length = path.metadata().ok().filter(Metadata::is_file)?.len();
     let mut end = vec![0; length.min(4096) as usize];
@@ -73,7 +76,7 @@ fn files_of(model: &str, command: &Command) -> Vec<PathBuf> {
     let repository = if Path::new(model).is_dir() { model } else { model.split(':').next().unwrap_or(model) };
     let counts = |path: &PathBuf| {
         let is_weights = path.extension().is_some_and(|ending| WEIGHT_ENDINGS.iter().any(|known| ending == *known));
-        is_weights || DESCRIPTIONS.contains(&files::name_of(path))
+        is_weights || is_config(path)
     };
     places::folders(repository, command.flags().text("revision"), command.flags())
         .iter()
@@ -83,6 +86,8 @@ fn files_of(model: &str, command: &Command) -> Vec<PathBuf> {
 }
 
 fn text_hash(path: &Path) -> Option<String> {
-    let is_small = path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MOST_TEXT_BYTES);
-    is_small.then(|| files::read(path, MOST_TEXT_BYTES).ok()).flatten().map(|bytes| hash(&bytes))
+    if !path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MOST_TEXT_BYTES) {
+        return None;
+    }
+    Some(hash(&files::read(path, MOST_TEXT_BYTES).ok()?))
 }

@@ -35,7 +35,7 @@ pub struct Gpu {
 
 impl Gpu {
     /// As vLLM counts on an integrated GPU: CUDA's total is all the RAM, and the page cache is free.
-    pub(super) fn sharing(self, ram: Ram) -> Self {
+    pub(super) fn with_unified_memory(self, ram: Ram) -> Self {
         Self { total_gib: ram.total_gib, free_gib: ram.available_gib, is_unified: true, ..self }
     }
 

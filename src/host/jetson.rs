@@ -27,7 +27,7 @@ pub fn read(root: &Path, ram: Option<Ram>) -> Option<Gpu> {
         is_from_sysfs: true,
         ..Gpu::default()
     };
-    Some(gpu.sharing(ram))
+    Some(gpu.with_unified_memory(ram))
 }
 
 #[cfg(test)]

@@ -8,14 +8,14 @@ use super::files::{self, read_text};
 use crate::text::GIB;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Ram {
+pub(super) struct Ram {
     pub total_gib: f64,
-    /// With the page cache that would give way.
+    /// With the page cache that can be reclaimed.
     pub available_gib: f64,
 }
 
 /// The whole machine's, whatever our control group allows.
-pub fn ram() -> Option<Ram> {
+pub(super) fn ram() -> Option<Ram> {
     let info = Meminfo::current().ok()?;
     Some(Ram { total_gib: info.mem_total as f64 / GIB, available_gib: info.mem_available? as f64 / GIB })
 }
@@ -61,14 +61,14 @@ fn groups() -> Vec<PathBuf> {
 
 fn room_in(group: &Path) -> Option<f64> {
     let number = |name: &str| read_text(group.join(name))?.trim().parse::<f64>().ok();
-    // Above `memory.high` a group is throttled, and pinned memory cannot give way.
+    // Above `memory.high` a group is throttled, and pinned memory cannot be reclaimed.
     let limit =
         ["memory.max", "memory.high", "memory.limit_in_bytes"].into_iter().filter_map(number).reduce(f64::min)?;
     let used = ["memory.current", "memory.usage_in_bytes"].into_iter().find_map(number).unwrap_or(0.0);
-    // The page cache counts as used, and gives way.
     // In version 1 only the `total_` keys include child groups, as the usage does.
     let stat =
         |key: &&str| entry(group, "memory.stat", &format!("total_{key}")).or_else(|| entry(group, "memory.stat", key));
+    // The page cache counts as used, but can be reclaimed.
     let cached: u64 = ["inactive_file", "active_file"].iter().filter_map(stat).sum();
     Some((limit - (used - cached as f64).max(0.0)).max(0.0) / GIB)
 }

@@ -76,7 +76,7 @@ fn with_memory(gpu: Gpu, stated: Result<(u64, u64), NvmlError>, ram: Option<Ram>
     let is_unified =
         gpu.capability.is_some_and(is_integrated) || !is_separate && matches!(stated, Err(NvmlError::NotSupported));
     if let Some(ram) = ram.filter(|_| is_unified) {
-        return Ok(gpu.sharing(ram));
+        return Ok(gpu.with_unified_memory(ram));
     }
     match stated? {
         (0, _) => Err(NvmlError::NoData),

@@ -35,7 +35,7 @@ pub fn obstacle(address: &Address) -> Option<String> {
         Address::Unix(path) if is_dead_socket(path) => {
             return Some(format!("{address} is left from an earlier server; remove it"));
         }
-        Address::Unix(_) => listeners(address).and_then(|inodes| holder_of(&inodes)),
+        Address::Unix(_) => listeners(address).and_then(|inodes| holder(&inodes)).map(processes::describe),
         Address::Tcp { host, port } => {
             let local = resolve(host, *port)?;
             // Without SO_REUSEADDR this also meets a vLLM that has bound the port and does not listen yet.
@@ -43,13 +43,13 @@ pub fn obstacle(address: &Address) -> Option<String> {
             socket.ok()?.bind(local).err().filter(|error| error.kind() == ErrorKind::AddrInUse)?;
             let sockets = tcp_sockets(local)?;
             let listening = listening_inodes(&sockets);
-            match (listening.is_empty(), sockets.is_empty()) {
-                (false, _) => holder_of(&listening),
-                (true, true) => {
-                    Some("a process that does not listen yet, such as another vLLM that is starting".into())
-                }
+            if sockets.is_empty() {
+                Some("a process that does not listen yet, such as another vLLM that is starting".into())
+            } else if listening.is_empty() {
                 // Connections that linger from an earlier server do not hinder vLLM.
-                (true, false) => return None,
+                return None;
+            } else {
+                holder(&listening).map(processes::describe)
             }
         }
     };
@@ -70,29 +70,28 @@ pub fn owner(address: &Address, root: i32) -> Owner {
             Err(_) => {}
         }
     }
-    match (foreign.is_empty(), is_complete) {
-        (true, _) => Owner::Ours,
-        (false, false) => Owner::Unknown,
-        // A child of ours that has just died also leaves a listener without an owner.
-        (false, true) if listeners(address).is_some_and(|now| now.is_disjoint(&foreign)) => Owner::Nobody,
-        (false, true) => match holder(&foreign) {
-            Some(pid) if processes::descendants(root).contains(&pid) => Owner::Nobody,
-            Some(pid) => Owner::Other(processes::describe(pid)),
-            None => Owner::Other("another process".into()),
-        },
+    if foreign.is_empty() {
+        return Owner::Ours;
+    }
+    if !is_complete {
+        return Owner::Unknown;
+    }
+    // A child of ours that has just died also leaves a listener without an owner.
+    if listeners(address).is_some_and(|now| now.is_disjoint(&foreign)) {
+        return Owner::Nobody;
+    }
+    match holder(&foreign) {
+        Some(pid) if processes::descendants(root).contains(&pid) => Owner::Nobody,
+        Some(pid) => Owner::Other(processes::describe(pid)),
+        None => Owner::Other("another process".into()),
     }
 }
 
 /// A socket file that no process has bound.
 pub fn is_dead_socket(path: &Path) -> bool {
     let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
-    let is_bound = || {
-        procfs::net::unix().is_ok_and(|all| {
-            all.iter().any(|socket| socket.path.as_deref() == Some(path) && socket.state == UnixState::UNCONNECTED)
-        })
-    };
     is_socket
-        && !is_bound()
+        && listeners(&Address::Unix(path.into())).is_none()
         && UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
@@ -140,8 +139,4 @@ pub fn addresses_of(pid: i32) -> Vec<Address> {
 fn holder(inodes: &HashSet<u64>) -> Option<i32> {
     let holds = |process: &Process| sockets_of(process).is_some_and(|own| !own.is_disjoint(inodes));
     all_processes().ok()?.flatten().find(holds).map(|process| process.pid)
-}
-
-fn holder_of(inodes: &HashSet<u64>) -> Option<String> {
-    holder(inodes).map(processes::describe)
 }

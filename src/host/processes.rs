@@ -49,7 +49,7 @@ pub fn is_alive(pid: i32) -> bool {
 }
 
 /// The inodes of its sockets, apart from its standard streams. `None` if we may not look; a zombie has none.
-pub fn sockets_of(process: &Process) -> Option<HashSet<u64>> {
+pub(super) fn sockets_of(process: &Process) -> Option<HashSet<u64>> {
     let Ok(fds) = process.fd() else { return (!process.is_alive()).then(HashSet::new) };
     let targets = fds.flatten().filter(|fd| fd.fd > 2).map(|fd| fd.target);
     Some(targets.filter_map(|target| if let FDTarget::Socket(inode) = target { Some(inode) } else { None }).collect())

@@ -1,13 +1,13 @@
 //! Folders of our own for vLLM's caches, where its usual ones are damaged or cannot be written. Any call here may block.
 
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use tempfile::TempDir;
 
 use super::storage::{self, Lifetime};
-use super::variable;
+use super::{files, variable};
 
 #[derive(Default)]
 pub struct Scratch {
@@ -44,7 +44,7 @@ fn temporary_folders() -> [PathBuf; 2] {
 fn private_folder_in(parent: PathBuf) -> Option<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     let folder = std::path::absolute(parent).ok()?.join(format!("vllm-ladder-caches-{user}"));
-    DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
+    files::create_private_folder(&folder).ok()?;
     let found = fs::symlink_metadata(&folder).ok()?;
     let is_private = found.is_dir() && found.uid() == user && found.mode() & 0o002 == 0;
     (is_private && storage::lifetime(&folder) > Lifetime::Unwritable).then_some(folder)

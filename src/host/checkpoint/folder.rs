@@ -34,7 +34,7 @@ impl Folder {
         let mut tensors = Tensors::new(config);
         for shard in shards {
             let added = header(&self.path.join(shard)).and_then(|header| Ok(tensors.add_header(&header)?));
-            added.map_err(|error| self.about(shard, &error.to_string()))?;
+            added.map_err(|error| self.problem_in(shard, &error.to_string()))?;
         }
         Ok(tensors)
     }
@@ -52,10 +52,10 @@ impl Source for Folder {
     }
 
     fn read(&self, name: &str, most_bytes: u64) -> Result<Vec<u8>, String> {
-        files::read(&self.path.join(name), most_bytes).map_err(|error| self.about(name, &error.to_string()))
+        files::read(&self.path.join(name), most_bytes).map_err(|error| self.problem_in(name, &error.to_string()))
     }
 
-    fn about(&self, name: &str, problem: &str) -> String {
+    fn problem_in(&self, name: &str, problem: &str) -> String {
         format!("{}: {problem}", self.path.join(name).display())
     }
 }

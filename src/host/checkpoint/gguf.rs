@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::layout::numbered;
+use super::layout::split_shard_name;
 use crate::host::files;
 
 pub const MAGIC: [u8; 4] = *b"GGUF";
@@ -19,12 +19,13 @@ pub enum Wanted<'a> {
 /// The folder or repository in `name`, and the GGUF file that it asks for there.
 pub fn split(name: &str) -> (String, Option<Wanted<'_>>) {
     let path = Path::new(name);
+    if path.is_dir() {
+        return (name.into(), None);
+    }
+    if is_gguf(path) || begins_as_gguf(path) {
+        return (files::folder_of(path).display().to_string(), Some(Wanted::File(files::name_of(path))));
+    }
     match name.rsplit_once(':') {
-        _ if path.is_dir() => (name.into(), None),
-        _ if is_gguf(path) || begins_as_gguf(path) => {
-            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-            (folder.display().to_string(), Some(Wanted::File(files::name_of(path))))
-        }
         Some((repository, kind)) if !kind.contains('/') => (repository.into(), Some(Wanted::Quantization(kind))),
         _ => (name.into(), None),
     }
@@ -81,7 +82,7 @@ fn begins_as_gguf(path: &Path) -> bool {
 /// A file's stem without its `-00001-of-00003`, and the number of shards.
 fn without_shard(name: &str) -> (&str, usize) {
     let stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
-    numbered(stem).map_or((stem, 1), |(stem, _, count)| (stem, count as usize))
+    split_shard_name(stem).map_or((stem, 1), |(stem, _, count)| (stem, count as usize))
 }
 
 #[cfg(test)]

@@ -27,7 +27,7 @@ pub trait Source {
     fn has(&self, name: &str) -> bool;
     fn read(&self, name: &str, most_bytes: u64) -> Result<Vec<u8>, String>;
     /// A problem, with the place of the file that has it.
-    fn about(&self, name: &str, problem: &str) -> String;
+    fn problem_in(&self, name: &str, problem: &str) -> String;
 }
 
 /// Whether the flags choose Mistral's format or Hugging Face's. `None` leaves it to the files.
@@ -87,10 +87,9 @@ pub fn describe(source: &impl Source, formats: Formats) -> Result<Described, Str
         Ok(bytes.map(|bytes| json::from_python(&bytes).inspect_err(doubt).unwrap_or_default()))
     };
     // NVIDIA's quantizer describes its work in a file of its own.
-    if let (Some(config), Some(side)) =
-        (config.as_object_mut(), beside("hf_quant_config.json")?.filter(Value::is_object))
-    {
-        config.entry("quantization_config").or_insert(side["quantization"].clone());
+    let quantizer = beside("hf_quant_config.json")?.filter(Value::is_object);
+    if let Some((config, quantizer)) = config.as_object_mut().zip(quantizer) {
+        config.entry("quantization_config").or_insert(quantizer["quantization"].clone());
     }
     let files = Files {
         config,
@@ -105,10 +104,11 @@ pub fn describe(source: &impl Source, formats: Formats) -> Result<Described, Str
 fn config(source: &impl Source, formats: Formats, doubts: &mut Vec<String>) -> Result<Value, String> {
     let read = |name| {
         let bytes = source.read(name, MOST_CONFIG_BYTES)?;
-        json::from_python(&bytes).map_err(|error| source.about(name, &format!("it is not valid JSON ({error})")))
+        json::from_python(&bytes).map_err(|error| source.problem_in(name, &format!("it is not valid JSON ({error})")))
     };
     let chosen = formats.config_in(source);
-    let missing = || source.about(CONFIG, "there is no such file; name a model that has one with `--hf-config-path`");
+    let missing =
+        || source.problem_in(CONFIG, "there is no such file; name a model that has one with `--hf-config-path`");
     if chosen.ok_or_else(missing)? == CONFIG {
         return read(CONFIG);
     }
@@ -117,7 +117,7 @@ fn config(source: &impl Source, formats: Formats, doubts: &mut Vec<String>) -> R
         return Ok(config);
     }
     doubts.push(format!("vLLM goes by its {PARAMS}, which we do not understand"));
-    beside.ok_or_else(|| source.about(PARAMS, "we do not understand it"))
+    beside.ok_or_else(|| source.problem_in(PARAMS, "we do not understand it"))
 }
 
 #[derive(Debug, PartialEq)]
@@ -154,7 +154,7 @@ pub fn shards<S: Source>(source: &S, formats: Formats, doubts: &mut Vec<String>)
     if source.has(&index) && !(S::IS_COMPLETE && is_one_set) {
         let bytes = source.read(&index, MOST_INDEX_BYTES)?;
         let Index { weight_map, metadata } =
-            serde_json::from_slice(&bytes).map_err(|_| source.about(&index, "it is not a valid index"))?;
+            serde_json::from_slice(&bytes).map_err(|_| source.problem_in(&index, "it is not a valid index"))?;
         let names: BTreeSet<_> = weight_map.into_values().collect();
         return Ok(listed(names, metadata["total_size"].as_f64()));
     }
@@ -162,7 +162,7 @@ pub fn shards<S: Source>(source: &S, formats: Formats, doubts: &mut Vec<String>)
         doubts.push("there are several sets of weight files, and no index says which of them vLLM loads".into());
     }
     let main = sets.iter().find(|set| set.stem == stem && set.is_whole());
-    if main.is_none() && !sets.iter().all(Set::is_whole) {
+    if main.is_none() && !sets.iter().all(ShardSet::is_whole) {
         doubts.extend(S::IS_COMPLETE.then(|| "the Hub lists only some of the weight files".into()));
         return Ok(Shards::None);
     }
@@ -176,26 +176,26 @@ fn listed<'a>(names: impl IntoIterator<Item = &'a str>, total_bytes: Option<f64>
 
 /// One file, or those whose names differ only in the `K` of `-K-of-N`.
 #[derive(Default)]
-struct Set<'a> {
+struct ShardSet<'a> {
     stem: &'a str,
     names: Vec<&'a str>,
     numbers: BTreeSet<u32>,
     last: u32,
 }
 
-impl Set<'_> {
+impl ShardSet<'_> {
     /// Most count from one. gpt-oss counts from zero, and still ends at `N`.
     fn is_whole(&self) -> bool {
         (1..=self.last).all(|number| self.numbers.contains(&number))
     }
 }
 
-fn sets<'a>(files: &[&'a str]) -> Vec<Set<'a>> {
+fn sets<'a>(files: &[&'a str]) -> Vec<ShardSet<'a>> {
     let mut sets = BTreeMap::new();
     for name in files {
         let whole = name.trim_end_matches(".safetensors");
-        let (stem, number, last) = numbered(whole).unwrap_or((whole, 0, 0));
-        let set = sets.entry((stem, last)).or_insert_with(|| Set { stem, last, ..Set::default() });
+        let (stem, number, last) = split_shard_name(whole).unwrap_or((whole, 0, 0));
+        let set = sets.entry((stem, last)).or_insert_with(|| ShardSet { stem, last, ..ShardSet::default() });
         set.names.push(name);
         set.numbers.insert(number);
     }
@@ -203,7 +203,7 @@ fn sets<'a>(files: &[&'a str]) -> Vec<Set<'a>> {
 }
 
 /// The three parts of `model-00001-of-00003`.
-pub(super) fn numbered(stem: &str) -> Option<(&str, u32, u32)> {
+pub(super) fn split_shard_name(stem: &str) -> Option<(&str, u32, u32)> {
     let (start, last) = stem.rsplit_once("-of-")?;
     let (stem, number) = start.rsplit_once('-')?;
     Some((stem, number.parse().ok()?, last.parse().ok()?))

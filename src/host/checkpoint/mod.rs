@@ -29,7 +29,7 @@ pub struct Described {
 pub struct FromHub {
     /// By the model's name.
     pub fetched: BTreeMap<String, Described>,
-    /// The cache's snapshots that their branch has left.
+    /// The cached snapshots whose branch has moved on to another commit.
     pub outdated: Vec<PathBuf>,
 }
 
@@ -86,11 +86,13 @@ pub fn is_whole(flags: &Flags) -> bool {
     let has_tokenizer = flags.is_on("skip-tokenizer-init")
         || Path::new(&tokenizer).is_file()
         || folders.any(|folder| folder.names().any(is_tokenizer) || folder.has_any(&["gguf"]));
-    has_tokenizer && !lacks_shards(flags) && incomplete.iter().all(|lacking| lacking.local.is_some() && !needs_weights)
+    has_tokenizer
+        && !lacks_bin_shards(flags)
+        && incomplete.iter().all(|lacking| lacking.local.is_some() && !needs_weights)
 }
 
-/// Sizing is content with any one of the older `.bin` shards, whose names give their count.
-fn lacks_shards(flags: &Flags) -> bool {
+/// Whether some of the older `.bin` shards are missing, by the count in their names. [`find`] accepts any one of them.
+fn lacks_bin_shards(flags: &Flags) -> bool {
     let model = places::redirected(flags.model().unwrap_or_default());
     places::folders(&model, flags.text("revision"), flags).into_iter().map(Folder::list).any(|folder| {
         let count = |name: &str| name.strip_suffix(".bin")?.rsplit_once("-of-")?.1.parse::<usize>().ok();
@@ -105,10 +107,8 @@ pub fn revision(flags: &Flags) -> Option<String> {
     let mut folders = places::folders(&gguf::split(&name).0, flags.text("revision"), flags).into_iter();
     let folder = Folder::list(folders.find(|folder| folder.join(CONFIG).is_file())?);
     let config = layout::describe(&folder, Formats::HUGGING_FACE).ok()?.files.config;
-    Some(
-        places::commit_of(&folder.path)
-            .map_or_else(|| format!("{} {config}", folder.safetensors_bytes()), str::to_owned),
-    )
+    let commit = places::commit_of(&folder.path).map(str::to_owned);
+    Some(commit.unwrap_or_else(|| format!("{} {config}", folder.safetensors_bytes())))
 }
 
 struct Reader<'a> {

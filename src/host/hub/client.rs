@@ -40,12 +40,12 @@ impl Client {
         Self { agent: config.build().new_agent(), access, deadline }
     }
 
-    pub fn whole(&self, path: &str, most_bytes: u64) -> Result<Vec<u8>, String> {
+    pub fn get_whole(&self, path: &str, most_bytes: u64) -> Result<Vec<u8>, String> {
         read_whole(self.get(path, None)?, most_bytes)
     }
 
     /// One page of a list, and the query of the next. A mirror's link may name the Hub itself, so the rest is dropped.
-    pub fn page(&self, path: &str, most_bytes: u64) -> Result<(Vec<u8>, Option<String>), String> {
+    pub fn get_page(&self, path: &str, most_bytes: u64) -> Result<(Vec<u8>, Option<String>), String> {
         let response = self.get(path, None)?;
         let links = header(&response, LINK.as_str()).unwrap_or_default();
         let next = links.split('<').filter_map(|link| link.split_once('>')).find(|(_, about)| about.contains("next"));
@@ -54,7 +54,7 @@ impl Client {
     }
 
     /// The first `length` bytes or so. A server that ignores the range is cut off there.
-    pub fn start(&self, path: &str, length: u64) -> Result<Vec<u8>, String> {
+    pub fn get_start(&self, path: &str, length: u64) -> Result<Vec<u8>, String> {
         read(self.get(path, Some(length))?, length)
     }
 

@@ -27,7 +27,7 @@ impl Limits {
     pub const FOR_PLAN: Self = Self { time: Duration::from_secs(30), most_shards: 512 };
 }
 
-pub enum Outcome {
+pub(super) enum Outcome {
     /// Whatever is lacking belongs to a local folder.
     NotNeeded,
     /// The variable that keeps us from asking.
@@ -37,7 +37,7 @@ pub enum Outcome {
 }
 
 /// Gets all that is lacking or nothing, so that a Hub that falters halfway changes no decision.
-pub async fn fetch(mut incomplete: Vec<Incomplete>, flags: &Flags, limits: Limits) -> Outcome {
+pub(super) async fn fetch(mut incomplete: Vec<Incomplete>, flags: &Flags, limits: Limits) -> Outcome {
     incomplete.retain(needs_hub);
     if incomplete.is_empty() {
         return Outcome::NotNeeded;
@@ -53,12 +53,12 @@ pub async fn fetch(mut incomplete: Vec<Incomplete>, flags: &Flags, limits: Limit
 }
 
 /// Whether vLLM takes its cache as it is.
-pub fn is_offline() -> bool {
+pub(super) fn is_offline() -> bool {
     access::offline_by().is_some()
 }
 
-/// The snapshots of those branches that have moved. `None` unless the Hub tells of them all.
-pub async fn outdated(branches: Vec<Branch>, flags: &Flags, limits: Limits) -> Option<Vec<PathBuf>> {
+/// The snapshots of those branches that have moved. `None` unless the Hub answers for them all.
+pub(super) async fn outdated(branches: Vec<Branch>, flags: &Flags, limits: Limits) -> Option<Vec<PathBuf>> {
     if access::ruled_out_by().is_some() || !branches.iter().all(|branch| is_repository(&branch.repository)) {
         return None;
     }

@@ -39,7 +39,7 @@ struct Entry {
 /// The commit at which a branch or a tag is now.
 pub fn commit(client: &Client, name: &str, branch: &str) -> Result<String, String> {
     let path = format!("api/models/{name}/revision/{}", utf8_percent_encode(branch, ESCAPED_IN_REVISION));
-    let about: Value = serde_json::from_slice(&client.whole(&path, MOST_CONFIG_BYTES)?).unwrap_or_default();
+    let about: Value = serde_json::from_slice(&client.get_whole(&path, MOST_CONFIG_BYTES)?).unwrap_or_default();
     Ok(about["sha"].as_str().ok_or("the Hub names no commit")?.to_owned())
 }
 
@@ -49,7 +49,7 @@ impl<'a> Repository<'a> {
         let mut query = if lists_subfolders { "?recursive=true".to_owned() } else { String::new() };
         let mut sizes = BTreeMap::new();
         for _ in 0..MOST_PAGES {
-            let page = client.page(&format!("api/models/{name}/tree/{escaped_revision}{query}"), MOST_CONFIG_BYTES);
+            let page = client.get_page(&format!("api/models/{name}/tree/{escaped_revision}{query}"), MOST_CONFIG_BYTES);
             let (listing, next) = page.map_err(|problem| format!("{name}: {problem}"))?;
             let entries: Vec<Entry> = serde_json::from_slice(&listing)
                 .map_err(|_| format!("{name}: the Hub's answer is not a list of files"))?;
@@ -86,16 +86,15 @@ impl<'a> Repository<'a> {
     fn tensors(&self, shards: &[String], config: &Value) -> Result<Tensors, String> {
         let tensors = Mutex::new(Tensors::new(config));
         let add = |shard: &String| {
-            let header = self.header(shard).map_err(|problem| self.about(shard, &problem))?;
+            let header = self.header(shard).map_err(|problem| self.problem_in(shard, &problem))?;
             let added = tensors.lock().unwrap_or_else(PoisonError::into_inner).add_header(&header);
-            added.map_err(|_| self.about(shard, "its header is not valid"))
+            added.map_err(|_| self.problem_in(shard, "its header is not valid"))
         };
         thread::scope(|scope| {
-            let start = |share: &'_ [String]| {
-                let share = share.to_vec();
-                thread::Builder::new().spawn_scoped(scope, move || share.iter().try_for_each(add))
-            };
-            let readers: Vec<_> = shards.chunks(shards.len().div_ceil(CONNECTIONS)).map(start).collect();
+            let readers: Vec<_> = shards
+                .chunks(shards.len().div_ceil(CONNECTIONS))
+                .map(|chunk| thread::Builder::new().spawn_scoped(scope, move || chunk.iter().try_for_each(add)))
+                .collect();
             readers.into_iter().try_for_each(|reader| {
                 reader.ok().and_then(|reader| reader.join().ok()).ok_or("no thread could read the headers")?
             })
@@ -106,11 +105,11 @@ impl<'a> Repository<'a> {
     /// A safetensors file begins with the length of its header, in eight bytes.
     fn header(&self, shard: &str) -> Result<Vec<u8>, String> {
         let path = self.path_of(shard);
-        let mut start = self.client.start(&path, FIRST_READ_BYTES)?;
+        let mut start = self.client.get_start(&path, FIRST_READ_BYTES)?;
         let length = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
         let end = 8 + length.filter(|length| *length <= MOST_HEADER_BYTES).ok_or("it is not a safetensors file")?;
         if end > FIRST_READ_BYTES {
-            start = self.client.start(&path, end)?;
+            start = self.client.get_start(&path, end)?;
         }
         Ok(start.get(8..end as usize).ok_or("its header is cut short")?.to_vec())
     }
@@ -132,10 +131,10 @@ impl Source for Repository<'_> {
     }
 
     fn read(&self, name: &str, most_bytes: u64) -> Result<Vec<u8>, String> {
-        self.client.whole(&self.path_of(name), most_bytes).map_err(|problem| self.about(name, &problem))
+        self.client.get_whole(&self.path_of(name), most_bytes).map_err(|problem| self.problem_in(name, &problem))
     }
 
-    fn about(&self, name: &str, problem: &str) -> String {
+    fn problem_in(&self, name: &str, problem: &str) -> String {
         format!("{}/{name}: {problem}", self.name)
     }
 }

@@ -76,10 +76,11 @@ pub fn settled(mut problems: Vec<Problem>, answer: &Answer) -> Vec<Problem> {
 }
 
 pub fn ask_parser(install: &Install, command: &Command, limit: Duration) -> Answer {
-    let python = match python_of(install) {
-        _ if install.is_wrapped => return Answer::Unasked("a wrapper may choose another vLLM".into()),
-        Some(python) => python,
-        None => return Answer::Unasked("the Python that has vLLM was not found".into()),
+    if install.is_wrapped {
+        return Answer::Unasked("a wrapper may choose another vLLM".into());
+    }
+    let Some(python) = python_of(install) else {
+        return Answer::Unasked("the Python that has vLLM was not found".into());
     };
     let mut parser = std::process::Command::new(python);
     parser.args(["-c", include_str!("parser.py")]).envs(install.child_variables());

@@ -17,6 +17,7 @@ use crate::vllm::{Command, Form, program};
 /// The programs that a copy of us has run as vLLM. One that calls `vllm` in turn finds us again, and is not run twice.
 pub const CALLERS_VARIABLE: &str = "LADDER_PASSED_TO";
 
+/// These start their command outside our process tree.
 const OUT_OF_REACH: [&str; 7] = ["docker", "docker-compose", "podman", "podman-compose", "nerdctl", "ssh", "kubectl"];
 
 #[derive(Clone, Debug, Default)]
@@ -47,13 +48,16 @@ impl Install {
 
     /// What vLLM's environment has that ours lacks. `PATH` is as activating its virtual environment would leave it.
     pub fn child_variables(&self) -> Vec<(&'static str, OsString)> {
-        let path = self.missing_from_path().map(|bin| [vec![bin.to_owned()], search_path()].concat());
+        let mut lists = Vec::new();
+        if let Some(bin) = self.missing_from_path() {
+            lists.push(("PATH", [vec![bin.to_owned()], search_path()].concat()));
+        }
         let program = PathBuf::from(&self.words[0]);
-        let may_call_us = (self.is_wrapped || interpreter(&program).is_none())
-            && search("vllm").iter().any(|path| is_ourselves(path));
-        let callers = may_call_us.then(|| [callers(), vec![program]].concat());
-        let joined = |(name, paths): (_, Option<Vec<PathBuf>>)| Some((name, std::env::join_paths(paths?).ok()?));
-        [("PATH", path), (CALLERS_VARIABLE, callers)].into_iter().filter_map(joined).collect()
+        let may_run_vllm_by_name = self.is_wrapped || interpreter(&program).is_none();
+        if may_run_vllm_by_name && search("vllm").iter().any(|path| is_ourselves(path)) {
+            lists.push((CALLERS_VARIABLE, [callers(), vec![program]].concat()));
+        }
+        lists.into_iter().filter_map(|(name, paths)| Some((name, std::env::join_paths(paths).ok()?))).collect()
     }
 }
 
@@ -93,19 +97,21 @@ fn locate(words: &[String], is_given: bool) -> Result<Install> {
     let name = words.first().ok_or_else(|| Error::usage("`--ladder-vllm` names no program"))?;
     let candidates = candidates(name, is_given);
     let Some(program) = candidates.iter().find(|path| !is_ourselves(path)) else {
-        let hint = match Form::of(words) {
+        if is_given && !candidates.is_empty() {
+            return Err(Error::usage(format!("`{name}` is vllm-ladder itself")).hint("name the real `vllm`"));
+        }
+        let message = if is_given {
+            format!("`{name}` was not found, or is not executable")
+        } else {
+            "no `vllm` was found".into()
+        };
+        return Err(Error::new(exit::NO_VLLM, message).hint(match Form::of(words) {
             Form::Serve => "install vLLM beside vllm-ladder or on PATH, or name it with `--ladder-vllm`",
             Form::Module(_) => "name the Python of the environment that has vLLM",
-        };
-        return Err(match (is_given, candidates.is_empty()) {
-            (true, false) => Error::usage(format!("`{name}` is vllm-ladder itself")).hint("name the real `vllm`"),
-            (true, true) => {
-                Error::new(exit::NO_VLLM, format!("`{name}` was not found, or is not executable")).hint(hint)
-            }
-            (false, _) => Error::new(exit::NO_VLLM, "no `vllm` was found").hint(hint),
-        });
+        }));
     };
     let program = std::path::absolute(program).unwrap_or_else(|_| program.clone());
+    // Behind a wrapper, a later word may be the path of vLLM or of its Python.
     let mut paths =
         [program.clone()].into_iter().chain(words[1..].iter().filter(|word| word.contains('/')).map(PathBuf::from));
     let named = paths.find(|path| ["vllm", "python"].iter().any(|start| files::name_of(path).starts_with(start)));
@@ -198,6 +204,7 @@ fn bin_folders(program: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
+/// The version of vLLM in this environment, if there is exactly one.
 fn version_under(prefix: &Path) -> Option<String> {
     let pythons = ["lib", "lib64"]
         .into_iter()

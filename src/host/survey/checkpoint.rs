@@ -69,7 +69,7 @@ impl Host {
         self.knows_command && !self.branches.is_empty() && !hub::is_offline()
     }
 
-    /// Sizes the new commit of a branch that has moved, and doubts a branch of which the Hub does not tell.
+    /// Sizes the new commit of a branch that has moved, and doubts a branch for which the Hub does not answer.
     pub async fn check_branches(&mut self, flags: &Flags, limits: Limits, facts: &mut Facts) {
         let branches = std::mem::take(&mut self.branches);
         let outdated = if self.has_hub_failed { None } else { hub::outdated(branches, flags, limits).await };

@@ -26,7 +26,7 @@ impl Host {
         let (mut scratch, flags, mut examined) = (std::mem::take(&mut self.scratch), flags.clone(), log.clone());
         let looking = spawn_blocking(move || {
             for need in needs {
-                meet(need, &flags, &mut scratch, &mut examined);
+                look_up(need, &flags, &mut scratch, &mut examined);
             }
             (scratch, examined)
         });
@@ -36,9 +36,12 @@ impl Host {
     }
 }
 
-fn meet(need: Need, flags: &Flags, scratch: &mut Scratch, log: &mut Diagnosis) {
+fn look_up(need: Need, flags: &Flags, scratch: &mut Scratch, log: &mut Diagnosis) {
     let folder = match need {
-        Need::CachedModel => return log.signs.extend(checkpoint::is_whole(flags).then_some(Sign::CachedWhole)),
+        Need::CachedModel => {
+            log.signs.extend(checkpoint::is_whole(flags).then_some(Sign::CachedWhole));
+            None
+        }
         Need::EmptyFolder => scratch.empty(),
         Need::WritableFolder => {
             let is_unwritable =
