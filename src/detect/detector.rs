@@ -8,8 +8,9 @@ use regex::Regex;
 
 use super::envelope::{self, Level, Line, OWN_PREFIX, Peeler};
 use super::frames::Frames;
-use super::launch::{Launch, Record};
+use super::launch::Launch;
 use super::lines::Lines;
+use super::record::Record;
 use super::{Cause, Diagnosis, Phase, Trace, Trouble};
 
 const MOST_WRAPPED_LINES: usize = 24;
@@ -48,8 +49,8 @@ impl Detector {
         Self::new(patterns, true)
     }
 
-    fn new(patterns: &[UserPattern], may_restart: bool) -> Self {
-        let launch = Launch::new(patterns.to_vec(), may_restart);
+    fn new(patterns: &[UserPattern], is_saved: bool) -> Self {
+        let launch = Launch::new(patterns.to_vec(), is_saved);
         let reader = Reader {
             launch,
             peeler: Peeler::default(),

@@ -6,15 +6,23 @@ use serde::{Deserialize, Serialize};
 
 use super::trace::{has_any, squeeze};
 use super::{Cause, Figure, Figures, Phase, Sign, Site, Trace};
+use crate::text;
 use crate::vllm::{Flags, Regime, Release};
 
 /// Less than this stays reserved in any healthy process.
 const FRAGMENTATION_FLOOR_GIB: f64 = 0.35;
+const MOST_EVIDENCE_CHARS: usize = 2000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Evidence {
     pub line: u64,
     pub text: String,
+}
+
+impl Evidence {
+    pub(super) fn new(line: u64, text: &str) -> Self {
+        Self { line, text: text::shorten(text, MOST_EVIDENCE_CHARS) }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

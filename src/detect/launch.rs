@@ -1,42 +1,11 @@
-//! Weighs the records of one launch, and keeps the one that best explains its failure.
+//! Follows one launch through a log. A saved log may hold several launches, and our own lines about them.
 
-use super::envelope::Level;
+use super::findings::Findings;
 use super::frames::Frames;
 use super::messages::{self, Failure, Match, Role};
 use super::own_lines::OwnLine;
-use super::{Cause, Diagnosis, Evidence, Figure, Figures, Phase, Sign, Site, Trace, UserPattern};
-use crate::text;
-
-const MOST_EVIDENCE_CHARS: usize = 2000;
-/// The two pipes have no mutual order, so this many lines of one may be read after a later line of the other.
-const MOST_OVERTAKEN_RECORDS: u64 = 16;
-
-/// One message, without its header.
-pub struct Record {
-    id: u64,
-    line: u64,
-    pub level: Option<Level>,
-    pub text: String,
-    /// The text without white space.
-    pub squeezed: Vec<u8>,
-    pub is_exception: bool,
-    pub is_indented: bool,
-}
-
-impl Record {
-    pub fn new(id: u64, line: u64, level: Option<Level>, body: &str, is_exception: bool) -> Self {
-        let squeezed = body.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
-        Self {
-            id,
-            line,
-            level,
-            text: body.trim().to_owned(),
-            squeezed,
-            is_exception,
-            is_indented: body.starts_with("  "),
-        }
-    }
-}
+use super::record::Record;
+use super::{Cause, Diagnosis, Evidence, Figures, Phase, Sign, Trace, UserPattern};
 
 /// How sure the log makes it that the launch is lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,71 +16,28 @@ pub enum Trouble {
     Fatal(Cause),
 }
 
-/// How well a record explains a failure, worst first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Weight {
-    StrayError,
-    Pointer,
-    OomWarning,
-    Killed,
-    VagueOom,
-    Error,
-    Rejection,
-    Oom,
-    /// The engine repeats a worker's error under its own frames.
-    RelayedOom,
-    PlacedOom,
-    Named,
-    UserPattern,
-}
-
-struct Finding {
-    record: u64,
-    weight: Weight,
-    cause: Cause,
-    phase: Phase,
-    is_fatal: bool,
-    evidence: Evidence,
-    figures: Figures,
-    frames: Frames,
-    trace: Trace,
-    site: Option<Site>,
-    rejected_flag: Option<&'static str>,
-}
-
-struct Told {
+/// How our own lines in a saved log say that a launch ended.
+struct OwnVerdict {
     cause: Cause,
     evidence: Evidence,
     /// Whether that boot is over, so that a further verdict is of another.
     is_final: bool,
 }
 
-#[derive(Default)]
-struct State {
-    /// Phase, figures and signs; the cause is left to `finding`.
-    progress: Diagnosis,
-    finding: Option<Finding>,
-    /// The last error after which the launch seemed to go on.
-    outlived: Option<Finding>,
-    oom_warning: Option<Finding>,
-    has_pointer: bool,
-    has_last_word: bool,
-    /// In a saved log, how our own lines say that it ended.
-    told: Option<Told>,
-}
-
 pub struct Launch {
     patterns: Vec<UserPattern>,
-    may_restart: bool,
+    /// Otherwise the log is the output of one running launch.
+    is_saved: bool,
     revision: u64,
-    state: State,
+    findings: Findings,
+    own_verdict: Option<OwnVerdict>,
     /// In a saved log, the failure of the launch before this one.
     previous: Option<Diagnosis>,
 }
 
 impl Launch {
-    pub fn new(patterns: Vec<UserPattern>, may_restart: bool) -> Self {
-        Self { patterns, may_restart, revision: 0, state: State::default(), previous: None }
+    pub fn new(patterns: Vec<UserPattern>, is_saved: bool) -> Self {
+        Self { patterns, is_saved, revision: 0, findings: Findings::default(), own_verdict: None, previous: None }
     }
 
     pub fn revision(&self) -> u64 {
@@ -119,37 +45,50 @@ impl Launch {
     }
 
     pub fn phase(&self) -> Phase {
-        self.state.progress.phase
+        self.findings.progress.phase
     }
 
     pub fn proved_healthy(&mut self) {
-        let progress = Diagnosis { phase: Phase::Serving, ..std::mem::take(&mut self.state.progress) };
-        self.state = State { progress, ..State::default() };
+        self.forget_failures();
+        self.findings.progress.phase = Phase::Serving;
     }
 
-    /// A live launch that ends right after an error did not outlive it.
+    fn forget_failures(&mut self) {
+        self.findings.forget_failures();
+        self.own_verdict = None;
+    }
+
+    fn begin_anew(&mut self, previous: Option<Diagnosis>) {
+        self.findings = Findings::default();
+        self.own_verdict = None;
+        self.previous = previous;
+    }
+
+    /// A saved log may be cut anywhere, so only the end of a live one is that of the launch.
     pub fn finish(&mut self, records: u64) {
-        let is_last = |finding: &mut Finding| records - finding.record <= MOST_OVERTAKEN_RECORDS;
-        if !self.may_restart && self.state.finding.is_none() {
-            self.state.finding = self.state.outlived.take_if(is_last);
+        if !self.is_saved {
+            self.findings.finish(records);
         }
     }
 
     pub fn read_own_line(&mut self, text: &str, line: u64) {
-        let Some(own) = OwnLine::read(text).filter(|_| self.may_restart) else { return };
-        let evidence = |text: &str| Evidence { line, text: text::shorten(text, MOST_EVIDENCE_CHARS) };
-        let state = &mut self.state;
+        let Some(own) = OwnLine::read(text).filter(|_| self.is_saved) else { return };
+        let verdict = |cause| OwnVerdict { cause, evidence: Evidence::new(line, text), is_final: false };
         match own {
-            OwnLine::Launch => (self.state, self.previous) = (State::default(), None),
-            OwnLine::Failed(cause) => state.told = Some(Told { cause, evidence: evidence(text), is_final: false }),
-            OwnLine::Evidence(text) => state.told.iter_mut().for_each(|told| told.evidence = evidence(text)),
-            OwnLine::GaveUp(cause) => {
-                let is_of_launch = state.told.as_ref().map_or(state.verdict().is_some(), |told| !told.is_final);
-                if !is_of_launch {
-                    let progress = std::mem::take(&mut state.progress);
-                    *state = State { progress, ..State::default() };
+            OwnLine::Launch => self.begin_anew(None),
+            OwnLine::Failed(cause) => self.own_verdict = Some(verdict(cause)),
+            OwnLine::Evidence(quoted) => {
+                if let Some(verdict) = &mut self.own_verdict {
+                    verdict.evidence = Evidence::new(line, quoted);
                 }
-                state.told.get_or_insert(Told { cause, evidence: evidence(text), is_final: true }).is_final = true;
+            }
+            OwnLine::GaveUp(cause) => {
+                let is_of_launch =
+                    self.own_verdict.as_ref().map_or(self.findings.best().is_some(), |own| !own.is_final);
+                if !is_of_launch {
+                    self.forget_failures();
+                }
+                self.own_verdict.get_or_insert(verdict(cause)).is_final = true;
             }
         }
     }
@@ -166,37 +105,24 @@ impl Launch {
         if user_cause.is_none() && (is_harmless || matches.is_empty() && !record.is_exception) {
             return false;
         }
-        if self.may_restart && self.begins_another_launch(record, &matches) {
-            self.previous = self.state.verdict().map(|_| self.diagnosis());
-            self.state = State::default();
+        if self.is_saved && self.begins_another_launch(record, &matches) {
+            self.begin_anew(self.findings.best().map(|_| self.diagnosis()));
         }
-        matches.retain(|found| found.message().only_after.is_none_or(|sign| self.state.progress.shows(sign)));
-        let before =
-            (self.trouble(), self.phase(), self.state.progress.signs.len(), self.state.progress.figures.clone());
-        self.state.take_notes(record, &matches);
-        let finding = match user_cause {
-            Some(cause) => Some(Finding {
-                is_fatal: record.level != Some(Level::Routine),
-                ..self.state.finding_in(record, frames, &matches, Weight::UserPattern, cause)
-            }),
-            None => self.state.judge(record, frames, &matches),
-        };
-        let is_trouble = finding.is_some();
-        if let Some(finding) = finding {
-            self.state.weigh(Finding { trace: trace.clone(), ..finding });
-        }
-        let progress = &self.state.progress;
-        let is_news =
-            is_trouble || before != (self.trouble(), self.phase(), progress.signs.len(), progress.figures.clone());
-        self.revision += u64::from(is_news);
+        matches.retain(|found| found.message().only_after.is_none_or(|sign| self.findings.progress.shows(sign)));
+        let before = self.summary();
+        let is_trouble = self.findings.read(record, frames, trace, &matches, user_cause);
+        self.revision += u64::from(is_trouble || before != self.summary());
         is_trouble
     }
 
+    /// What makes a new revision when it changes.
+    fn summary(&self) -> (Trouble, Phase, usize, Figures) {
+        let progress = &self.findings.progress;
+        (self.trouble(), progress.phase, progress.signs.len(), progress.figures.clone())
+    }
+
     fn begins_another_launch(&self, record: &Record, matches: &[Match]) -> bool {
-        let has_ended = self.state.has_last_word || self.state.progress.shows(Sign::ShuttingDown);
-        // The last word is on standard error, and can overtake the error that explains it.
-        let is_explained =
-            self.state.has_last_word && self.state.finding.as_ref().is_some_and(|found| found.weight > Weight::Pointer);
+        let is_explained = self.findings.has_explained_end();
         let is_import_error = ["ModuleNotFoundError", "ImportError"].iter().any(|name| record.text.starts_with(name));
         if is_explained && is_import_error && record.level.is_none() {
             return true;
@@ -204,19 +130,19 @@ impl Launch {
         // At WARNING level a launch has no banner, so its first words are a bar or its own failure.
         let fails_anew = is_explained && record.text.starts_with("EngineCore failed to start");
         matches.iter().map(Match::message).any(|message| match (message.role, message.phase) {
-            (Role::Banner, _) => self.state.finding.is_some() || self.phase() > Phase::Device,
-            (Role::Note, Some(Phase::Device)) => has_ended || self.phase() == Phase::Serving,
+            (Role::Banner, _) => self.findings.best().is_some() || self.phase() > Phase::Device,
+            (Role::Note, Some(Phase::Device)) => self.findings.has_ended() || self.phase() == Phase::Serving,
             (Role::Note, Some(phase)) => is_explained && phase != Phase::Serving,
             (Role::Pointer, _) => fails_anew,
             (Role::Failure(Failure::Oom | Failure::Named(_)), _) => {
-                is_explained && record.is_exception && !record.text.contains("Worker failed")
+                is_explained && record.is_exception && !record.is_relayed()
             }
             _ => false,
         })
     }
 
     pub fn trouble(&self) -> Trouble {
-        match self.state.verdict() {
+        match self.findings.best() {
             None => Trouble::None,
             Some(finding) if finding.is_fatal => Trouble::Fatal(finding.cause),
             Some(finding) => Trouble::Possible(finding.cause),
@@ -225,284 +151,26 @@ impl Launch {
 
     /// A restart loop that was saved in the middle of a launch: the same command has not yet got past its last failure.
     fn pending_repeat(&self) -> Option<&Diagnosis> {
-        let (previous, now) = (self.previous.as_ref()?, &self.state.progress);
+        let (previous, now) = (self.previous.as_ref()?, &self.findings.progress);
         let is_same_command = now.echoed_args.is_none() || now.echoed_args == previous.echoed_args;
-        let has_failed = self.state.verdict().is_some() || self.state.told.is_some();
+        let has_failed = self.findings.best().is_some() || self.own_verdict.is_some();
         let is_pending = !has_failed && now.phase <= previous.phase && now.phase < Phase::Serving;
         (is_same_command && is_pending).then_some(previous)
     }
 
     pub fn diagnosis(&self) -> Diagnosis {
-        let mut diagnosis = self.pending_repeat().unwrap_or(&self.state.progress).clone();
-        if let Some(finding) = self.state.verdict() {
-            diagnosis.cause = finding.cause;
-            diagnosis.phase = finding.phase;
-            diagnosis.evidence = Some(finding.evidence.clone());
-            diagnosis.figures.overlay(&finding.figures);
-            diagnosis.is_only_a_pointer = finding.weight <= Weight::Pointer;
-            diagnosis.signs.extend((finding.weight == Weight::Pointer).then_some(Sign::LostError));
-            diagnosis.site = finding.site;
-            diagnosis.trace = finding.trace.clone();
-            diagnosis.rejected_flag = finding.rejected_flag.map(str::to_owned);
-            diagnosis.signs.extend(finding.frames.signs());
-            if finding.cause == Cause::KvCapacity && finding.frames.update_mamba_states() {
-                diagnosis.signs.insert(Sign::TooFewStates);
-            }
+        let mut diagnosis = self.pending_repeat().unwrap_or(&self.findings.progress).clone();
+        if let Some(finding) = self.findings.best() {
+            finding.write_into(&mut diagnosis);
         }
         // We saw the launch end, and so know more than a log that explains nothing.
         let is_unexplained = diagnosis.cause == Cause::None || diagnosis.is_only_a_pointer;
-        if let Some(told) = self.state.told.as_ref().filter(|told| is_unexplained || told.cause == Cause::Hang) {
-            if diagnosis.cause != told.cause {
+        if let Some(own) = self.own_verdict.as_ref().filter(|own| is_unexplained || own.cause == Cause::Hang) {
+            if diagnosis.cause != own.cause {
                 diagnosis.signs.remove(&Sign::LostError);
             }
-            (diagnosis.cause, diagnosis.evidence) = (told.cause, Some(told.evidence.clone()));
+            (diagnosis.cause, diagnosis.evidence) = (own.cause, Some(own.evidence.clone()));
         }
         diagnosis
-    }
-}
-
-impl State {
-    fn verdict(&self) -> Option<&Finding> {
-        match (&self.finding, &self.oom_warning) {
-            (Some(finding), Some(warning)) if finding.weight == Weight::Pointer => Some(warning),
-            (finding, _) => finding.as_ref(),
-        }
-    }
-
-    fn take_notes(&mut self, record: &Record, matches: &[Match]) {
-        for found in matches {
-            let message = found.message();
-            if !matches!(message.role, Role::Note | Role::Banner | Role::Alive) {
-                continue;
-            }
-            if found.has_figures() {
-                found.read_figures(&record.squeezed, &mut self.progress.figures);
-            }
-            let is_after_failure = message.sign == Some(Sign::ShuttingDown) && self.has_pointer;
-            self.progress.signs.extend(message.sign.filter(|_| !is_after_failure));
-            if let Some(phase) = message.phase {
-                // A progress bar comes on the other stream, and so may be read after an error that followed it.
-                let is_in_order = record.level.is_some() || phase == Phase::Serving;
-                self.advance(phase, message.role == Role::Alive, is_in_order);
-                self.progress.signs.extend(record.level.map(|_| Sign::LogsProgress));
-            }
-            if message.role == Role::Banner || message.phase == Some(Phase::Device) {
-                self.read_banner(&record.text);
-            }
-            // The tail of a log lacks the echo of the flags, and still states this one.
-            if let (Some(Sign::FixedCache), Some(gib)) = (message.sign, self.progress.figure(Figure::KvAvailableGib)) {
-                let bytes = (gib * text::GIB) as u64;
-                self.progress.echoed_args.get_or_insert(format!("{{'kv_cache_memory_bytes': {bytes}}}"));
-            }
-        }
-    }
-
-    fn read_banner(&mut self, text: &str) {
-        if let Some((_, args)) = text.split_once("non-default args:") {
-            self.progress.echoed_args = Some(text::shorten(args.trim(), 8000));
-        } else if let Some(at) = text.find("Namespace(") {
-            self.progress.echoed_args = Some(text::shorten(&text[at..], 8000));
-        } else if let Some((_, rest)) = text.split_once("engine (v").or_else(|| text.split_once("version ")) {
-            let version = rest.split([' ', ')']).next().unwrap_or_default();
-            self.progress.version = Some(text::shorten(version, 60));
-        }
-    }
-
-    fn advance(&mut self, phase: Phase, is_alive: bool, is_in_order: bool) {
-        let current = self.progress.phase;
-        let is_sized =
-            [Figure::KvAvailableGib, Figure::KvTokens].iter().any(|size| self.progress.figure(*size).is_some());
-        let next = match (current, phase) {
-            // A trial capture ends before the cache is sized, and capture and warm-up alternate after it.
-            (Phase::GraphCapture, Phase::Warmup) if !is_sized && self.progress.figure(Figure::WeightsGib).is_some() => {
-                current
-            }
-            (Phase::GraphCapture | Phase::Warmup, Phase::KvSizing | Phase::KvAllocation)
-            | (Phase::Warmup, Phase::GraphCapture) => phase,
-            _ => current.max(phase),
-        };
-        self.progress.phase = next;
-        if (next != current || is_alive) && is_in_order && !self.has_pointer {
-            self.outlived = self.finding.take_if(|finding| !finding.is_fatal).or(self.outlived.take());
-            self.oom_warning = None;
-        }
-    }
-
-    fn judge(&mut self, record: &Record, frames: Frames, matches: &[Match]) -> Option<Finding> {
-        let has_role = |role| matches.iter().any(|found| found.message().role == role);
-        if has_role(Role::OomWarning) && !record.is_exception {
-            self.note_signs(matches, |role| role == Role::OomWarning);
-            let warning = self.finding_in(record, frames, matches, Weight::OomWarning, self.progress.phase.oom_cause());
-            self.oom_warning.get_or_insert(Finding { is_fatal: true, ..warning });
-            return None;
-        }
-        let is_routine = record.level == Some(Level::Routine);
-        let is_pointer = (has_role(Role::Pointer) || has_role(Role::LastWord))
-            && (!is_routine || record.text.contains("unexpectedly"));
-        let is_stopping = self.progress.shows(Sign::ShuttingDown);
-        if is_pointer && !is_stopping {
-            self.has_pointer = true;
-            self.has_last_word |= has_role(Role::LastWord);
-            self.note_signs(matches, |role| matches!(role, Role::Pointer | Role::LastWord));
-        }
-        let failure = matches.iter().map(Match::message).find_map(|message| match message.role {
-            Role::Failure(Failure::RewordedOom) if !record.is_exception && record.level.is_none() => None,
-            Role::Failure(failure) if !is_routine => Some((failure, message)),
-            _ => None,
-        });
-        let finding = match failure {
-            Some((failure, message)) => {
-                self.progress.signs.extend(message.sign);
-                self.note_signs(matches, |role| role == Role::Detail);
-                self.judge_failure(record, frames, matches, failure, message.phase)?
-            }
-            None if is_pointer => {
-                let was_killed = [Sign::Killed, Sign::SharedMemory]
-                    .iter()
-                    .any(|sign| matches.iter().any(|found| found.message().sign == Some(*sign)));
-                let (weight, cause) =
-                    if was_killed { (Weight::Killed, Cause::HostMemory) } else { (Weight::Pointer, Cause::Other) };
-                Finding { is_fatal: true, ..self.finding_in(record, Frames::default(), matches, weight, cause) }
-            }
-            None if record.is_exception && !is_routine => {
-                self.judge_failure(record, frames, matches, Failure::Unrelated, None)?
-            }
-            None => return None,
-        };
-        (finding.cause.is_memory() && finding.weight != Weight::Killed || !is_stopping).then_some(finding)
-    }
-
-    fn judge_failure(
-        &self,
-        record: &Record,
-        frames: Frames,
-        matches: &[Match],
-        failure: Failure,
-        said: Option<Phase>,
-    ) -> Option<Finding> {
-        let find = |weight, cause| self.finding_in(record, frames, matches, weight, cause);
-        Some(match failure {
-            Failure::Named(cause) => {
-                let found = find(Weight::Named, cause);
-                let is_late = self.progress.shows(Sign::AfterWarmup) && cause == Cause::KvCapacity;
-                let phase = if is_late { Phase::FinalSizing } else { said.unwrap_or(found.phase) };
-                // While serving, only the health probe may declare a failure from text like this.
-                let ends_the_start = self.progress.phase != Phase::Serving && !frames.end_a_thread();
-                Finding { phase, is_fatal: found.is_fatal || ends_the_start, ..found }
-            }
-            Failure::Rejected(flag) => Finding {
-                rejected_flag: Some(flag).filter(|flag| !flag.is_empty()),
-                ..find(Weight::Rejection, Cause::FlagRejected)
-            },
-            Failure::Unrelated | Failure::RewordedOom if frames.check_capacity() && record.is_exception => {
-                find(Weight::Named, Cause::KvCapacity)
-            }
-            // Up to 0.17 only a bare assertion says that the cache has fewer blocks than a captured batch.
-            Failure::Unrelated if frames.update_mamba_states() && record.text == "AssertionError" => {
-                find(Weight::Named, Cause::KvCapacity)
-            }
-            Failure::Unrelated => {
-                let found = find(Weight::Error, Cause::Other);
-                // Requests fail all the time without harm to the server.
-                match (found.is_fatal || frames.end_a_process(), self.progress.phase) {
-                    (true, _) => found,
-                    (false, Phase::Serving) => return None,
-                    (false, _) => Finding { weight: Weight::StrayError, ..found },
-                }
-            }
-            Failure::HostOom => find(Weight::Oom, Cause::HostMemory),
-            Failure::Signalled => find(Weight::Killed, Cause::HostMemory),
-            Failure::Oom | Failure::RewordedOom => {
-                self.place_oom(find(Weight::Oom, Cause::UnknownOom), record, failure, said)
-            }
-        })
-    }
-
-    /// The outer frame decides where memory ran out, then the last marker.
-    fn place_oom(&self, found: Finding, record: &Record, failure: Failure, said: Option<Phase>) -> Finding {
-        let (marker, frames) = (self.progress.phase, found.frames);
-        let has_size = found.figures.get(Figure::TriedGib).is_some();
-        if frames.pin_host_memory() && !has_size {
-            return Finding { weight: Weight::PlacedOom, cause: Cause::HostMemory, ..found };
-        }
-        let in_sampler = said.is_some() || frames.run_dummy_sampler();
-        let (weight, phase) = match frames.phase() {
-            // The engine's frames are too coarse to tell allocation, capture and warm-up apart.
-            Some(Phase::KvAllocation | Phase::Warmup)
-                if record.text.contains("Worker failed") && marker >= Phase::GraphCapture =>
-            {
-                (Weight::RelayedOom, marker)
-            }
-            Some(phase) if record.text.contains("Worker failed") => (Weight::RelayedOom, phase),
-            Some(phase) => (Weight::PlacedOom, phase),
-            None if failure == Failure::RewordedOom => {
-                let weight = if record.is_exception { Weight::Oom } else { Weight::VagueOom };
-                let cause = if marker == Phase::Serving { Cause::RuntimeOom } else { Cause::UnknownOom };
-                return Finding { weight, cause, ..found };
-            }
-            None if in_sampler && marker != Phase::Profiling => (Weight::Oom, Phase::Warmup),
-            None if marker == Phase::Device && has_size => return found,
-            None => (Weight::Oom, marker),
-        };
-        Finding {
-            weight,
-            phase,
-            cause: phase.oom_cause(),
-            site: found.site.or(in_sampler.then_some(Site::Sampler)),
-            ..found
-        }
-    }
-
-    fn finding_in(&self, record: &Record, frames: Frames, matches: &[Match], weight: Weight, cause: Cause) -> Finding {
-        let mut figures = Figures::default();
-        let stated = matches.iter().filter(|found| matches!(found.message().role, Role::Detail | Role::Failure(_)));
-        stated.filter(|found| found.has_figures()).for_each(|found| found.read_figures(&record.squeezed, &mut figures));
-        figures.drop_impossible();
-        Finding {
-            record: record.id,
-            weight,
-            cause,
-            phase: frames.phase().unwrap_or(self.progress.phase),
-            is_fatal: frames.reach_the_engine() || self.has_pointer && (frames.exist() || record.is_exception),
-            evidence: Evidence { line: record.line, text: text::shorten(&record.text, MOST_EVIDENCE_CHARS) },
-            figures,
-            frames,
-            trace: Trace::default(),
-            site: frames.site(),
-            rejected_flag: None,
-        }
-    }
-
-    fn note_signs(&mut self, matches: &[Match], wanted: impl Fn(Role) -> bool) {
-        let messages = matches.iter().map(Match::message).filter(|message| wanted(message.role));
-        self.progress.signs.extend(messages.filter_map(|message| message.sign));
-    }
-
-    /// The first of equally good findings stays, since later ones are usually its consequences.
-    fn weigh(&mut self, mut new: Finding) {
-        if let Some(old) = &mut self.finding {
-            let introduces_reason = old.evidence.text.contains("validation error") && new.weight >= old.weight;
-            // What vLLM died of outranks what it lived through.
-            let is_fresher = !old.is_fatal && new.weight == old.weight;
-            // Every rank checks its own card, and the fullest one decides.
-            let free =
-                |finding: &Finding| finding.figures.get(Figure::FreeGib).filter(|_| finding.cause == Cause::GpuBusy);
-            let is_tighter = free(&new).zip(free(old)).is_some_and(|(new, old)| new < old);
-            if new.weight <= old.weight && new.record != old.record && !(introduces_reason || is_fresher || is_tighter)
-            {
-                old.is_fatal |= new.is_fatal && old.weight > Weight::StrayError;
-                if new.trace.continues(&old.trace) {
-                    old.trace = new.trace;
-                }
-                return;
-            }
-            if old.cause.is_device_memory() && new.cause.is_device_memory() {
-                let mut figures = std::mem::take(&mut old.figures);
-                figures.overlay(&new.figures);
-                new.figures = figures;
-                new.site = new.site.or(old.site);
-            }
-        }
-        self.finding = Some(new);
     }
 }

@@ -5,11 +5,13 @@ mod detector;
 mod diagnosis;
 mod envelope;
 mod figures;
+mod findings;
 mod frames;
 mod launch;
 mod lines;
 mod messages;
 mod own_lines;
+mod record;
 mod trace;
 
 pub use cause::{Cause, Phase, Sign, Site};
