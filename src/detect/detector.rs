@@ -6,10 +6,11 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::envelope::{self, Level, Line, OWN_PREFIX, Peeler};
+use super::envelope::{self, Level, Line, Peeler, is_progress_bar};
 use super::frames::Frames;
 use super::launch::Launch;
 use super::lines::Lines;
+use super::own_lines::OWN_PREFIX;
 use super::record::Record;
 use super::{Cause, Diagnosis, Phase, Trace, Trouble};
 
@@ -108,18 +109,20 @@ impl Detector {
 struct Reader {
     launch: Launch,
     peeler: Peeler,
-    /// Per stream, the record that the next line may continue.
-    open: [Option<Open>; 2],
+    /// For each stream.
+    open: [Option<OpenRecord>; 2],
     tracebacks: HashMap<String, Traceback>,
     records: u64,
     /// The width of the last line that was continued.
     wrap_width: usize,
 }
 
-struct Open {
+/// A record that the next line may continue.
+struct OpenRecord {
     record: Record,
     process: String,
     lines: usize,
+    /// Of its last line.
     width: usize,
     /// A logged prompt, an answer or our own line: what it quotes is never evidence.
     is_quotation: bool,
@@ -140,7 +143,7 @@ impl Reader {
     fn read(&mut self, stream: Stream, bytes: &[u8], number: u64) -> bool {
         let revision = self.launch.revision();
         self.unwrap_and_read(stream, bytes, number);
-        let is_routine = |open: &Open| open.record.level == Some(Level::Routine) && open.lines == 1;
+        let is_routine = |open: &OpenRecord| open.record.level == Some(Level::Routine) && open.lines == 1;
         self.launch.revision() != revision || !self.open[stream as usize].as_ref().is_some_and(is_routine)
     }
 
@@ -173,7 +176,7 @@ impl Reader {
         if !line.lead.is_empty() {
             self.launch.read(&record(line.lead, Some(Level::Routine)), Frames::default(), &Trace::default());
         }
-        let mut new = Open {
+        let mut new = OpenRecord {
             record: record(line.body, line.level),
             process: if line.process.is_empty() { format!("{stream:?}") } else { line.process.to_owned() },
             lines: 1,
@@ -194,19 +197,19 @@ impl Reader {
         {
             // A bare line may be the rest of a routine record, or a library's dying words after it.
             let stands_alone =
-                !open.is_quotation && open.record.level == Some(Level::Routine) && self.interpret(&new, "");
+                !open.is_quotation && open.record.level == Some(Level::Routine) && self.interpret(&new, false);
             if !stands_alone {
                 self.join(&mut open, &new);
                 new = open;
-                self.interpret(&new, "");
+                self.interpret(&new, false);
             }
         } else {
-            self.interpret(&new, line.body);
+            self.interpret(&new, line.body.starts_with("    "));
         }
         self.open[stream as usize] = Some(new);
     }
 
-    fn join(&mut self, open: &mut Open, next: &Open) {
+    fn join(&mut self, open: &mut OpenRecord, next: &OpenRecord) {
         if open.is_quotation {
             return;
         }
@@ -225,8 +228,8 @@ impl Reader {
         open.width = next.width;
     }
 
-    /// Returns whether the record reports trouble.
-    fn interpret(&mut self, open: &Open, indented: &str) -> bool {
+    /// Returns whether the record reports trouble. `may_be_source` is for a line that is indented as a frame's code is.
+    fn interpret(&mut self, open: &OpenRecord, may_be_source: bool) -> bool {
         let record = &open.record;
         if open.is_quotation {
             return false;
@@ -239,7 +242,7 @@ impl Reader {
             self.tracebacks.clear();
         }
         let traceback = self.tracebacks.entry(open.process.clone()).or_default();
-        let is_source = std::mem::take(&mut traceback.expects_source) && indented.starts_with("    ");
+        let is_source = std::mem::take(&mut traceback.expects_source) && may_be_source;
         let squeezed = String::from_utf8_lossy(&record.squeezed);
         if squeezed.starts_with("Exceptionignored") {
             *traceback = Traceback { is_ignored: true, is_chained: true, ..Traceback::default() };
@@ -284,7 +287,7 @@ fn is_quotation(body: &str) -> bool {
     starts.iter().any(|start| body.starts_with(start))
 }
 
-fn continues(open: &Open, new: &Open, wrap_width: usize) -> bool {
+fn continues(open: &OpenRecord, new: &OpenRecord, wrap_width: usize) -> bool {
     let text = new.record.text.as_str();
     let starts_anew =
         ["Traceback ", "File \"", "The above exception", "During handling", "Exception ignored", "usage: ", "["]
@@ -295,16 +298,16 @@ fn continues(open: &Open, new: &Open, wrap_width: usize) -> bool {
         return !starts_anew && !open.record.text.starts_with(OWN_PREFIX);
     }
     let has_room = open.lines < MOST_WRAPPED_LINES && open.record.text.len() + text.len() < MOST_JOINED_BYTES;
-    let is_bar = |text: &str| text.contains("%|") || text.contains("% Completed");
     let ends_frame = function_name(&String::from_utf8_lossy(&open.record.squeezed))
         .is_some_and(|name| !name.is_empty())
         && text.contains([' ', '(']);
     let ends_inside_name =
         open.width == wrap_width && !open.record.is_indented && !open.record.text.contains([' ', ':']);
-    has_room
-        && !(starts_anew || new.is_quotation || new.record.is_indented || ends_frame)
-        && !(new.record.is_exception && !ends_inside_name || is_bar(text) || is_bar(&open.record.text))
-        && !open.record.text.ends_with("last):")
+    let is_new_exception = new.record.is_exception && !ends_inside_name;
+    let new_stands_alone =
+        starts_anew || new.is_quotation || new.record.is_indented || is_new_exception || is_progress_bar(text);
+    let open_is_complete = ends_frame || is_progress_bar(&open.record.text) || open.record.text.ends_with("last):");
+    has_room && !new_stands_alone && !open_is_complete
 }
 
 /// The function in `File "x.py", line 3, in name`, given without white space.

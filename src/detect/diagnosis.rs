@@ -41,7 +41,7 @@ pub struct Diagnosis {
     /// vLLM's echo of its arguments, which may hold secrets and so is never stored.
     #[serde(skip)]
     pub echoed_args: Option<String>,
-    /// The same holds for the errors around the evidence.
+    /// The errors around the evidence, which may hold secrets too.
     #[serde(skip)]
     pub trace: Trace,
     /// The cures that those errors call for, so that a stored diagnosis still does.
@@ -151,11 +151,12 @@ impl Diagnosis {
     /// The memory that other processes hold, where the error shows it.
     pub fn others_gib(&self) -> Option<f64> {
         let used = self.figure(Figure::TotalGib)? - self.figure(Figure::FreeGib)?;
+        let stated = self.figure(Figure::ProcessGib).filter(|own| *own <= used + 0.1);
+        // The constants stand for what the process holds outside torch, such as its CUDA context.
+        let by_torch = || Some(self.figure(Figure::AllocatedGib)? + self.figure(Figure::ReservedUnallocatedGib)? + 1.0);
         let own = match self.cause {
             Cause::GpuBusy => 0.5,
-            _ => (self.figure(Figure::ProcessGib).filter(|own| *own <= used + 0.1)).or_else(|| {
-                Some(self.figure(Figure::AllocatedGib)? + self.figure(Figure::ReservedUnallocatedGib)? + 1.0)
-            })?,
+            _ => stated.or_else(by_torch)?,
         };
         Some((used - own).max(0.0))
     }

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
+use super::own_lines::OWN_PREFIX;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
     /// Debug, info or warning: never the report of a failure.
@@ -62,7 +64,7 @@ impl Peeler {
             let is_first = line.level.is_none() && line.process.is_empty();
             let names_process = found.starts_with(['(', '[']);
             // Inside a message a header is only a quotation, but a bar leaves its line open for the next record.
-            let follows_bar = line.level.is_none() && (before.contains("%|") || before.contains("% Completed"));
+            let follows_bar = line.level.is_none() && is_progress_bar(before);
             let follows_prefix = line.level.is_none() && !names_process && before.len() < 80 && !before.contains('"');
             let is_quoted =
                 before.contains("Error") && before.contains(": ") || found.contains(":  ") && before.len() > 80;
@@ -96,7 +98,9 @@ impl Peeler {
     }
 }
 
-pub const OWN_PREFIX: &str = "vllm-ladder: ";
+pub fn is_progress_bar(text: &str) -> bool {
+    text.contains("%|") || text.contains("% Completed")
+}
 
 fn floor_boundary(text: &str, at: usize) -> usize {
     (0..=at.min(text.len())).rev().find(|at| text.is_char_boundary(*at)).unwrap_or(0)

@@ -5,34 +5,36 @@ use std::sync::LazyLock;
 use aho_corasick::{AhoCorasick, MatchKind};
 use memchr::{memchr_iter, memchr2, memrchr2};
 
+use super::own_lines::OWN_PREFIX;
+
 /// A longer line is read in pieces. A JSON record with its traceback fits in one.
 const LONGEST_LINE: usize = 128 * 1024;
-/// After this much text in which nothing mattered, only lines with a telling word are read.
+/// After this much text in which nothing mattered, only lines with a keyword are read.
 const FLOOD_BYTES: usize = 32 * 1024;
 
 /// A message is seen in a flood only if it has one of these. The vectorised search takes up to 64, and is fastest from
 /// 4 bytes each.
 #[rustfmt::skip]
-const TELLING_WORDS: &[&str] = &[
+const KEYWORDS: &[&str] = &[
     "rror", "ERROR", "CRITICAL", "xception", "Traceback", "File \"", "emory", " OOM", "OOMK", "oom-", "illed", "ailed",
     "died", "nterrupt", "version", "non-default", "Initializ", "oading", "load model", "model len", "_len",
     "batched_tokens", "architecture", "ache size", "ncoder cache", "concurrency", "blocks", "compile", "Dynamo", "warm",
     "aptur", "init engine", "Starting vLLM", "tartup", "reempt", "hutdown", "xtensible", "Falling", "ffload", "Started",
-    "exited", "usage: vllm", "vllm-ladder: ", "Namespace(", "nccl", "irectly load",
+    "exited", "usage: vllm", OWN_PREFIX, "Namespace(", "nccl", "irectly load",
     // The last words of a native crash, which come without a header.
     "terminate", "bad_alloc", "egmentation", "Illegal", "corruption", "MEMORY", "ALLOC", "EXHAUSTED", "exhausted",
     "VRAM", "KILL", "SEGV", "egfault",
 ];
 
-static TELLING: LazyLock<AhoCorasick> = LazyLock::new(|| {
-    AhoCorasick::builder().match_kind(MatchKind::LeftmostFirst).build(TELLING_WORDS).expect("fixed words")
-});
+static KEYWORD_SEARCH: LazyLock<AhoCorasick> =
+    LazyLock::new(|| AhoCorasick::builder().match_kind(MatchKind::LeftmostFirst).build(KEYWORDS).expect("fixed words"));
 
 #[derive(Default)]
 pub struct Lines {
     partial: Vec<u8>,
     newlines: u64,
-    dull_bytes: usize,
+    /// Since the last line that mattered.
+    idle_bytes: usize,
     /// A user's pattern may match any line, so none can be skipped.
     reads_all: bool,
 }
@@ -47,10 +49,10 @@ impl Lines {
     pub fn feed(&mut self, mut bytes: &[u8], each: &mut impl FnMut(&[u8], u64) -> bool) {
         while !bytes.is_empty() {
             if self.partial.is_empty() && self.is_flooded() && memchr2(b'\n', b'\r', bytes).is_some() {
-                let telling = TELLING.find(bytes).map_or(bytes.len(), |word| word.start());
-                let dull = memrchr2(b'\n', b'\r', &bytes[..telling]).map_or(0, |end| end + 1);
-                self.newlines += memchr_iter(b'\n', &bytes[..dull]).count() as u64;
-                bytes = &bytes[dull..];
+                let keyword = KEYWORD_SEARCH.find(bytes).map_or(bytes.len(), |word| word.start());
+                let skipped = memrchr2(b'\n', b'\r', &bytes[..keyword]).map_or(0, |end| end + 1);
+                self.newlines += memchr_iter(b'\n', &bytes[..skipped]).count() as u64;
+                bytes = &bytes[skipped..];
             }
             let room = (LONGEST_LINE - self.partial.len()).min(bytes.len());
             let end = memchr2(b'\n', b'\r', &bytes[..room]);
@@ -68,14 +70,14 @@ impl Lines {
         if self.partial.is_empty() {
             return;
         }
-        let is_telling = TELLING.find(&self.partial).is_some();
-        let matters = (is_telling || !self.is_flooded()) && each(&self.partial, self.newlines + 1);
-        self.dull_bytes = if is_telling && matters { 0 } else { self.dull_bytes.saturating_add(self.partial.len()) };
+        let has_keyword = KEYWORD_SEARCH.find(&self.partial).is_some();
+        let matters = (has_keyword || !self.is_flooded()) && each(&self.partial, self.newlines + 1);
+        self.idle_bytes = if has_keyword && matters { 0 } else { self.idle_bytes.saturating_add(self.partial.len()) };
         self.partial.clear();
     }
 
     fn is_flooded(&self) -> bool {
-        self.dull_bytes >= FLOOD_BYTES && !self.reads_all
+        self.idle_bytes >= FLOOD_BYTES && !self.reads_all
     }
 
     #[cfg(test)]

@@ -35,6 +35,7 @@ pub enum Role {
 pub enum Failure {
     /// The message names its cause, and vLLM never goes on after it.
     Named(Cause),
+    /// vLLM refuses this flag. It is empty where the pattern covers several.
     Rejected(&'static str),
     /// The device ran out; frames or the phase tell the cause.
     Oom,

@@ -3,6 +3,8 @@
 use super::Cause;
 use crate::vllm::MODULE;
 
+pub const OWN_PREFIX: &str = "vllm-ladder: ";
+
 pub enum OwnLine<'a> {
     Launch,
     Failed(Cause),
