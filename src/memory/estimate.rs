@@ -60,7 +60,7 @@ pub fn request(tokens: u64, knobs: &Knobs, facts: &Facts) -> Item {
     if let Some(gib) = facts.model().and_then(|model| model.request(tokens, &knobs.paging()).ok()) {
         return Item::new(gib, Source::Computed);
     }
-    let ranks = (knobs.split.tensor * knobs.split.pipeline * knobs.split.decode_context) as f64;
+    let ranks = (knobs.split.gpus() * knobs.split.decode_context) as f64;
     let bytes = assume::UNKNOWN_TOKEN.range * (1024.0 * knobs.cache_type.share_of_16_bits() * tokens as f64 / ranks);
     Item::new(bytes / GIB, Source::Unknown)
 }
@@ -154,7 +154,7 @@ fn cuda_context(knobs: &Knobs, facts: &Facts, card_gib: f64) -> Item {
         ..70.0 => assume::CONTEXT,
         _ => assume::LARGE_CARD_CONTEXT,
     };
-    let communicators = match knobs.split.tensor * knobs.split.pipeline {
+    let communicators = match knobs.split.gpus() {
         1 => Amount::ZERO,
         _ if facts.is_data_center_card() => assume::DATA_CENTER_COMMUNICATORS.range,
         _ => assume::COMMUNICATORS.range,

@@ -142,13 +142,7 @@ impl Knobs {
                 .filter(|_| !model.is_some_and(|model| model.is_quantized)),
             lora: lora(flags, facts),
             draft_tokens,
-            state_bytes: ["mamba-ssm-cache-dtype", "mamba-cache-dtype"].iter().find_map(|name| {
-                match flags.text(name)? {
-                    "float32" => Some(4.0),
-                    "float16" | "bfloat16" => Some(2.0),
-                    _ => None,
-                }
-            }),
+            state_bytes: model::state_bytes(flags),
             prefix_states: prefix_states(flags, facts),
             frees_windows: !is_v0 && facts.has(Feature::HybridCache) && !flags.is_on("disable-hybrid-kv-cache-manager"),
             batches_in_flight: if facts.has(Feature::AsyncBatchInFlight) { split.pipeline } else { 1 }
@@ -161,7 +155,7 @@ impl Knobs {
     pub fn weight_share(&self) -> f64 {
         // About an eighth of the weights are embeddings, which stay at 16 bits.
         let quantized = self.quantized_bytes.map_or(1.0, |bytes| 0.13 + 0.87 * bytes / 2.0);
-        quantized / (self.split.tensor * self.split.pipeline) as f64
+        quantized / self.split.gpus() as f64
     }
 
     pub fn load(&self) -> Load {
@@ -220,7 +214,7 @@ fn fixed_cache_gib(flags: &Flags, facts: &Facts) -> Option<f64> {
 fn batch_defaults(flags: &Flags, facts: &Facts, is_v0: bool, split: Split) -> (u64, u64) {
     let is_large = !is_v0 && facts.seen.default_batch.map_or(facts.has_large_defaults(), |batch| batch >= 8192);
     let (seqs, batch) = match () {
-        () if facts.is_cpu() => (128 * split.tensor * split.pipeline, 2048 * split.tensor * split.pipeline),
+        () if facts.is_cpu() => (128 * split.gpus(), 2048 * split.gpus()),
         () if !is_large => (256, 2048),
         () if facts.is_at_least(160.0) && facts.has(Feature::HugeCardDefaults) => (1024, 16_384),
         () => (1024, 8192),

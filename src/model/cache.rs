@@ -108,7 +108,7 @@ impl Cache {
         }
         let tokens = (tokens / paging.split.decode_context as f64).ceil();
         let block_tokens = paging.block_tokens as f64;
-        let bare: f64 = self.sized(paging).map(|kind| kind.layers * kind.bare_bytes(tokens, paging)).sum();
+        let unpadded: f64 = self.sized(paging).map(|kind| kind.layers * kind.unpadded_bytes(tokens, paging)).sum();
         let paged: f64 = match self.block(paging) {
             Some(block) => self.sized(paging).map(|kind| block.taken_by(&kind, tokens, paging)).sum(),
             None => (self.sized(paging))
@@ -122,7 +122,7 @@ impl Cache {
         };
         let stages = paging.split.pipeline as f64;
         let fullest = paged * self.fullest_stage(paging);
-        Ok(Amount::new(bare.min(paged) / stages, fullest, fullest) * range / GIB)
+        Ok(Amount::new(unpadded.min(paged) / stages, fullest, fullest) * range / GIB)
     }
 
     /// The block that each running sequence needs for its states, or `None` for a model without any.
@@ -143,6 +143,7 @@ impl Cache {
         self.kinds.iter().any(|kind| matches!(kind.content, Content::State(_)))
     }
 
+    /// The part of the layers that the fullest pipeline stage holds.
     fn fullest_stage(&self, paging: &Paging) -> f64 {
         (self.layers / paging.split.pipeline as f64).ceil() / self.layers.max(1.0)
     }
@@ -158,8 +159,8 @@ impl Cache {
         match content {
             Content::Heads(heads) => {
                 let bytes = |cache_type| heads.bytes(cache_type, self.value_bytes, ranks);
-                let whole = self.uncompressed_part(paging.cache_type);
-                Some(whole * bytes(CacheType::Auto)? + (1.0 - whole) * bytes(paging.cache_type)?)
+                let uncompressed = self.uncompressed_part(paging.cache_type);
+                Some(uncompressed * bytes(CacheType::Auto)? + (1.0 - uncompressed) * bytes(paging.cache_type)?)
             }
             Content::Latent(latent) => latent.bytes(paging.cache_type, self.value_bytes),
             Content::Packed(bytes) => Some(bytes),
@@ -236,7 +237,7 @@ impl SizedKind {
     }
 
     /// What one layer stores. Some releases count one batch fewer in flight.
-    fn bare_bytes(&self, tokens: f64, paging: &Paging) -> f64 {
+    fn unpadded_bytes(&self, tokens: f64, paging: &Paging) -> f64 {
         match self.span {
             _ if self.is_state() => self.bytes,
             Span::Full => self.bytes * tokens,

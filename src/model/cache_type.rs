@@ -1,4 +1,9 @@
-//! The values of `--kv-cache-dtype`.
+//! The values of `--kv-cache-dtype`, and of the flags that set the type of Mamba states.
+
+use crate::vllm::Flags;
+
+/// The first outranks the second.
+const STATE_TYPE_FLAGS: [&str; 2] = ["mamba-ssm-cache-dtype", "mamba-cache-dtype"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum CacheType {
@@ -54,5 +59,23 @@ impl CacheType {
             }
             Self::Other => None,
         }
+    }
+}
+
+/// The width of a Mamba state's values, where the flags set it.
+pub fn state_bytes(flags: &Flags) -> Option<f64> {
+    STATE_TYPE_FLAGS.iter().find_map(|flag| float_bytes(flags.text(flag)?))
+}
+
+pub fn flag_of_unknown_state_type(flags: &Flags) -> Option<&'static str> {
+    let is_unknown = |name: &str| name != "auto" && float_bytes(name).is_none();
+    STATE_TYPE_FLAGS.into_iter().find(|flag| flags.text(flag).is_some_and(is_unknown))
+}
+
+fn float_bytes(name: &str) -> Option<f64> {
+    match name {
+        "float32" => Some(4.0),
+        "float16" | "bfloat16" => Some(2.0),
+        _ => None,
     }
 }

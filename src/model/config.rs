@@ -48,10 +48,20 @@ impl Config {
         self.is_checked() && !ON_TRANSFORMERS_BACKEND.contains(&self.family.as_str())
     }
 
-    pub fn class(&self) -> &str {
+    fn class(&self) -> &str {
         self.whole["architectures"][0].as_str().unwrap_or_default()
     }
 
+    pub fn has_generative_class(&self) -> bool {
+        ["ForCausalLM", "ForConditionalGeneration", "LMHeadModel"].iter().any(|end| self.class().ends_with(end))
+    }
+
+    pub fn has_pooling_class(&self) -> bool {
+        !self.has_generative_class()
+            && ["Model", "Classification", "Embedding"].iter().any(|end| self.class().ends_with(end))
+    }
+
+    /// The first of the keys that holds a positive number.
     pub fn find(&self, keys: &[&str]) -> Option<f64> {
         number(&self.text, keys)
     }
@@ -75,6 +85,10 @@ impl Config {
 
     pub fn heads(&self) -> Result<f64, String> {
         self.need(&["num_attention_heads", "n_head", "n_heads"])
+    }
+
+    pub fn vocabulary(&self) -> Result<f64, String> {
+        self.need(&["vocab_size", "padded_vocab_size"])
     }
 
     pub fn layers(&self) -> Result<usize, String> {

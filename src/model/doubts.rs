@@ -49,7 +49,7 @@ pub fn of(config: &Config, flags: &Flags) -> Vec<String> {
 fn of_quantization(stated: &Value, flags: &Flags) -> Option<String> {
     let method = quantization::method(stated);
     if !METHODS.contains(&method.as_str()) {
-        return Some(format!("we do not know the quantization `{}`", shorten(&method, 40)));
+        return Some(quantization::unknown(&method));
     }
     // vLLM then quantizes the modules that the checkpoint left alone.
     let is_online = |asked: &str| asked.starts_with("fp8_per") || asked == "mxfp4" && method != "mxfp4";

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::Files;
 use super::config::Config;
 use super::layers::{self, Layer};
-use super::matrices::Builder;
+use super::matrices::{Builder, Role};
 use super::quantization::Quantization;
 use super::tensors::Stored;
 use super::weights::Weights;
@@ -42,7 +42,6 @@ fn is_lookup(method: &str) -> bool {
     ["ngram", "[ngram]", "ngram_gpu", "suffix"].contains(&method)
 }
 
-#[derive(Default)]
 pub(super) struct Draft {
     pub layers: Vec<Layer>,
     pub weights: Weights,
@@ -95,7 +94,7 @@ impl Draft {
             if weights.stored_bytes.is_some() {
                 weights.matrices.clear();
             }
-            weights.matrices.retain(|matrix| matrix.role != super::matrices::Role::Embedding);
+            weights.matrices.retain(|matrix| matrix.role != Role::Embedding);
         }
         Ok(Self { layers, weights })
     }

@@ -22,7 +22,7 @@ pub fn movable_values(config: &Config, files: &Files) -> Result<f64, &'static st
     } else if matches!(files.stored, Some(Stored::Gguf(_))) {
         Err("a GGUF file's embeddings are quantized")
     } else {
-        let sizes = config.find(&["vocab_size", "padded_vocab_size"]).zip(config.hidden().ok());
+        let sizes = config.vocabulary().ok().zip(config.hidden().ok());
         sizes.map(|(rows, width)| rows * width).ok_or("the config does not tell the size of the embeddings")
     }
 }

@@ -114,8 +114,7 @@ impl<'a> Builder<'a> {
 
     pub fn add_embeddings(&mut self, has_output_table: bool) -> Result<(), String> {
         let (config, hidden) = (self.config, self.hidden);
-        let vocabulary = config.need(&["vocab_size", "padded_vocab_size"])?;
-        let table = self.plain(Role::Embedding, Shard::Outputs, hidden, vocabulary);
+        let table = self.plain(Role::Embedding, Shard::Outputs, hidden, config.vocabulary()?);
         self.push(table);
         if has_output_table {
             self.push(self.quantized("lm_head", table));
@@ -124,6 +123,11 @@ impl<'a> Builder<'a> {
         let per_layer = config.get(&["hidden_size_per_layer_input"]) * config.layers()? as f64;
         let rows = config.get(&["vocab_size_per_layer_input"]) + 3.0 * hidden;
         self.push(Matrix { inputs: per_layer, outputs: rows, ..table });
+        Ok(())
+    }
+
+    pub fn add_rotary_table(&mut self) -> Result<(), String> {
+        let (config, hidden) = (self.config, self.hidden);
         let head_size =
             config.find(&["qk_rope_head_dim", "rotary_dim", "head_dim"]).unwrap_or(hidden / config.heads()?);
         let partial = config
@@ -179,7 +183,7 @@ impl<'a> Builder<'a> {
 
     /// Decoding multiplies by this matrix itself, and so needs it unquantized (`W_UK_T` and `W_UV`).
     fn add_dequantized(&mut self, name: &str, inputs: f64, outputs: f64) {
-        if self.quantization.is_some_and(|quantization| quantization.bytes(&self.named(name)).is_some()) {
+        if self.quantization.is_some_and(|quantization| quantization.bytes(&self.full_name(name)).is_some()) {
             let copy = self.plain(Role::Dequantized, Shard::Outputs, inputs, outputs);
             self.push(Matrix { stored_bytes: 0.0, fewest_bytes: 0.0, ..copy });
         }
@@ -199,7 +203,7 @@ impl<'a> Builder<'a> {
             (up, Shard::Outputs, experts.input, gates * experts.width, gates),
             (down, Shard::Inputs, experts.width, experts.input, 1.0),
         ] {
-            let name = self.named(&format!("{block}experts.0.{name}"));
+            let name = self.full_name(&format!("{block}experts.0.{name}"));
             let matrix = self.quantized(&name, self.plain(Role::Expert, shard, inputs, outputs));
             self.push(Matrix { stacked: experts.count, fused, bytes: matrix.bytes * padding, ..matrix });
         }
@@ -211,7 +215,7 @@ impl<'a> Builder<'a> {
 
     fn add(&mut self, name: &str, shard: Shard, inputs: f64, outputs: f64, fused: f64) {
         let matrix = Matrix { fused, ..self.plain(Role::Layer, shard, inputs, outputs) };
-        self.push(self.quantized(&self.named(name), matrix));
+        self.push(self.quantized(&self.full_name(name), matrix));
     }
 
     /// The names in a checkpoint, which a quantizer's lists go by.
@@ -225,7 +229,8 @@ impl<'a> Builder<'a> {
         if is_named_so { "block_sparse_moe" } else { self.dense_block() }
     }
 
-    fn named(&self, name: &str) -> String {
+    /// The full name of a module in the layer being added.
+    fn full_name(&self, name: &str) -> String {
         match name.split_once('.') {
             Some((_, rest)) if layers::has_one_part_a_layer(self.config) => {
                 format!("layers.{}.mixer.{}", self.index, rest.trim_end_matches("_qkv"))

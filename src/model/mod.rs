@@ -2,7 +2,6 @@
 
 mod cache;
 mod cache_type;
-mod cards;
 mod config;
 mod doubts;
 mod draft;
@@ -14,6 +13,7 @@ mod media;
 mod mistral;
 mod name;
 mod quantization;
+mod requirement;
 mod tensors;
 mod towers;
 mod weights;
@@ -22,8 +22,7 @@ mod widths;
 use serde_json::Value;
 
 pub use cache::Paging;
-pub use cache_type::CacheType;
-pub use cards::Requirement;
+pub use cache_type::{CacheType, state_bytes};
 pub use draft::Speculation;
 pub use embeddings::EMBEDDINGS;
 pub use length::Length;
@@ -31,6 +30,7 @@ pub use media::{EncoderBudget, EncoderRun, MediaLimits, Modality, Vision};
 pub use mistral::config_from_params;
 pub use name::weights_by_name;
 pub use quantization::bytes_on_load;
+pub use requirement::Requirement;
 pub use tensors::{Stored, Tensors};
 pub use weights::{Load, Lora, Offload};
 pub use widths::Widths;
@@ -69,6 +69,13 @@ pub struct Split {
     /// Replicas, which divide only the experts between them.
     pub data: u64,
     pub decode_context: u64,
+}
+
+impl Split {
+    /// The GPUs that share one copy of the weights.
+    pub fn gpus(self) -> u64 {
+        self.tensor * self.pipeline
+    }
 }
 
 impl Default for Split {
@@ -131,12 +138,10 @@ impl Model {
         }
         let value_bytes = if matches!(flags.text("dtype"), Some("float32" | "float")) { 4.0 } else { 2.0 };
         let is_bidirectional = config.is_bidirectional();
-        let class_ends = |endings: [&str; 3]| endings.iter().any(|ending| config.class().ends_with(ending));
-        let is_generative = class_ends(["ForCausalLM", "ForConditionalGeneration", "LMHeadModel"]);
         let pools = files.is_sentence_model && flags.text("runner") != Some("generate")
             || flags.asks_for_pooling()
             || is_bidirectional
-            || !is_generative && class_ends(["Model", "Classification", "Embedding"]);
+            || config.has_pooling_class();
         let has_output_table = !config.has_tied_embeddings() && !pools;
         let has_audio = config.whole["audio_config"].is_object();
         let is_gguf = matches!(files.stored, Some(Stored::Gguf(_)));
@@ -165,7 +170,7 @@ impl Model {
             length: Length::read(&config, files.sentence_length, flags, release),
             heads: config.heads().unwrap_or(0.0) as u64,
             kv_heads: config.find(&["num_key_value_heads"]).or(config.heads().ok()).unwrap_or(0.0) as u64,
-            generates_text: is_generative && !pools,
+            generates_text: config.has_generative_class() && !pools,
             pools,
             is_bidirectional,
             is_multimodal: vision.is_some() || has_audio,
@@ -206,7 +211,7 @@ impl Model {
         let draft = self.draft.as_ref().filter(|_| load.has_draft).map_or(Amount::ZERO, |draft| {
             draft.gib(&Load { split: Split { pipeline: 1, ..load.split }, quantized_bytes: None, ..*load })
         });
-        let tables = Amount::exact(self.gpu_tables_gib / (load.split.tensor * load.split.pipeline) as f64);
+        let tables = Amount::exact(self.gpu_tables_gib / load.split.gpus() as f64);
         // The first stage holds the towers and the last the draft.
         let extras = match (self.towers.gib(load), load.split.pipeline) {
             (towers, 1) => towers + draft,
@@ -321,10 +326,7 @@ fn check_loading(files: &Files, flags: &Flags, is_quantized: bool) -> Result<(),
 }
 
 fn check_states(layers: &[layers::Layer], flags: &Flags) -> Result<(), String> {
-    let is_known = |name: &str| ["auto", "float32", "float16", "bfloat16"].contains(&name);
-    let unknown =
-        ["mamba-ssm-cache-dtype", "mamba-cache-dtype"].into_iter().find(|flag| !flags.text(flag).is_none_or(is_known));
-    match unknown.filter(|_| layers.iter().any(|layer| layer.state.is_some())) {
+    match cache_type::flag_of_unknown_state_type(flags).filter(|_| layers.iter().any(|layer| layer.state.is_some())) {
         Some(flag) => Err(format!("we do not know the layout of this `--{flag}`")),
         None => Ok(()),
     }

@@ -136,7 +136,7 @@ fn modelopt_bytes(algorithm: &str) -> Option<f64> {
     }
 }
 
-fn unknown(method: &str) -> String {
+pub fn unknown(method: &str) -> String {
     format!("we do not know the quantization `{}`", crate::text::shorten(method, 40))
 }
 

@@ -20,13 +20,13 @@ pub enum Stored {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Part {
+pub struct Size {
     /// Values that are converted to the serving dtype on load, whatever their width on disk.
     float_values: f64,
     other_bytes: f64,
 }
 
-impl Part {
+impl Size {
     pub(super) fn bytes(self, value_bytes: f64) -> f64 {
         self.float_values * value_bytes + self.other_bytes
     }
@@ -40,12 +40,12 @@ impl Part {
 /// The tensors by what decides whether, and where, they are loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Tensors {
-    pub(super) language: Part,
-    pub(super) output_table: Part,
-    pub(super) vision: Part,
-    pub(super) audio: Part,
-    pub(super) draft: Part,
-    pub(super) ngram_tables: Part,
+    pub(super) language: Size,
+    pub(super) output_table: Size,
+    pub(super) vision: Size,
+    pub(super) audio: Size,
+    pub(super) draft: Size,
+    pub(super) ngram_tables: Size,
     layers: Option<usize>,
 }
 
@@ -69,17 +69,18 @@ impl Tensors {
         for (name, tensor) in &tensors {
             let Some(tensor) = tensor else { continue };
             let bytes = tensor.data_offsets[1].saturating_sub(tensor.data_offsets[0]) as f64;
-            let Some(part) = self.part_of(name) else { continue };
+            let Some(size) = self.sum_for(name) else { continue };
             match &*tensor.dtype {
-                "F32" => part.float_values += bytes / 4.0,
-                "F16" | "BF16" => part.float_values += bytes / 2.0,
-                _ => part.other_bytes += bytes,
+                "F32" => size.float_values += bytes / 4.0,
+                "F16" | "BF16" => size.float_values += bytes / 2.0,
+                _ => size.other_bytes += bytes,
             }
         }
         Ok(())
     }
 
-    fn part_of(&mut self, name: &str) -> Option<&mut Part> {
+    /// The sum that a tensor of this name adds to; `None` for one that is never loaded.
+    fn sum_for(&mut self, name: &str) -> Option<&mut Size> {
         let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
         let layer = name.split_once("layers.").and_then(|(_, rest)| rest.split('.').next()?.parse::<usize>().ok());
         Some(match () {

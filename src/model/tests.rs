@@ -120,12 +120,7 @@ fn experts_and_latent_attention_match_their_starts() {
     assert_near(weights(deepseek_v2_lite()), 29.43, 0.01);
     let split = tensor_parallel(8);
     assert_near(request(deepseek_v2_lite(), 8192, Paging { split, ..PAGING }), 43.61 / 183.78, 0.001);
-    let gpt_oss = json!({
-        "model_type": "gpt_oss", "num_hidden_layers": 24, "hidden_size": 2880, "num_attention_heads": 64, "head_dim": 64,
-        "num_key_value_heads": 8, "intermediate_size": 2880, "num_local_experts": 32, "vocab_size": 201_088,
-        "quantization_config": {"quant_method": "mxfp4"},
-    });
-    assert_near(weights(gpt_oss), 13.64, 0.005);
+    assert_near(weights(gpt_oss_20b()), 13.64, 0.005);
 }
 
 #[test]

@@ -49,8 +49,8 @@ impl Towers {
             () if self.are_skipped_when_unused => Amount::new(0.0, 0.0, gib.high),
             () => gib.or_nothing(),
         };
-        let sees = self.vision.map_or(load.media.image != Some(0), |vision| vision.is_used(load.media));
-        let whole = tower(self.vision_gib, sees) + tower(self.audio_gib, load.media.audio != Some(0));
+        let uses_vision = self.vision.map_or(load.media.image != Some(0), |vision| vision.is_used(load.media));
+        let whole = tower(self.vision_gib, uses_vision) + tower(self.audio_gib, load.media.audio != Some(0));
         // Some models let their towers be quantized on load too.
         let low = whole.low * load.quantized_bytes.map_or(1.0, |bytes| bytes / 2.0);
         let ranks = load.split.tensor as f64;

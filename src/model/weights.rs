@@ -78,6 +78,7 @@ impl Weights {
             let mut builder = Builder::new(config, quantization.as_ref(), value_bytes)?;
             builder.add_layers(layers?, 0);
             builder.add_embeddings(has_output_table)?;
+            builder.add_rotary_table()?;
             Ok(builder.matrices)
         };
         let matrices: Result<_, String> = derive();
@@ -136,8 +137,7 @@ impl Weights {
     }
 
     fn by_files_alone(&self, stored: f64, load: &Load) -> Amount {
-        let ranks = (load.split.tensor * load.split.pipeline) as f64;
-        let share = load.quantized_bytes.map_or(1.0, |bytes| bytes / 2.0) / ranks;
+        let share = load.quantized_bytes.map_or(1.0, |bytes| bytes / 2.0) / load.split.gpus() as f64;
         // Replicas divide the experts between them, if there are any.
         let spread = Amount::new(1.0 / load.split.data as f64, 1.0, 1.0);
         spread * if self.is_by_index { BY_INDEX } else { UNCHECKED_FILES } * (stored * share)
@@ -218,8 +218,9 @@ impl Weights {
     /// vLLM pins one parameter at a time, and torch rounds each up to a power of two. Embeddings are not moved.
     pub fn offload(&self, load: &Load, asked_gib: f64, is_experts_only: bool) -> Option<Offload> {
         let moves = |matrix: &&Matrix| matrix.role == Role::Expert || matrix.role == Role::Layer && !is_experts_only;
+        let movable: Vec<_> = self.matrices.iter().filter(moves).collect();
         let (mut most, mut pinned, mut step) = (0.0, 0.0, 0.0_f64);
-        for matrix in self.matrices.iter().filter(moves) {
+        for matrix in &movable {
             let (copies, bytes) = (self.copies(matrix, load.split), matrix.values(load.split) * matrix.bytes);
             // A quantized matrix's scales are a small parameter of their own.
             let packed = matrix.values(load.split) * matrix.bytes.log2().floor().exp2();
@@ -232,11 +233,7 @@ impl Weights {
         let offload = Offload {
             most_gib: most * self.stored_ratio() / GIB,
             step_gib: step / GIB,
-            moved_gib: self.in_whole_parameters(
-                &self.matrices.iter().filter(moves).collect::<Vec<_>>(),
-                load,
-                asked_gib,
-            ),
+            moved_gib: self.in_whole_parameters(&movable, load, asked_gib),
             pinned_per_gib: Amount::new(1.0, ratio, highest.max(ratio)),
         };
         (!self.matrices.is_empty()).then_some(offload)
@@ -271,6 +268,6 @@ pub fn guess_gib(config: &Config, value_bytes: f64) -> Option<f64> {
     // Attention with a quarter as many key and value heads, and a gated MLP.
     let layer = hidden * (2.5 * hidden + 3.0 * mlp);
     let bytes = Quantization::read(config).ok().flatten().map_or(value_bytes, |method| method.fewest_bytes());
-    let embeddings = 2.0 * config.get(&["vocab_size", "padded_vocab_size"]) * hidden * value_bytes;
+    let embeddings = 2.0 * config.vocabulary().unwrap_or(0.0) * hidden * value_bytes;
     Some((layers * layer * bytes + embeddings) / GIB)
 }

@@ -50,7 +50,7 @@ impl Widths {
         Some(Self {
             layers: config.layers().ok()? as f64,
             hidden,
-            vocabulary: config.find(&["vocab_size", "padded_vocab_size"])?,
+            vocabulary: config.vocabulary().ok()?,
             value_bytes,
             mlp: mlp * (up_projections(config) + 1.0),
             state_bytes: widest(&|layer| Some(layer.state?.bytes(value_bytes, None, 0.0))),

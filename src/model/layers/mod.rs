@@ -93,7 +93,7 @@ pub fn has_one_part_a_layer(config: &Config) -> bool {
     config.family == "nemotron_h" || config.text["hybrid_override_pattern"].is_string()
 }
 
-fn lists(list: &Value, index: usize) -> bool {
+fn is_listed(list: &Value, index: usize) -> bool {
     list.as_array().is_some_and(|list| list.iter().any(|item| item == index))
 }
 
@@ -125,9 +125,9 @@ fn kind(config: &Config, index: usize) -> Result<Kind, String> {
     let full_layers = [&text["attn_layer_indices"], &text["full_attn_idxs"]].into_iter().find(|list| list.is_array());
     Ok(match (periodic, full_layers) {
         (Some(kind), _) => kind,
-        (None, Some(list)) if lists(list, index) => full,
+        (None, Some(list)) if is_listed(list, index) => full,
         (None, Some(_)) => Kind::State,
-        _ if lists(&text["linear_attn_config"]["kda_layers"], index + 1) => Kind::State,
+        _ if is_listed(&text["linear_attn_config"]["kda_layers"], index + 1) => Kind::State,
         _ if text["attn_type_list"][index] == 0 => Kind::State,
         _ if config.family == "falcon_h1" => Kind::Parallel,
         _ if has_one_part_a_layer(config)
@@ -158,7 +158,7 @@ fn layer(config: &Config, index: usize, kind: Kind) -> Result<Layer, String> {
         Kind::Experts => Some(experts(config).ok_or("its config does not give the size of its experts")?),
         Kind::Mlp => None,
         _ if has_one_part_a_layer(config) => return Ok(layer),
-        _ => experts(config).filter(|_| is_sparse(config, index)),
+        _ => experts(config).filter(|_| has_experts(config, index)),
     };
     layer.mlp = match experts {
         Some(_) if config.is_on("enable_moe_block") => dense_width(config)?,
@@ -206,12 +206,12 @@ pub fn experts(config: &Config) -> Option<Experts> {
     })
 }
 
-fn is_sparse(config: &Config, index: usize) -> bool {
+fn has_experts(config: &Config, index: usize) -> bool {
     let text = &config.text;
     let step = number(text, &["decoder_sparse_step", "interleave_moe_layer_step"]).unwrap_or(1.0);
     index as f64 >= config.get(&["first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"])
         && (index + 1).is_multiple_of(step as usize)
-        && !lists(&text["mlp_only_layers"], index)
+        && !is_listed(&text["mlp_only_layers"], index)
         && text["mlp_layer_types"][index] != "dense"
         && text["moe_layer_freq"][index] != 0
         && text["enable_moe_block"] != false
