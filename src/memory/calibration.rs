@@ -33,27 +33,28 @@ impl Reference {
 #[derive(Clone, Debug)]
 pub struct Calibration {
     stated: Stated,
-    launches: Vec<Reference>,
+    /// One for each launch, oldest first.
+    references: Vec<Reference>,
 }
 
 impl Calibration {
     /// One pass, oldest first. The stage in which a launch failed is never decided again.
     pub fn new(goal: Goal, launches: &[Observed]) -> Self {
-        let mut this = Self { stated: Stated::new(goal), launches: vec![] };
-        for launch in launches {
+        let mut this = Self { stated: Stated::new(goal), references: vec![] };
+        for (index, launch) in launches.iter().enumerate() {
             let cache = this.stated.take(launch).filter(|_| launch.knobs.fixed_cache_gib.is_none());
             let outcome = |stage: Stage| match cache {
                 Some(_) if stage.needs_cache() => Some(Outcome::Measured),
                 _ => launch.passed(stage).then_some(Outcome::Passed),
             };
-            this.launches.push(Reference {
+            this.references.push(Reference {
                 number: launch.number,
                 ledger: this.stated.ledger_of(launch),
                 cache: cache.map(|gib| (launch.cache_figure(), gib)),
                 outcomes: EnumMap::from_fn(outcome),
             });
             this.refresh(launches);
-            this.take_failure(launch);
+            this.take_failure(index, launch);
             this.refresh(launches);
         }
         this
@@ -61,7 +62,7 @@ impl Calibration {
 
     /// The stage in which each launch failed.
     pub fn failures(&self) -> impl DoubleEndedIterator<Item = Option<Stage>> + ExactSizeIterator {
-        self.launches.iter().map(Reference::failed_stage)
+        self.references.iter().map(Reference::failed_stage)
     }
 
     /// The cache for one request of any length.
@@ -77,7 +78,7 @@ impl Calibration {
         }
         // An input that we do not understand may make any figure wrong, until a launch has got as far as the weights.
         let is_trusted =
-            facts.doubts.is_empty() || self.launches.iter().any(|launch| launch.outcomes[Stage::Load].is_some());
+            facts.doubts.is_empty() || self.references.iter().any(|launch| launch.outcomes[Stage::Load].is_some());
         let errors = Errors::of(&ledger);
         let headroom = |stage: Stage| {
             let headroom = self.headroom(&ledger, stage, &errors);
@@ -90,7 +91,7 @@ impl Calibration {
 
     /// Brings the launches' ledgers up to what has been stated since.
     fn refresh(&mut self, observed: &[Observed]) {
-        for (launch, observed) in self.launches.iter_mut().zip(observed) {
+        for (launch, observed) in self.references.iter_mut().zip(observed) {
             launch.ledger = self.stated.ledger_of(observed);
             if let Some((figure, gib)) = launch.cache {
                 let unexplained = launch.ledger.cache_figure(figure).likely - gib;
@@ -98,9 +99,9 @@ impl Calibration {
                     Item::new(Amount::exact(unexplained), Source::Measured(launch.number));
             }
         }
-        for index in 0..self.launches.len() {
-            if self.launches[index].cache.is_none() {
-                self.launches[index].ledger = self.with_unexplained(self.launches[index].ledger);
+        for index in 0..self.references.len() {
+            if self.references[index].cache.is_none() {
+                self.references[index].ledger = self.with_unexplained(self.references[index].ledger);
             }
         }
     }
@@ -110,7 +111,7 @@ impl Calibration {
         let estimate = |ledger: &Ledger| {
             Ledger { fixed_cache_gib: None, ..*ledger }.cache().likely + ledger.likely(Part::Unexplained)
         };
-        nearest(self.launches.iter().filter(|launch| launch.cache.is_some()), estimate, ledger)
+        nearest(self.references.iter().filter(|launch| launch.cache.is_some()), estimate, ledger)
     }
 
     /// The row keeps its size under other flags, where it may also be nothing.
@@ -131,7 +132,7 @@ impl Calibration {
             launch.outcomes[stage].is_some() && (!stage.needs_cache() || is_fixed(&launch.ledger) == is_fixed(ledger))
         };
         let estimate = |ledger: &Ledger| ledger.headroom(stage).likely;
-        stated.or_else(|| nearest(self.launches.iter().filter(is_comparable), estimate, ledger))
+        stated.or_else(|| nearest(self.references.iter().filter(is_comparable), estimate, ledger))
     }
 
     fn headroom(&self, ledger: &Ledger, stage: Stage, errors: &Errors) -> Headroom {
@@ -141,9 +142,9 @@ impl Calibration {
         let likely = estimate - then + outcome.map_or(then, |outcome| outcome.bound(then));
 
         // An item that is as it was in a launch that stated the cache is part of that figure, and has no error.
-        let measured = reference.filter(|_| outcome.is_some_and(Outcome::states_cache));
+        let measured = reference.filter(|_| outcome.is_some_and(Outcome::is_cache_stated));
         let error = errors.sum(stage, |part| measured.is_none_or(|launch| !is_in_figure(launch, ledger, part)));
-        let failures: Vec<_> = self.launches.iter().filter(|launch| launch.failed_stage() == Some(stage)).collect();
+        let failures: Vec<_> = self.references.iter().filter(|launch| launch.failed_stage() == Some(stage)).collect();
         let tried = failures.last().map_or(0.0, |launch| tried_gib(launch, ledger, stage));
         let has_passed_with_less = outcome == Some(Outcome::Passed) && estimate >= then - EPSILON;
         let margin = headroom::margin(error, tried, headroom::floor_gib(ledger, stage), failures.len());
@@ -170,7 +171,7 @@ impl Calibration {
     fn blame(&self, launch: &Observed, ledger: &Ledger) -> Option<Stage> {
         let headroom = |ledger: &Ledger, stage| ledger.headroom(stage).likely;
         let has_passed_with_less = |stage: Stage| {
-            let mut passes = self.launches.iter().filter(|other| other.outcomes[stage] == Some(Outcome::Passed));
+            let mut passes = self.references.iter().filter(|other| other.outcomes[stage] == Some(Outcome::Passed));
             passes.any(|other| headroom(&other.ledger, stage) <= headroom(ledger, stage) + EPSILON)
         };
         // A start does not get past its first short stage.
@@ -183,18 +184,16 @@ impl Calibration {
             .min_by(|a, b| rank(a).partial_cmp(&rank(b)).unwrap_or(std::cmp::Ordering::Equal))
     }
 
-    /// Gives the last launch the outcome of its failure, and makes the ledger agree with it.
-    fn take_failure(&mut self, launch: &Observed) {
-        let Some(mut last) = self.launches.last().cloned() else { return };
-        let Some(stage) = self.blame(launch, &last.ledger).filter(|_| !launch.is_cured) else { return };
+    /// Gives a launch's reference the outcome of its failure, and makes the ledger agree with it.
+    fn take_failure(&mut self, index: usize, launch: &Observed) {
+        let ledger = self.references[index].ledger;
+        let Some(stage) = self.blame(launch, &ledger).filter(|_| !launch.is_cured) else { return };
         let failure = if stage.needs_cache() {
-            small_cache(launch, stage, &mut last)
+            small_cache(launch, stage, &mut self.references[index])
         } else {
-            self.oom(launch, stage, &last.ledger)
+            self.oom(launch, stage, &ledger)
         };
-        last.outcomes[stage] = Some(failure);
-        self.launches.pop();
-        self.launches.push(last);
+        self.references[index].outcomes[stage] = Some(failure);
     }
 
     /// Raises the stage's item until the stage lacks what the failed allocation lacked.
@@ -215,6 +214,7 @@ impl Calibration {
             _ => {}
         }
         let mut raised = *ledger;
+        // A higher peak of the compilation hides the forward pass's.
         let hidden = if stage == Stage::Forward { ledger.need(stage).likely - ledger.likely(part) } else { 0.0 };
         raised[part].gib.likely += hidden + headroom + lacked_gib;
         // Where vLLM would take a larger item out of the cache, the stage gains nothing by it, and only its reference tells.
@@ -223,25 +223,26 @@ impl Calibration {
             let source = if ledger[part].is_known() { Source::Raised(launch.number) } else { Source::Unknown };
             self.stated.correct(launch, part, raised.likely(part).max(0.0), source);
         }
-        Outcome::Failed { lacked_gib, tried_gib, states_cache: false }
+        Outcome::Failed { lacked_gib, tried_gib, is_cache_stated: false }
     }
 }
 
 /// A cache that was too small. Where the log does not state it, the failure bounds it.
-fn small_cache(launch: &Observed, stage: Stage, last: &mut Reference) -> Outcome {
-    let (ledger, states_cache) = (&last.ledger, last.cache.is_some());
+fn small_cache(launch: &Observed, stage: Stage, reference: &mut Reference) -> Outcome {
+    let (ledger, is_cache_stated) = (&reference.ledger, reference.cache.is_some());
     let (need, cache) = (ledger.need(stage).likely, ledger.cache().likely);
-    if launch.log.has_cache_figure() && !launch.has_empty_cache() || launch.state_blocks().is_some() || states_cache {
-        return Outcome::Failed { lacked_gib: 0.0, tried_gib: 0.0, states_cache };
+    if launch.log.has_cache_figure() && !launch.has_empty_cache() || launch.state_blocks().is_some() || is_cache_stated
+    {
+        return Outcome::Failed { lacked_gib: 0.0, tried_gib: 0.0, is_cache_stated };
     }
     let most = if launch.has_empty_cache() { 0.0 } else { need };
     if ledger.fixed_cache_gib.is_none() {
-        last.cache = Some((CacheFigure::Final, cache.min(most)));
+        reference.cache = Some((CacheFigure::Final, cache.min(most)));
     }
     Outcome::Failed {
         lacked_gib: 0.0,
         tried_gib: if launch.has_empty_cache() { cache.max(0.0) } else { need },
-        states_cache,
+        is_cache_stated,
     }
 }
 
@@ -259,8 +260,7 @@ fn nearest<'a>(
 fn is_in_figure(launch: &Reference, ledger: &Ledger, part: Part) -> bool {
     let is_later = matches!(part, Part::CudaContext | Part::LateBuffers | Part::Graphs | Part::Warmup | Part::Growth);
     let is_first = matches!(launch.cache, Some((CacheFigure::First, _)));
-    let gib = |ledger: &Ledger| if part == Part::Weights { ledger.weights_on_card() } else { ledger.gib(part) };
-    gib(&launch.ledger) == gib(ledger) && !part.is_in_cache() && !(is_first && is_later)
+    launch.ledger.net(part) == ledger.net(part) && !part.is_in_cache() && !(is_first && is_later)
 }
 
 /// The allocation that failed in this launch, which shrinks as its item does.

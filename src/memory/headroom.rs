@@ -87,7 +87,7 @@ impl Errors {
         let likely = enum_map! { stage => ledger.headroom(stage).likely };
         let losses = |part: Part| {
             // The weights' row has the error of the offload in it.
-            let gib = if part == Part::Weights { ledger.weights_on_card() } else { ledger.gib(part) };
+            let gib = ledger.net(part);
             // The ranges of an unknown card and weights say nothing, and would drown all others.
             let is_unbounded = matches!(part, Part::Card | Part::Weights) && !ledger[part].is_known();
             if is_unbounded || part == Part::Offloaded || gib.high - gib.likely < EPSILON {

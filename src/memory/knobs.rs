@@ -89,7 +89,7 @@ impl Knobs {
             tensor: flags.size(flag::TENSOR_PARALLEL),
             pipeline: flags.size(flag::PIPELINE_PARALLEL),
             data: flags.size(flag::DATA_PARALLEL),
-            decode_context: flags.size("decode-context-parallel-size"),
+            decode_context: flags.size(flag::DECODE_CONTEXT_PARALLEL),
         };
         let (default_seqs, default_batch) = batch_defaults(flags, facts, is_v0, split);
         let seqs = flags.count(flag::SEQS).unwrap_or(default_seqs);
@@ -102,10 +102,10 @@ impl Knobs {
         let captures =
             if has_graphs { Captures::read(flags, facts, seqs, batch, draft_tokens) } else { Captures::default() };
         let has_only_decode_graphs = graph_mode == "full_decode_only";
-        let (offload_gib, offloaded) =
-            (flags.float(flag::OFFLOAD).unwrap_or(0.0).max(0.0), flags.values(flag::OFFLOADED_PARAMETERS));
+        let asked_offload_gib = flags.float(flag::OFFLOAD).unwrap_or(0.0).max(0.0);
+        let offloaded = flags.values(flag::OFFLOADED_PARAMETERS);
         let (offload_gib, embeddings_offload_gib) =
-            if offloaded == [model::EMBEDDINGS] { (0.0, offload_gib) } else { (offload_gib, 0.0) };
+            if offloaded == [model::EMBEDDINGS] { (0.0, asked_offload_gib) } else { (asked_offload_gib, 0.0) };
         let share = flags.float(flag::SHARE).or(default_share(facts, regime));
         let is_async = flags.switch("async-scheduling").unwrap_or(true) && facts.has(Feature::AsyncBatchInFlight);
         Self {
@@ -149,6 +149,22 @@ impl Knobs {
                 + u64::from(is_async),
             allows_logprobs: flags.text("max-logprobs") != Some("0"),
         }
+    }
+
+    /// A setting of the user's that vLLM is expected to refuse.
+    pub fn refusal(&self, facts: &Facts) -> Option<String> {
+        if !(0.0..=1.0).contains(&self.share) {
+            return Some(format!("a share of {} is not between 0 and 1", self.share));
+        }
+        let (model, ranks) = (facts.model()?, self.split.tensor);
+        if !model.heads.is_multiple_of(ranks) {
+            return Some(format!(
+                "a tensor parallel size of {ranks} does not divide the model's {} heads",
+                model.heads
+            ));
+        }
+        let limit = Some(model.length?.limit).filter(|limit| self.max_len > *limit)?;
+        Some(format!("a context of {} is above the model's {}", thousands(self.max_len), thousands(limit)))
     }
 
     /// The part of a checkpoint's size that one GPU holds before offload, for when no model tells it.
@@ -284,11 +300,15 @@ fn shared_capture_limit(flags: &Flags, facts: &Facts, config: &Map<String, Value
     configured.or(listed.filter(|size| is_list || *size >= GPT_OSS_CAPTURE_LIMIT))
 }
 
+/// In lower case, and empty for the default.
 fn graph_mode(flags: &Flags) -> String {
     let mode = flags.json(flag::COMPILATION).remove("cudagraph_mode").unwrap_or_default();
-    let by_number = mode.as_u64().or(flags.count("optimization-level"));
-    let by_number = ["none", "piecewise"].get(by_number.unwrap_or(2) as usize).copied();
-    mode.as_str().or(by_number).unwrap_or_default().to_lowercase()
+    let by_number = match mode.as_u64().or(flags.count("optimization-level")) {
+        Some(0) => "none",
+        Some(1) => "piecewise",
+        _ => "",
+    };
+    mode.as_str().unwrap_or(by_number).to_lowercase()
 }
 
 fn media_limits(flags: &Flags, is_v0: bool) -> MediaLimits {
@@ -306,23 +326,5 @@ fn media_limits(flags: &Flags, is_v0: bool) -> MediaLimits {
         has_size_options: limits.values().any(Value::is_object)
             || processor.as_object().is_some_and(|keys| keys.keys().any(|key| key != "max_pixels")),
         max_pixels: processor["max_pixels"].as_u64().or(processor["size"]["longest_edge"].as_u64()),
-    }
-}
-
-impl Knobs {
-    /// A setting of the user's that vLLM is expected to refuse.
-    pub fn refusal(&self, facts: &Facts) -> Option<String> {
-        if !(0.0..=1.0).contains(&self.share) {
-            return Some(format!("a share of {} is not between 0 and 1", self.share));
-        }
-        let (model, ranks) = (facts.model()?, self.split.tensor);
-        if !model.heads.is_multiple_of(ranks) {
-            return Some(format!(
-                "a tensor parallel size of {ranks} does not divide the model's {} heads",
-                model.heads
-            ));
-        }
-        let limit = Some(model.length?.limit).filter(|limit| self.max_len > *limit)?;
-        Some(format!("a context of {} is above the model's {}", thousands(self.max_len), thousands(limit)))
     }
 }

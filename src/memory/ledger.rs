@@ -127,6 +127,11 @@ impl Ledger {
         (self.gib(Part::Weights) - self.gib(Part::Offloaded)).max(Amount::ZERO)
     }
 
+    /// An item's figure, with the weights less their offload.
+    pub(super) fn net(&self, part: Part) -> Amount {
+        if part == Part::Weights { self.weights_on_card() } else { self.gib(part) }
+    }
+
     /// What stays on the card from the profiling run on, besides the weights.
     pub(super) fn buffers(&self) -> Amount {
         self.gib(Part::Buffers) + self.gib(Part::Unexplained)

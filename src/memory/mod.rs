@@ -28,15 +28,17 @@ pub use facts::{Card, Facts};
 pub use goal::{Budget, Goal, Target, host_reserve_gib};
 pub use headroom::{Headroom, Prediction};
 pub use knobs::{CHUNKED_PREFILL, Knobs, V0_CHUNKS_ABOVE};
-pub use ledger::{CacheFigure, Item, Ledger, Limit, Source};
+pub use ledger::{Item, Ledger, Source};
 pub use observed::Observed;
 pub use part::Part;
 pub use rows::{Row, StageRow};
 pub use stage::Stage;
 
+use ledger::{CacheFigure, Limit};
+
 #[cfg(test)]
 mod calibration_tests;
 #[cfg(test)]
-mod measured;
+mod measured_tests;
 #[cfg(test)]
 mod tests;

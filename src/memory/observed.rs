@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::ledger::reserve_gib;
+use super::policy::PRINTED_GIB;
 use super::{CacheFigure, Facts, Knobs, Stage};
 use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign, Site};
 use crate::vllm::Regime;
@@ -28,7 +29,7 @@ pub enum Outcome {
     Failed {
         lacked_gib: f64,
         tried_gib: f64,
-        states_cache: bool,
+        is_cache_stated: bool,
     },
 }
 
@@ -42,8 +43,8 @@ impl Outcome {
         }
     }
 
-    pub fn states_cache(self) -> bool {
-        matches!(self, Self::Measured | Self::Failed { states_cache: true, .. })
+    pub fn is_cache_stated(self) -> bool {
+        matches!(self, Self::Measured | Self::Failed { is_cache_stated: true, .. })
     }
 }
 
@@ -159,7 +160,7 @@ impl Observed<'_> {
                 // The line says 0 for any shortfall, but has the figures that vLLM subtracted.
                 let free = figure(Figure::WarmFreeGib)? + figure(Figure::CommittedGib).unwrap_or(0.0);
                 let transient = figure(Figure::ActivationsGib)?;
-                Some(free - transient - reserve_gib(transient)).filter(|gib| *gib < 0.01)
+                Some(free - transient - reserve_gib(transient)).filter(|gib| *gib < PRINTED_GIB)
             }
             None if self.log.cause == Cause::KvCapacity => {
                 Some(figure(Figure::BudgetGib)? - figure(Figure::ProcessGib)?)

@@ -30,8 +30,8 @@ pub struct Profile<'a> {
     knobs: &'a Knobs,
     facts: &'a Facts,
     widths: Widths,
-    /// A factor on all that follows from the widths, which is 1 where they are the model's own.
-    doubt: Option<Assumption>,
+    /// A factor on all that follows from the widths, or `None` where they are the model's own.
+    unknown_widths: Option<Assumption>,
     ranks: f64,
 }
 
@@ -43,7 +43,7 @@ impl<'a> Profile<'a> {
             knobs,
             facts,
             widths: known.unwrap_or_else(|| Widths::typical(weights_gib)),
-            doubt: known.is_none().then_some(assume::UNKNOWN_WIDTHS),
+            unknown_widths: known.is_none().then_some(assume::UNKNOWN_WIDTHS),
             ranks: knobs.split.tensor as f64,
         }
     }
@@ -113,7 +113,6 @@ impl<'a> Profile<'a> {
             + only_if(facts.is_likely_unified(), assume::UNIFIED_HOST_GROWTH.range);
         let is_v2 = facts.surely_has(Feature::OnlyV2Runner);
         let penalties = assume::SAMPLER_STATE.range * self.logits();
-
         let penalties = if is_v2 { penalties } else { penalties.or_nothing() };
         let bytes = only_if(self.samples() && facts.has(Feature::V2Runner), penalties) + self.workspaces();
         Item::new(fixed + self.item(bytes, base).gib, base.source())
@@ -255,8 +254,8 @@ impl<'a> Profile<'a> {
     }
 
     fn item(&self, bytes: Amount, main: Assumption) -> Item {
-        match self.doubt {
-            Some(doubt) => Item::new(bytes * doubt.range / GIB, doubt.source()),
+        match self.unknown_widths {
+            Some(factor) => Item::new(bytes * factor.range / GIB, factor.source()),
             None if bytes == Amount::ZERO => Item::new(bytes, Source::Computed),
             None => Item::new(bytes / GIB, main.source()),
         }

@@ -48,8 +48,7 @@ impl Ledger {
                 Part::Request => Some(format!("{} tokens", thousands(knobs.max_len))),
                 _ => None,
             };
-            let item =
-                if part == Part::Weights { Item { gib: self.weights_on_card(), ..self[part] } } else { self[part] };
+            let item = Item { gib: self.net(part), ..self[part] };
             let is_shown = match part {
                 Part::Others => true,
                 Part::Serving => matches!(item.source, Source::Raised(_)),

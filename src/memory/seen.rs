@@ -67,13 +67,17 @@ impl Facts {
         let seen = &mut self.seen;
         // A fixed cache turns the extensible one off, for this launch alone.
         seen.regime = regime.filter(|regime| *regime == Regime::Cpu || !flags.has(flag::CACHE_BYTES)).or(seen.regime);
+        // The extensible cache skips the check of free memory, so a launch that failed it did not use that cache.
         let was_checked = log.cause == Cause::GpuBusy && log.figure(Figure::Share).is_some();
         if was_checked && seen.regime == Some(Regime::Extensible) && !flags.has(flag::CACHE_BYTES) {
             seen.regime = Some(Regime::GraphsEstimated);
         }
         // A launch may change engine, as when fp8 makes an old release fall back.
         seen.signs.retain(|sign| log.version.is_none() || ![Sign::V0Engine, Sign::Unchunked].contains(sign));
-        seen.signs.extend(log.signs.iter().chain((log.site == Some(Site::MediaEncoder)).then_some(&Sign::Multimodal)));
+        seen.signs.extend(&log.signs);
+        if log.site == Some(Site::MediaEncoder) {
+            seen.signs.insert(Sign::Multimodal);
+        }
         seen.total_gib = log.figure(Figure::TotalGib).filter(|total| *total > 0.0).or(seen.total_gib);
         seen.others_gib = others.or(seen.others_gib);
         seen.learn_defaults(log, flags);

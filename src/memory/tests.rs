@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::measured::own_config;
+use super::measured_tests::own_config;
 use super::profile::encoder_run;
 use super::seen::Seen;
 use super::*;
