@@ -109,3 +109,12 @@ fn an_oom_that_nothing_places_is_blamed_on_the_stage_with_the_least_headroom() {
     };
     assert_eq!([blamed(""), blamed("--max-num-batched-tokens 32768")], [Stage::Sampler, Stage::Forward]);
 }
+
+#[test]
+fn the_spare_blocks_of_a_fixed_cache_do_not_overflow_a_huge_length() {
+    for flag in ["--max-model-len", "--block-size"] {
+        let flags = format!("--kv-cache-memory-bytes 1G {flag} {}", u64::MAX);
+        let request = predict(&[], &flags).ledger.gib(Part::Request);
+        assert!(request.high >= request.likely, "{flag}: {request:?}");
+    }
+}

@@ -86,8 +86,8 @@ impl Stated {
         // vLLM keeps one block of a fixed cache for itself, and rounds down to whole blocks.
         let is_seen = self.line(knobs).is_some_and(|line| line.cache_gib == knobs.fixed_cache_gib);
         if knobs.fixed_cache_gib.is_some() && !is_seen {
-            ledger[Part::Request].gib.high =
-                self.request(knobs.max_len + 2 * knobs.block_tokens, knobs, facts).gib.high;
+            let tokens = knobs.max_len.saturating_add(knobs.block_tokens.saturating_mul(2));
+            ledger[Part::Request].gib.high = self.request(tokens, knobs, facts).gib.high;
         }
         if let Some(target) = self.goal.target {
             let one = self.request(target.tokens, knobs, facts);
