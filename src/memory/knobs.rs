@@ -89,7 +89,7 @@ impl Knobs {
             tensor: flags.size(flag::TENSOR_PARALLEL),
             pipeline: flags.size(flag::PIPELINE_PARALLEL),
             data: flags.size(flag::DATA_PARALLEL),
-            decode_context: flags.size("decode-context-parallel-size"),
+            decode_context: flags.size(flag::DECODE_CONTEXT_PARALLEL),
         };
         let (default_seqs, default_batch) = batch_defaults(flags, facts, is_v0, split);
         let seqs = flags.count(flag::SEQS).unwrap_or(default_seqs);
@@ -102,10 +102,10 @@ impl Knobs {
         let captures =
             if has_graphs { Captures::read(flags, facts, seqs, batch, draft_tokens) } else { Captures::default() };
         let has_only_decode_graphs = graph_mode == "full_decode_only";
-        let (offload_gib, offloaded) =
-            (flags.float(flag::OFFLOAD).unwrap_or(0.0).max(0.0), flags.values(flag::OFFLOADED_PARAMETERS));
+        let asked_offload_gib = flags.float(flag::OFFLOAD).unwrap_or(0.0).max(0.0);
+        let offloaded = flags.values(flag::OFFLOADED_PARAMETERS);
         let (offload_gib, embeddings_offload_gib) =
-            if offloaded == [model::EMBEDDINGS] { (0.0, offload_gib) } else { (offload_gib, 0.0) };
+            if offloaded == [model::EMBEDDINGS] { (0.0, asked_offload_gib) } else { (asked_offload_gib, 0.0) };
         let share = flags.float(flag::SHARE).or(default_share(facts, regime));
         let is_async = flags.switch("async-scheduling").unwrap_or(true) && facts.has(Feature::AsyncBatchInFlight);
         Self {
@@ -142,13 +142,7 @@ impl Knobs {
                 .filter(|_| !model.is_some_and(|model| model.is_quantized)),
             lora: lora(flags, facts),
             draft_tokens,
-            state_bytes: ["mamba-ssm-cache-dtype", "mamba-cache-dtype"].iter().find_map(|name| {
-                match flags.text(name)? {
-                    "float32" => Some(4.0),
-                    "float16" | "bfloat16" => Some(2.0),
-                    _ => None,
-                }
-            }),
+            state_bytes: model::state_bytes(flags),
             prefix_states: prefix_states(flags, facts),
             frees_windows: !is_v0 && facts.has(Feature::HybridCache) && !flags.is_on("disable-hybrid-kv-cache-manager"),
             batches_in_flight: if facts.has(Feature::AsyncBatchInFlight) { split.pipeline } else { 1 }
@@ -157,11 +151,27 @@ impl Knobs {
         }
     }
 
+    /// A setting of the user's that vLLM is expected to refuse.
+    pub fn refusal(&self, facts: &Facts) -> Option<String> {
+        if !(0.0..=1.0).contains(&self.share) {
+            return Some(format!("a share of {} is not between 0 and 1", self.share));
+        }
+        let (model, ranks) = (facts.model()?, self.split.tensor);
+        if !model.heads.is_multiple_of(ranks) {
+            return Some(format!(
+                "a tensor parallel size of {ranks} does not divide the model's {} heads",
+                model.heads
+            ));
+        }
+        let limit = Some(model.length?.limit).filter(|limit| self.max_len > *limit)?;
+        Some(format!("a context of {} is above the model's {}", thousands(self.max_len), thousands(limit)))
+    }
+
     /// The part of a checkpoint's size that one GPU holds before offload, for when no model tells it.
     pub fn weight_share(&self) -> f64 {
         // About an eighth of the weights are embeddings, which stay at 16 bits.
         let quantized = self.quantized_bytes.map_or(1.0, |bytes| 0.13 + 0.87 * bytes / 2.0);
-        quantized / (self.split.tensor * self.split.pipeline) as f64
+        quantized / self.split.gpus() as f64
     }
 
     pub fn load(&self) -> Load {
@@ -220,7 +230,7 @@ fn fixed_cache_gib(flags: &Flags, facts: &Facts) -> Option<f64> {
 fn batch_defaults(flags: &Flags, facts: &Facts, is_v0: bool, split: Split) -> (u64, u64) {
     let is_large = !is_v0 && facts.seen.default_batch.map_or(facts.has_large_defaults(), |batch| batch >= 8192);
     let (seqs, batch) = match () {
-        () if facts.is_cpu() => (128 * split.tensor * split.pipeline, 2048 * split.tensor * split.pipeline),
+        () if facts.is_cpu() => (128 * split.gpus(), 2048 * split.gpus()),
         () if !is_large => (256, 2048),
         () if facts.is_at_least(160.0) && facts.has(Feature::HugeCardDefaults) => (1024, 16_384),
         () => (1024, 8192),
@@ -290,11 +300,15 @@ fn shared_capture_limit(flags: &Flags, facts: &Facts, config: &Map<String, Value
     configured.or(listed.filter(|size| is_list || *size >= GPT_OSS_CAPTURE_LIMIT))
 }
 
+/// In lower case, and empty for the default.
 fn graph_mode(flags: &Flags) -> String {
     let mode = flags.json(flag::COMPILATION).remove("cudagraph_mode").unwrap_or_default();
-    let by_number = mode.as_u64().or(flags.count("optimization-level"));
-    let by_number = ["none", "piecewise"].get(by_number.unwrap_or(2) as usize).copied();
-    mode.as_str().or(by_number).unwrap_or_default().to_lowercase()
+    let by_number = match mode.as_u64().or(flags.count("optimization-level")) {
+        Some(0) => "none",
+        Some(1) => "piecewise",
+        _ => "",
+    };
+    mode.as_str().unwrap_or(by_number).to_lowercase()
 }
 
 fn media_limits(flags: &Flags, is_v0: bool) -> MediaLimits {
@@ -312,23 +326,5 @@ fn media_limits(flags: &Flags, is_v0: bool) -> MediaLimits {
         has_size_options: limits.values().any(Value::is_object)
             || processor.as_object().is_some_and(|keys| keys.keys().any(|key| key != "max_pixels")),
         max_pixels: processor["max_pixels"].as_u64().or(processor["size"]["longest_edge"].as_u64()),
-    }
-}
-
-impl Knobs {
-    /// A setting of the user's that vLLM is expected to refuse.
-    pub fn refusal(&self, facts: &Facts) -> Option<String> {
-        if !(0.0..=1.0).contains(&self.share) {
-            return Some(format!("a share of {} is not between 0 and 1", self.share));
-        }
-        let (model, ranks) = (facts.model()?, self.split.tensor);
-        if !model.heads.is_multiple_of(ranks) {
-            return Some(format!(
-                "a tensor parallel size of {ranks} does not divide the model's {} heads",
-                model.heads
-            ));
-        }
-        let limit = Some(model.length?.limit).filter(|limit| self.max_len > *limit)?;
-        Some(format!("a context of {} is above the model's {}", thousands(self.max_len), thousands(limit)))
     }
 }
