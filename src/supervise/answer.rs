@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::timeout;
 
+use super::api::{self, COMPLETIONS, RequestError};
 use super::http::Client;
-use super::prove::{self, COMPLETIONS, Complaint, JSON};
 
 /// The words are short, so that no single token gets far. The second text is sent only if the first is not continued.
 const TEXTS: [&str; 2] = [
@@ -64,9 +64,9 @@ async fn ask(client: &Client, model: &str, text: &str) -> Result<Reply, String> 
         // Logits that are not numbers give token 0, which is often a special one.
         "skip_special_tokens": false,
     });
-    let reply = timeout(PATIENCE, prove::post(client, COMPLETIONS, JSON, request.to_string().into_bytes())).await;
+    let reply = timeout(PATIENCE, api::post_json(client, COMPLETIONS, &request)).await;
     let reply = reply.map_err(|_| format!("no reply came in {}", crate::text::duration(PATIENCE)))?;
-    let reply = reply.map_err(Complaint::into_text)?;
+    let reply = reply.map_err(RequestError::into_text)?;
     let choice = &reply["choices"][0];
     let text = choice["text"].as_str().ok_or("the reply has no text")?.to_owned();
     Ok(Reply { text, has_ended_turn: choice["finish_reason"] == "stop" })

@@ -7,9 +7,9 @@ use procfs::process::Process;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::api::{self, COMPLETIONS, EMBEDDINGS, RequestError};
 use super::hang::{Check, Counters, Processes, Silence};
 use super::http::Client;
-use super::prove::{self, COMPLETIONS, Complaint, EMBEDDINGS, JSON};
 use super::scrape::Metrics;
 use crate::host::processes;
 
@@ -106,16 +106,16 @@ impl Checker {
     }
 
     async fn ask_for_one_token(&self) -> Reply {
-        let model = prove::name(&self.client).await;
+        let model = api::model_name(&self.client).await;
         for (path, request) in [
             (COMPLETIONS, json!({ "model": model, "prompt": "Hello", "max_tokens": 1 })),
             (EMBEDDINGS, json!({ "model": model, "input": "Hello" })),
         ] {
-            match prove::post(&self.client, path, JSON, request.to_string().into_bytes()).await {
+            match api::post_json(&self.client, path, &request).await {
                 Ok(_) => return Reply::Alive,
-                Err(Complaint::Unanswered(_)) => return Reply::None,
+                Err(RequestError::Unanswered(_)) => return Reply::None,
                 // An error comes from a server that is running, and may be about our request alone.
-                Err(Complaint::Refused(_) | Complaint::Failed(_)) => {}
+                Err(RequestError::Refused(_) | RequestError::Failed(_)) => {}
             }
         }
         Reply::Unavailable

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
+use super::api::{self, RequestError};
 use super::http::Client;
-use super::prove::{self, Complaint};
 use super::scrape::Metrics;
 use crate::memory::Target;
 use crate::report::Load;
@@ -39,7 +39,7 @@ pub struct Outcome {
 }
 
 impl Workload {
-    pub async fn run(&self, client: &Client, answered: &Cell<u64>) -> Result<Outcome, Complaint> {
+    pub async fn run(&self, client: &Client, answered: &Cell<u64>) -> Result<Outcome, RequestError> {
         // With one token to write, the whole reply takes the time to the first.
         let alone = self.round(client, Target { requests: 1, tokens: self.context }, 1, answered).await?;
         let before = Metrics::read(client).await;
@@ -66,7 +66,13 @@ impl Workload {
         (((requests - 1) * tokens).div_ceil(self.batch) + STEPS_TOGETHER).min(tokens / 2).max(1)
     }
 
-    async fn round(&self, client: &Client, work: Target, reply: u64, answered: &Cell<u64>) -> Result<Round, Complaint> {
+    async fn round(
+        &self,
+        client: &Client,
+        work: Target,
+        reply: u64,
+        answered: &Cell<u64>,
+    ) -> Result<Round, RequestError> {
         let reply = if self.generates { reply } else { 0 };
         let length = work.tokens.saturating_sub(reply).max(1);
         let sharing = work.requests.div_ceil(MOST_CONNECTIONS);
@@ -75,11 +81,11 @@ impl Workload {
         for count in counts {
             let (client, (path, request)) = (client.clone(), self.request(count, length, reply));
             let body = request.to_string().into_bytes();
-            pending.spawn(async move { (count, prove::post(&client, path, prove::JSON, body).await) });
+            pending.spawn(async move { (count, api::post(&client, path, api::JSON, body).await) });
         }
         let (began, mut written) = (Instant::now(), 0);
         while let Some(joined) = pending.join_next().await {
-            let (count, outcome) = joined.map_err(|error| Complaint::Unanswered(error.to_string()))?;
+            let (count, outcome) = joined.map_err(|error| RequestError::Unanswered(error.to_string()))?;
             written += outcome?["usage"]["completion_tokens"].as_u64().unwrap_or(count * reply);
             answered.set(answered.get() + count);
         }
@@ -91,12 +97,9 @@ impl Workload {
         let prompt = || (0..length).map(|_| fastrand::u8(TOKEN_IDS)).collect::<Value>();
         let input = if count == 1 { prompt() } else { (0..count).map(|_| prompt()).collect() };
         if self.generates {
-            (
-                prove::COMPLETIONS,
-                json!({ "model": self.model, "prompt": input, "max_tokens": reply, "ignore_eos": true }),
-            )
+            (api::COMPLETIONS, json!({ "model": self.model, "prompt": input, "max_tokens": reply, "ignore_eos": true }))
         } else {
-            (prove::EMBEDDINGS, json!({ "model": self.model, "input": input }))
+            (api::EMBEDDINGS, json!({ "model": self.model, "input": input }))
         }
     }
 }

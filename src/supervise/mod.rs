@@ -1,6 +1,7 @@
 //! One launch's processes, output, readiness and end, and the driver that carries out the climb.
 
 mod answer;
+mod api;
 mod boot;
 mod card_use;
 mod card_wait;
@@ -8,6 +9,7 @@ mod cards;
 mod checker;
 mod download;
 mod driver;
+mod first_request;
 mod hang;
 mod hidden_limit;
 mod http;
@@ -17,7 +19,6 @@ mod liveness;
 mod load;
 mod output;
 mod probe;
-mod prove;
 mod relay;
 mod scrape;
 mod serving;

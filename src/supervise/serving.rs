@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::api;
 use super::boot::Boot;
 use super::card_use;
 use super::checker::Checker;
@@ -13,7 +14,6 @@ use super::hang::{Hang, Judgement, Server};
 use super::http::Client;
 use super::launch::{Launch, Supervisor};
 use super::probe::{self, Health};
-use super::prove;
 use super::relay::Relay;
 use super::signals::Request;
 use crate::config::{Proof, Settings};
@@ -76,7 +76,7 @@ fn hang_watch(launch: &Launch, boot: &Boot, settings: &Settings) -> Option<(Hang
         may_be_blocked: has_dev_routes || flags.has("weight-transfer-config") || flags.has("worker-extension-cls"),
         speed_bound: boot.climb.speed_bound(),
     };
-    let may_send_requests = !prove::takes_only_proxied_requests(flags)
+    let may_send_requests = !api::takes_only_proxied_requests(flags)
         && settings.prove != Some(Proof::None)
         && boot.answer_check != AnswerCheck::AlwaysCrashes;
     let hang = Hang::new(Instant::now(), settings.hang_timeout, server);

@@ -13,11 +13,12 @@ use crate::memory::Target;
 use crate::records::AnswerCheck;
 use crate::report::Load;
 use crate::supervise::answer::{self, Answer};
+use crate::supervise::api::{self, RequestError};
+use crate::supervise::first_request;
 use crate::supervise::http::Client;
 use crate::supervise::launch::{Launch, Supervisor};
 use crate::supervise::load::{Outcome, Workload};
 use crate::supervise::probe::{self, Health};
-use crate::supervise::prove::{self, Complaint};
 use crate::supervise::signals::Request;
 use crate::text::{self, thousands};
 use crate::vllm::flag;
@@ -66,24 +67,25 @@ impl Driver<'_> {
             self.supervisor.reporter.warn("this server takes no plain HTTP requests, so only its start is proved");
             return Ok(None);
         };
-        if prove::takes_only_proxied_requests(launch.flags()) {
+        if api::takes_only_proxied_requests(launch.flags()) {
             self.supervisor
                 .reporter
                 .warn("this server takes requests only from its proxy, so only its start is proved");
             return Ok(None);
         }
-        let listed = self.attend(launch, "the model's name", limit, prove::name(&client)).await?.flatten();
+        let listed = self.attend(launch, "the model's name", limit, api::model_name(&client)).await?.flatten();
         let model =
             listed.unwrap_or_else(|| flags.text(flag::SERVED_NAME).or(flags.model()).unwrap_or_default().into());
         let mut may_generate = !flags.asks_for_pooling();
         let mut generates = may_generate && self.boot.climb.facts.model.as_ref().is_none_or(|it| it.generates_text);
         if self.goal == Goal::Find {
-            let outcome =
-                self.attend(launch, "a first request", limit, prove::prove(&client, &model, may_generate)).await?;
+            let outcome = self
+                .attend(launch, "a first request", limit, first_request::send(&client, &model, may_generate))
+                .await?;
             let path = outcome.unwrap_or_else(|| Err("it gave no answer in time".into()));
             let path = path.map_err(|complaint| Unproved::Failed(format!("its first request: {complaint}")))?;
             self.supervisor.reporter.note(format!("proved with a request to {path}"));
-            may_generate = path == prove::COMPLETIONS;
+            may_generate = path == api::COMPLETIONS;
             generates = may_generate;
         }
         let mut is_sound = false;
@@ -167,8 +169,8 @@ impl Driver<'_> {
                     Some(target) => return Err(Unproved::Preempted(target)),
                 }
             }
-            Some(Err(Complaint::Failed(why))) => return Err(Unproved::Failed(format!("the load: {why}"))),
-            Some(Err(Complaint::Refused(why) | Complaint::Unanswered(why))) => why,
+            Some(Err(RequestError::Failed(why))) => return Err(Unproved::Failed(format!("the load: {why}"))),
+            Some(Err(RequestError::Refused(why) | RequestError::Unanswered(why))) => why,
             None => format!("{} outlasted `--ladder-stall-timeout`", progress()),
         };
         // When one rank runs out of memory the others wait for it, and the server still calls itself healthy.

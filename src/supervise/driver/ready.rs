@@ -14,12 +14,12 @@ use crate::host::{self, files};
 use crate::ladder::{Change, Layout, Sizing};
 use crate::records::{BeforeUpgrade, FlagSet, Hardware, Key, Record, SCHEMA, Served, Time, Worth};
 use crate::report::{Event, Load};
+use crate::supervise::api;
 use crate::supervise::boot::Boot;
 use crate::supervise::card_use;
 use crate::supervise::http::Client;
 use crate::supervise::launch::{Launch, Supervisor};
 use crate::supervise::liveness::Node;
-use crate::supervise::prove;
 use crate::supervise::scrape::Metrics;
 use crate::supervise::serving::{self, End};
 use crate::supervise::steady;
@@ -232,7 +232,7 @@ async fn fill_in(log: &mut Diagnosis, client: &Client, flags: &Flags, needs_cach
     // The extensible cache fits twice, and only the second fit comes with the cache.
     let has_final_fit = log.figure(Figure::FittedLen).is_some() && log.cache_tokens().is_some();
     let is_context_unknown = log.context().is_none() || is_auto && !has_final_fit;
-    if is_context_unknown && let Some(tokens) = prove::context(client).await {
+    if is_context_unknown && let Some(tokens) = api::context(client).await {
         log.figures.set(if is_auto { Figure::FittedLen } else { Figure::MaxSeqLen }, tokens as f64);
     }
     if needs_cache && log.cache_tokens().is_none() {

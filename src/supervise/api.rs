@@ -1,4 +1,4 @@
-//! Real requests to a server that is up: its context, and proof that it can do its task.
+//! Requests to vLLM's OpenAI API, which the proofs and the watch for hangs share.
 
 use std::time::Duration;
 
@@ -13,10 +13,9 @@ use crate::vllm::Flags;
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const EMBEDDINGS: &str = "/v1/embeddings";
 pub const JSON: &str = "application/json";
-const BOUNDARY: &str = "vllm-ladder-proof";
 
 /// Why a request did not succeed, in words.
-pub enum Complaint {
+pub enum RequestError {
     /// The server does not take such a request.
     Refused(String),
     /// It took the request, and could not do it.
@@ -24,7 +23,7 @@ pub enum Complaint {
     Unanswered(String),
 }
 
-impl Complaint {
+impl RequestError {
     pub fn into_text(self) -> String {
         let (Self::Refused(text) | Self::Failed(text) | Self::Unanswered(text)) = self;
         text
@@ -40,10 +39,10 @@ pub fn takes_only_proxied_requests(flags: &Flags) -> bool {
 }
 
 /// Returns the reply, which is null unless it is JSON.
-pub async fn post(client: &Client, path: &str, content_type: &str, body: Vec<u8>) -> Result<Value, Complaint> {
+pub async fn post(client: &Client, path: &str, content_type: &str, body: Vec<u8>) -> Result<Value, RequestError> {
     let response = client.post(path, content_type, body).await;
     let Response { status, body } =
-        response.map_err(|error| Complaint::Unanswered(format!("POST {path} failed: {error}")))?;
+        response.map_err(|error| RequestError::Unanswered(format!("POST {path} failed: {error}")))?;
     let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
     // Some releases report an unsupported task with status 200.
     if status.is_success() && reply["error"].is_null() && reply["object"] != "error" {
@@ -53,60 +52,25 @@ pub async fn post(client: &Client, path: &str, content_type: &str, body: Vec<u8>
     // A queue that is at its limit answers 503, and the server stays healthy.
     let refusals = [StatusCode::NOT_IMPLEMENTED, StatusCode::SERVICE_UNAVAILABLE];
     let has_failed = status.is_server_error() && !refusals.contains(&status);
-    Err(if has_failed { Complaint::Failed(text) } else { Complaint::Refused(text) })
+    Err(if has_failed { RequestError::Failed(text) } else { RequestError::Refused(text) })
 }
 
-async fn model(client: &Client) -> Option<Value> {
+pub async fn post_json(client: &Client, path: &str, request: &Value) -> Result<Value, RequestError> {
+    post(client, path, JSON, request.to_string().into_bytes()).await
+}
+
+async fn listed_model(client: &Client) -> Option<Value> {
     let response = timeout(Duration::from_secs(5), client.get("/v1/models")).await.ok()?.ok()?;
     serde_json::from_slice::<Value>(&response.body).ok()?.pointer_mut("/data/0").map(Value::take)
 }
 
 pub async fn context(client: &Client) -> Option<u64> {
-    model(client).await?["max_model_len"].as_u64()
+    listed_model(client).await?["max_model_len"].as_u64()
 }
 
 /// The name that requests must give.
-pub async fn name(client: &Client) -> Option<String> {
-    model(client).await?["id"].as_str().map(str::to_owned)
-}
-
-/// Returns the path that answered. vLLM refuses the paths of other tasks without touching the engine.
-pub async fn prove(client: &Client, name: &str, may_generate: bool) -> Result<&'static str, String> {
-    let body = |value: Value| (JSON.to_owned(), value.to_string().into_bytes());
-    let input = || body(json!({ "model": name, "input": "Paris" }));
-    let mut requests = [
-        (COMPLETIONS, body(json!({ "model": name, "prompt": "The capital of France is", "max_tokens": 4 }))),
-        (EMBEDDINGS, input()),
-        ("/classify", input()),
-        ("/rerank", body(json!({ "model": name, "query": "France", "documents": ["Paris"] }))),
-        ("/pooling", input()),
-        ("/v1/audio/transcriptions", (format!("multipart/form-data; boundary={BOUNDARY}"), transcription(name))),
-    ];
-    if !may_generate {
-        requests.rotate_left(1);
-    }
-    let mut refusal = None;
-    for (path, (content_type, body)) in requests {
-        match post(client, path, &content_type, body).await {
-            Ok(_) => return Ok(path),
-            Err(Complaint::Refused(text)) => refusal = refusal.or(Some(text)),
-            Err(complaint) => return Err(complaint.into_text()),
-        }
-    }
-    Err(refusal.unwrap_or_default())
-}
-
-/// A form with one second of silence as a 16 kHz WAV file.
-fn transcription(model: &str) -> Vec<u8> {
-    const SAMPLE_BYTES: u32 = 32_000;
-    let field = |name: &str| format!("--{BOUNDARY}\r\nContent-Disposition: form-data; name={name}\r\n\r\n");
-    let fields = format!("{}{model}\r\n{}", field("\"model\""), field("\"file\"; filename=\"proof.wav\""));
-    // The format chunk: its length; PCM and one channel; the rate; bytes a second; block size and sample width.
-    let format = [16, 0x0001_0001, 16_000, SAMPLE_BYTES, 0x0010_0002].map(u32::to_le_bytes).concat();
-    let sizes = [36 + SAMPLE_BYTES, SAMPLE_BYTES].map(u32::to_le_bytes);
-    let wave =
-        [b"RIFF", &sizes[0][..], b"WAVEfmt ", &format, b"data", &sizes[1], &vec![0; SAMPLE_BYTES as usize]].concat();
-    [fields.into_bytes(), wave, format!("\r\n--{BOUNDARY}--\r\n").into_bytes()].concat()
+pub async fn model_name(client: &Client) -> Option<String> {
+    listed_model(client).await?["id"].as_str().map(str::to_owned)
 }
 
 #[cfg(test)]
