@@ -6,7 +6,8 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::boot::Boot;
-use super::launch::{Launch, Supervisor};
+use super::launch::Launch;
+use super::supervisor::Supervisor;
 use crate::host::gpus::Gpu;
 use crate::host::processes;
 use crate::memory::Budget;

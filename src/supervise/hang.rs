@@ -9,13 +9,13 @@ use tokio::time::Instant;
 const CHECKS_PER_LIMIT: u32 = 5;
 const LONGEST_PERIOD: Duration = Duration::from_secs(60);
 /// A silence that a very slow server could share must last this many times the limit. A guess.
-const WHEN_LIKELY: u32 = 3;
+const LIKELY_HANG_FACTOR: u32 = 3;
 /// A prefill step reads offloaded weights once for each tile of its batch: 256 times, for 16,384 tokens in tiles of 64.
 const READS_PER_STEP: f64 = 256.0;
 
 /// What is known of the server beforehand.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Server {
+pub struct ServerFacts {
     /// One step on a CPU can take any time.
     pub is_on_cpu: bool,
     /// Whether its operator can keep the engine from answering, as an update of the weights does.
@@ -71,16 +71,16 @@ enum Certainty {
     Sure,
 }
 
-pub struct Hang {
+pub struct HangJudge {
     limit: Duration,
-    server: Server,
+    server: ServerFacts,
     last_check: Instant,
     /// How long every check has found a silence of at least each certainty.
     silent_for: [Duration; 3],
 }
 
-impl Hang {
-    pub fn new(now: Instant, limit: Duration, server: Server) -> Self {
+impl HangJudge {
+    pub fn new(now: Instant, limit: Duration, server: ServerFacts) -> Self {
         Self { limit, server, last_check: now, silent_for: Default::default() }
     }
 
@@ -116,7 +116,7 @@ impl Hang {
 
     fn certainty(&self, silence: Silence) -> Certainty {
         let Silence { is_confirmed, counters, processes } = silence;
-        let Server { is_on_cpu, may_be_blocked, speed_bound } = self.server;
+        let ServerFacts { is_on_cpu, may_be_blocked, speed_bound } = self.server;
         match processes {
             Processes::Stopped => Certainty::Sure,
             _ if may_be_blocked => Certainty::Doubtful,
@@ -132,7 +132,7 @@ impl Hang {
 
     fn limit_when_likely(&self) -> Duration {
         let longest_step = self.server.speed_bound.map_or(0.0, |speed| READS_PER_STEP / speed.max(0.001));
-        (self.limit.saturating_mul(WHEN_LIKELY)).max(Duration::from_secs_f64(longest_step))
+        (self.limit.saturating_mul(LIKELY_HANG_FACTOR)).max(Duration::from_secs_f64(longest_step))
     }
 }
 
@@ -143,29 +143,29 @@ mod tests {
     use super::*;
 
     const MINUTE: Duration = Duration::from_secs(60);
-    const GPU: Server = Server { is_on_cpu: false, may_be_blocked: false, speed_bound: None };
+    const GPU: ServerFacts = ServerFacts { is_on_cpu: false, may_be_blocked: false, speed_bound: None };
 
     fn silent(is_confirmed: bool, counters: Counters, processes: Processes) -> Check {
         Check::Silent(Silence { is_confirmed, counters, processes })
     }
 
     /// The minute within a day at which it is called hung, at the default limit. A minute without a check is `None`.
-    fn hung_at(server: Server, check_at: impl Fn(u32) -> Option<Check>) -> Option<u32> {
+    fn hung_at(server: ServerFacts, check_at: impl Fn(u32) -> Option<Check>) -> Option<u32> {
         let start = Instant::now();
-        let mut hang = Hang::new(start, 5 * MINUTE, server);
-        assert_eq!(hang.period(), MINUTE);
+        let mut judge = HangJudge::new(start, 5 * MINUTE, server);
+        assert_eq!(judge.period(), MINUTE);
         (1..1440).find(|minute| {
             let now = start + MINUTE * *minute;
-            let began = hang.last_check;
-            check_at(*minute).is_some_and(|check| matches!(hang.judge(began, now, check), Judgement::Hung(_)))
+            let began = judge.last_check;
+            check_at(*minute).is_some_and(|check| matches!(judge.judge(began, now, check), Judgement::Hung(_)))
         })
     }
 
     #[test]
     fn the_less_a_silence_proves_the_longer_it_must_last() {
-        let cpu = Server { is_on_cpu: true, ..GPU };
-        let updated = Server { may_be_blocked: true, ..GPU };
-        let offloaded = Server { speed_bound: Some(0.1), ..GPU };
+        let cpu = ServerFacts { is_on_cpu: true, ..GPU };
+        let updated = ServerFacts { may_be_blocked: true, ..GPU };
+        let offloaded = ServerFacts { speed_bound: Some(0.1), ..GPU };
         for (what, server, check, minute) in [
             ("a deadlock", GPU, silent(true, ShowNoRequests, Idle), Some(5)),
             ("a collective that spins", GPU, silent(true, ShowRequests, Computing), Some(5)),
@@ -191,7 +191,7 @@ mod tests {
     #[test]
     fn a_long_step_that_turns_into_a_freeze_counts_from_the_freeze() {
         let check = |minute| Some(silent(true, ShowRequests, if minute > 20 { Stopped } else { Computing }));
-        assert_eq!(hung_at(Server { is_on_cpu: true, ..GPU }, check), Some(25));
+        assert_eq!(hung_at(ServerFacts { is_on_cpu: true, ..GPU }, check), Some(25));
     }
 
     #[test]

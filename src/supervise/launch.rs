@@ -11,54 +11,20 @@ use tokio::time::{Instant, sleep};
 use super::http::Client;
 use super::liveness::Node;
 use super::relay::Relay;
-use super::signals::Signals;
+use super::supervisor::Supervisor;
 use super::tree::Tree;
-use crate::config::Settings;
 use crate::detect::{Cause, Diagnosis, Evidence, Sign};
 use crate::exit;
 use crate::host::server::{self, Server};
 use crate::host::{self, Host, memory, processes};
 use crate::ladder::Attempt;
-use crate::report::{Reporter, Sinks};
 use crate::vllm::secrets::{self, API_KEY_VARIABLE};
 use crate::vllm::{Endpoint, Flags, flag, number};
 
 /// A starting vLLM has no requests to finish, and may swallow the signal.
 const STARTING_STOP_TIMEOUT: Duration = Duration::from_secs(3);
-/// Once asked to stop, we wait no longer than this for a reader that takes nothing.
-const READER_PATIENCE: Duration = Duration::from_secs(2);
-/// Nor longer than this for a process that SIGKILL does not end, such as one stuck in a driver.
+/// Once asked to stop, we wait no longer than this for a process that SIGKILL does not end, such as one stuck in a driver.
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
-
-/// What outlasts the launches of a boot.
-pub struct Supervisor {
-    pub settings: Settings,
-    pub reporter: Reporter,
-    pub sinks: Sinks,
-    pub signals: Signals,
-    pub has_served: bool,
-}
-
-impl Supervisor {
-    /// Waits for output to reach a slow reader: without limit, until we are asked to stop.
-    pub async fn await_reader(signals: &mut Signals, sinks: &Sinks, done: impl Future<Output = ()>) {
-        let given_up = async {
-            signals.asked(1).await;
-            let mut written = None;
-            while written.replace(sinks.written()) != Some(sinks.written()) {
-                tokio::select! {
-                    () = signals.asked(2) => return sleep(Duration::from_millis(200)).await,
-                    () = sleep(READER_PATIENCE) => {}
-                }
-            }
-        };
-        tokio::select! {
-            biased;
-            () = done => {}
-            () = given_up => {}
-        }
-    }
-}
 
 pub struct Launch {
     pub number: u32,

@@ -9,13 +9,14 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::api;
 use super::boot::Boot;
 use super::card_use;
-use super::checker::Checker;
-use super::hang::{Hang, Judgement, Server};
+use super::hang::{HangJudge, Judgement, ServerFacts};
+use super::hang_check::Checker;
 use super::http::Client;
-use super::launch::{Launch, Supervisor};
+use super::launch::Launch;
 use super::probe::{self, Health};
 use super::relay::Relay;
 use super::signals::Request;
+use super::supervisor::Supervisor;
 use crate::config::{Proof, Settings};
 use crate::detect::{Sign, Trouble};
 use crate::records::AnswerCheck;
@@ -65,12 +66,12 @@ pub async fn watch(launch: &mut Launch, boot: &Boot, supervisor: &mut Supervisor
 }
 
 /// `None` where the watch is turned off, or the server takes no plain HTTP requests.
-fn hang_watch(launch: &Launch, boot: &Boot, settings: &Settings) -> Option<(Hang, Checker)> {
+fn hang_watch(launch: &Launch, boot: &Boot, settings: &Settings) -> Option<(HangJudge, Checker)> {
     let client =
         launch.client.clone().filter(|client| client.endpoint.speaks_http() && !settings.hang_timeout.is_zero())?;
     let (flags, facts) = (launch.flags(), &boot.climb.facts);
     let has_dev_routes = host::variable("VLLM_SERVER_DEV_MODE").is_some_and(|value| value != "0");
-    let server = Server {
+    let server = ServerFacts {
         // A quiet log does not name its backend.
         is_on_cpu: facts.is_cpu() || facts.card.is_none() && !launch.diagnosis().shows(Sign::LogsProgress),
         may_be_blocked: has_dev_routes || flags.has("weight-transfer-config") || flags.has("worker-extension-cls"),
@@ -79,21 +80,21 @@ fn hang_watch(launch: &Launch, boot: &Boot, settings: &Settings) -> Option<(Hang
     let may_send_requests = !api::takes_only_proxied_requests(flags)
         && settings.prove != Some(Proof::None)
         && boot.answer_check != AnswerCheck::AlwaysCrashes;
-    let hang = Hang::new(Instant::now(), settings.hang_timeout, server);
+    let judge = HangJudge::new(Instant::now(), settings.hang_timeout, server);
     let has_sleep_mode = flags.is_on("enable-sleep-mode");
-    let checker = Checker::new(client, launch.tree.keeper, hang.period(), may_send_requests, has_sleep_mode);
-    Some((hang, checker))
+    let checker = Checker::new(client, launch.tree.keeper, judge.period(), may_send_requests, has_sleep_mode);
+    Some((judge, checker))
 }
 
 /// Returns how long the server has been silent.
-async fn until_hung(watch: Option<(Hang, Checker)>, silent_for: &Cell<Duration>, reporter: &Reporter) -> Duration {
-    let Some((mut hang, mut checker)) = watch else { return pending().await };
+async fn until_hung(watch: Option<(HangJudge, Checker)>, silent_for: &Cell<Duration>, reporter: &Reporter) -> Duration {
+    let Some((mut judge, mut checker)) = watch else { return pending().await };
     let (mut began, mut was_unresponsive) = (Instant::now(), false);
     loop {
-        sleep_until(began + hang.period()).await;
+        sleep_until(began + judge.period()).await;
         began = Instant::now();
         let check = checker.check().await;
-        let judgement = hang.judge(began, Instant::now(), check);
+        let judgement = judge.judge(began, Instant::now(), check);
         tracing::debug!("checked the server: {check:?}, so {judgement:?}");
         let time = match judgement {
             Judgement::Hung(time) => return time,

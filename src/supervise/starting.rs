@@ -9,11 +9,12 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep_until};
 use super::boot::Boot;
 use super::download::Downloads;
 use super::http::Client;
-use super::launch::{Launch, Supervisor};
+use super::launch::Launch;
 use super::liveness::{Judgement, Liveness, Node, Progress, Timeouts};
 use super::probe::Probe;
+use super::promised_context;
 use super::signals::Request;
-use super::steady;
+use super::supervisor::Supervisor;
 use super::timeline::{Timeline, seconds_since};
 use super::turn::Turn;
 use crate::detect::{Cause, Diagnosis, Phase, Sign, Trouble};
@@ -149,7 +150,7 @@ impl Watch<'_> {
             self.timeline.reach(log.phase);
             supervisor.reporter.tell(Event::Phase { launch: launch.number, phase: log.phase });
         }
-        if let Some((next, why)) = steady::regain_context(self.climb, &log, self.promised_context) {
+        if let Some((next, why)) = promised_context::regain(self.climb, &log, self.promised_context) {
             supervisor.reporter.note(why);
             return Some(Start::Restart(Box::new(next)));
         }

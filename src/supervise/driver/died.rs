@@ -9,8 +9,9 @@ use super::failed::while_serving;
 use super::{Driver, Step, or_stopped};
 use crate::detect::{Cause, Diagnosis, Evidence, Phase, Sign};
 use crate::ladder::{Decision, failures};
-use crate::supervise::launch::{Launch, Supervisor};
+use crate::supervise::launch::Launch;
 use crate::supervise::serving::describe_silence;
+use crate::supervise::supervisor::Supervisor;
 use crate::supervise::timeline::Timeline;
 use crate::{exit, text};
 

@@ -12,8 +12,9 @@ use crate::host::{NOISE_GIB, RELEASE_LIMIT, RELEASE_QUIET};
 use crate::ladder::{Change, Decision, Ending};
 use crate::report::{Event, Tried};
 use crate::supervise::boot::Boot;
-use crate::supervise::launch::{Launch, Supervisor};
+use crate::supervise::launch::Launch;
 use crate::supervise::probe;
+use crate::supervise::supervisor::Supervisor;
 
 /// The driver frees a dead process's memory within about two seconds.
 const RETURN_QUIET: Duration = Duration::from_secs(5);

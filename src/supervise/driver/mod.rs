@@ -15,9 +15,10 @@ use tokio::time::sleep;
 
 use self::comparison::Suspect;
 use super::boot::Boot;
-use super::launch::{Launch, Supervisor};
+use super::launch::Launch;
 use super::signals::{self, Signals};
 use super::starting::{self, Start};
+use super::supervisor::Supervisor;
 use super::timeline::Timeline;
 use crate::detect::{Cause, Diagnosis, Sign};
 use crate::exit;

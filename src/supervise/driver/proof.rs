@@ -16,10 +16,11 @@ use crate::supervise::answer::{self, Answer};
 use crate::supervise::api::{self, RequestError};
 use crate::supervise::first_request;
 use crate::supervise::http::Client;
-use crate::supervise::launch::{Launch, Supervisor};
+use crate::supervise::launch::Launch;
 use crate::supervise::load::{Outcome, Workload};
 use crate::supervise::probe::{self, Health};
 use crate::supervise::signals::Request;
+use crate::supervise::supervisor::Supervisor;
 use crate::text::{self, thousands};
 use crate::vllm::flag;
 

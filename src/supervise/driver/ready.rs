@@ -18,11 +18,12 @@ use crate::supervise::api;
 use crate::supervise::boot::Boot;
 use crate::supervise::card_use;
 use crate::supervise::http::Client;
-use crate::supervise::launch::{Launch, Supervisor};
+use crate::supervise::launch::Launch;
 use crate::supervise::liveness::Node;
+use crate::supervise::promised_context;
 use crate::supervise::scrape::Metrics;
 use crate::supervise::serving::{self, End};
-use crate::supervise::steady;
+use crate::supervise::supervisor::Supervisor;
 use crate::vllm::{Context, Flags, flag, secrets};
 
 /// With less cache than this many full-length requests, two long ones preempt each other.
@@ -51,7 +52,7 @@ impl Driver<'_> {
                 return self.stop(launch, libc::SIGTERM, true).await;
             }
         }
-        if let Some((next, why)) = steady::regain_context(&self.boot.climb, &log, self.boot.promised_context) {
+        if let Some((next, why)) = promised_context::regain(&self.boot.climb, &log, self.boot.promised_context) {
             self.supervisor.reporter.note(why);
             return self.restart(launch, next).await;
         }

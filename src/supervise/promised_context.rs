@@ -10,7 +10,7 @@ use crate::text::{GIB, thousands};
 use crate::vllm::{Context, Flags, flag};
 
 /// The climb whose next launch serves `promised` tokens, with the reason, if the launch of this log would serve fewer.
-pub fn regain_context(climb: &Climb, log: &Diagnosis, promised: Option<u64>) -> Option<(Climb, String)> {
+pub fn regain(climb: &Climb, log: &Diagnosis, promised: Option<u64>) -> Option<(Climb, String)> {
     let fitted = log.figures.count(Figure::FittedLen).filter(|_| log.cache_tokens().is_some())?;
     let (promised, cache_gib) = (promised.filter(|promised| fitted < *promised)?, log.figure(Figure::KvAvailableGib)?);
     let needed_gib = (cache_gib + PRINTED_GIB / 2.0) * promised as f64 / fitted as f64;
