@@ -5,7 +5,7 @@
 
 use std::ops::ControlFlow::{Break, Continue};
 
-use super::{Driver, Goal, Step};
+use super::{Driver, Goal, Next};
 use crate::detect::{Cause, Diagnosis, Evidence, Phase};
 use crate::exit;
 use crate::ladder::{Climb, Decision};
@@ -56,7 +56,7 @@ impl Driver<'_> {
         if last.symptom == Symptom::Nonsense {
             self.boot.remembered.folder.save_spoiling_step(last.command, last.step, false);
         }
-        let cleared = self.clear(last.symptom);
+        let cleared = self.clear_suspects(last.symptom);
         self.with_steps_back(&cleared, log).map(Retrial::Cleared)
     }
 
@@ -65,7 +65,7 @@ impl Driver<'_> {
         let step = self.boot.climb.lossy_step().filter(|_| self.boot.answer_check != AnswerCheck::AlwaysFails);
         let Some(step) = step.map(str::to_owned) else {
             self.boot.answer_check = AnswerCheck::AlwaysFails;
-            let cleared = self.clear(Symptom::Nonsense);
+            let cleared = self.clear_suspects(Symptom::Nonsense);
             for step in &cleared {
                 self.supervisor.reporter.note(format!("the answers are no better without {step}, so it is not blamed"));
             }
@@ -92,7 +92,7 @@ impl Driver<'_> {
     }
 
     /// `log` is that of a good start, and the climb has taken it as one.
-    pub(super) async fn retry(&mut self, mut launch: Launch, log: &Diagnosis, retrial: Retrial) -> Step {
+    pub(super) async fn retry(&mut self, mut launch: Launch, log: &Diagnosis, retrial: Retrial) -> Next {
         let (step, reply, climb, decision) = match retrial {
             Retrial::Cleared(climb) => return self.restart(launch, climb).await,
             Retrial::Nonsense { step, reply, climb, decision } => (step, reply, climb, decision),
@@ -113,7 +113,7 @@ impl Driver<'_> {
     }
 
     /// The launch has ended, because a proof failed for a reason other than memory. `log` is that of its good start.
-    pub(super) async fn after_crash(&mut self, launch: &Launch, log: &Diagnosis, what: &str) -> Step {
+    pub(super) async fn after_crash(&mut self, launch: &Launch, log: &Diagnosis, what: &str) -> Next {
         let reason = format!("the server started, but failed {}", self.redactor(launch).redact(what));
         let mut climb = self.boot.climb.clone();
         if let Some(step) = self.boot.climb.risky_step().map(str::to_owned)
@@ -124,7 +124,7 @@ impl Driver<'_> {
             self.await_memory(None).await?;
             return self.follow(decision, launch).await;
         }
-        let cleared = self.clear(Symptom::Crash);
+        let cleared = self.clear_suspects(Symptom::Crash);
         let is_asked_for = self.goal == Goal::Find || self.supervisor.settings.prove.is_some();
         if is_asked_for || cleared.is_empty() {
             self.drop_suspects();
@@ -137,19 +137,19 @@ impl Driver<'_> {
         self.boot.answer_check = AnswerCheck::AlwaysCrashes;
         self.await_memory(None).await?;
         match self.boot.climb.bring_back(&cleared, log) {
-            Decision::Stop(verdict) => Break(self.pronounce(verdict, exit::SERVER_DIED)),
+            Decision::Stop(verdict) => Break(self.give_up_with_verdict(verdict, exit::SERVER_DIED)),
             decision @ Decision::Launch(_) => Continue(decision),
         }
     }
 
     /// Ends a comparison that has shown nothing, and so blames nothing.
     pub(super) fn drop_suspects(&mut self) {
-        self.clear(Symptom::Nonsense);
+        self.clear_suspects(Symptom::Nonsense);
         self.suspects.clear();
     }
 
-    /// Returns the steps that were under suspicion of this.
-    fn clear(&mut self, symptom: Symptom) -> Vec<String> {
+    /// Stops suspecting steps of this symptom, and returns them.
+    fn clear_suspects(&mut self, symptom: Symptom) -> Vec<String> {
         let cleared: Vec<_> = self.suspects.extract_if(.., |suspect| suspect.symptom == symptom).collect();
         for Suspect { command, step, .. } in cleared.iter().filter(|_| symptom == Symptom::Nonsense) {
             self.boot.remembered.folder.drop_spoiling_step(command.clone(), step.clone());

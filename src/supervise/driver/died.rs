@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::failed::while_serving;
-use super::{Driver, Step, or_stopped};
+use super::{Driver, Next, or_stopped};
 use crate::detect::{Cause, Diagnosis, Evidence, Phase, Sign};
 use crate::ladder::{Decision, failures};
 use crate::supervise::launch::Launch;
@@ -17,7 +17,7 @@ use crate::{exit, text};
 
 impl Driver<'_> {
     /// `silence` is how long it had served nobody before its end.
-    pub(super) async fn on_death(&mut self, mut launch: Launch, silence: Option<Duration>) -> Step {
+    pub(super) async fn on_death(&mut self, mut launch: Launch, silence: Option<Duration>) -> Next {
         self.supervisor.reporter.withdraw();
         self.end(&mut launch).await?;
         self.tried.clear();
@@ -35,10 +35,10 @@ impl Driver<'_> {
         }
     }
 
-    async fn after_oom(&mut self, log: &Diagnosis, launch: &Launch) -> Step {
+    async fn after_oom(&mut self, log: &Diagnosis, launch: &Launch) -> Next {
         let hint = "look for the request that does it; prompt logprobs and large images are the usual ones";
         let hints = [vec![hint.into()], failures::advice(log)].concat();
-        let earlier = self.count_relaunches("the GPU ran out of memory while serving", hints)?;
+        let earlier = self.allow_relaunch("the GPU ran out of memory while serving", hints)?;
         self.boot.remembered.note_oom();
         self.take_turn(&self.attempt.command.clone()).await?;
         let decision = self.decide(log, launch).await?;
@@ -46,13 +46,13 @@ impl Driver<'_> {
         Continue(decision)
     }
 
-    async fn after_hang(&mut self) -> Step {
+    async fn after_hang(&mut self) -> Next {
         if self.is_one_node() {
             let reason = "the server hung, and this is one node of several, which cannot be relaunched alone";
             return Break(self.give_up(exit::SERVER_DIED, reason.into(), vec!["restart every node".into()]));
         }
         let hint = "look for an Xid in the kernel's log; if the server is only slow, raise `--ladder-hang-timeout`";
-        let earlier = self.count_relaunches("the server hung", vec![hint.into()])?;
+        let earlier = self.allow_relaunch("the server hung", vec![hint.into()])?;
         self.boot.remembered.note_hang();
         self.take_turn(&self.attempt.command.clone()).await?;
         self.await_memory(None).await?;
@@ -73,7 +73,7 @@ impl Driver<'_> {
     }
 
     /// Returns the relaunches of the last day, or gives up if they are all that is allowed.
-    fn count_relaunches(&mut self, what: &str, hints: Vec<String>) -> ControlFlow<u8, usize> {
+    fn allow_relaunch(&mut self, what: &str, hints: Vec<String>) -> ControlFlow<u8, usize> {
         let (recent, allowed) = (self.boot.remembered.recent_relaunches(), self.supervisor.settings.runtime_relaunches);
         if recent < allowed {
             return Continue(recent);

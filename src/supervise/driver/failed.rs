@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::{Driver, Step, or_stopped};
+use super::{Driver, Next, or_stopped};
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
 use crate::exit;
 use crate::host::{NOISE_GIB, RELEASE_LIMIT, RELEASE_QUIET};
@@ -20,19 +20,19 @@ use crate::supervise::supervisor::Supervisor;
 const RETURN_QUIET: Duration = Duration::from_secs(5);
 
 impl Driver<'_> {
-    pub(super) async fn on_failure(&mut self, mut launch: Launch, known: Option<Diagnosis>) -> Step {
+    pub(super) async fn on_failure(&mut self, mut launch: Launch, known: Option<Diagnosis>) -> Next {
         launch.end(self.supervisor).await;
         let log = known.unwrap_or_else(|| launch.post_mortem());
         // A signal for the whole unit ends vLLM too, which is no failure of its flags.
         if !log.cause.is_device_memory() {
-            self.mind_signals().await?;
+            self.stop_if_asked().await?;
         }
         let log = self.boot.host.examine(log, &self.attempt.command.flags().clone()).await;
         let log = self.tell_failure(&launch, &log).await;
         self.decide(&log, &launch).await
     }
 
-    pub(super) async fn decide(&mut self, log: &Diagnosis, launch: &Launch) -> Step {
+    pub(super) async fn decide(&mut self, log: &Diagnosis, launch: &Launch) -> Next {
         let was_overtaken = self.take_turn_again().await?;
         let was_released = self.await_memory(Some(log)).await?;
         let decision = if !self.boot.update_cards(&self.flags()) && log.cause.is_device_memory() && self.may_repeat() {
@@ -49,7 +49,7 @@ impl Driver<'_> {
     }
 
     /// A start that stopped making progress. The climb may know a cure, or undo our spreading.
-    pub(super) async fn on_stall(&mut self, mut launch: Launch, reason: String) -> Step {
+    pub(super) async fn on_stall(&mut self, mut launch: Launch, reason: String) -> Next {
         self.end(&mut launch).await?;
         let evidence = Some(Evidence { line: 0, text: reason.clone() });
         let log = self.tell_failure(&launch, &Diagnosis { cause: Cause::Hang, evidence, ..launch.diagnosis() }).await;
@@ -61,15 +61,15 @@ impl Driver<'_> {
                 if verdict.ending != Ending::VllmsOwn {
                     (verdict.ending, verdict.reason) = (Ending::VllmsOwn, format!("{reason}; {}", verdict.reason));
                 }
-                Break(self.pronounce(verdict, exit::SERVER_DIED))
+                Break(self.give_up_with_verdict(verdict, exit::SERVER_DIED))
             }
             next @ Decision::Launch(_) => self.follow(next, &launch).await,
         }
     }
 
-    pub(super) async fn follow(&mut self, decision: Decision, launch: &Launch) -> Step {
+    pub(super) async fn follow(&mut self, decision: Decision, launch: &Launch) -> Next {
         match decision {
-            Decision::Stop(verdict) => Break(self.pronounce(verdict, launch.exit_code())),
+            Decision::Stop(verdict) => Break(self.give_up_with_verdict(verdict, launch.exit_code())),
             launch @ Decision::Launch(_) => {
                 self.save_climb(None).await;
                 Continue(launch)
@@ -145,7 +145,7 @@ impl Driver<'_> {
     }
 
     /// `what` names the proof, and says how it went wrong. `start` is the log until the server was up.
-    pub(super) async fn on_failed_proof(&mut self, mut launch: Launch, start: &Diagnosis, what: &str) -> Step {
+    pub(super) async fn on_failed_proof(&mut self, mut launch: Launch, start: &Diagnosis, what: &str) -> Next {
         if let Some(client) = &launch.client
             && probe::health(client).await != probe::Health::Good
         {

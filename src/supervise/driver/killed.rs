@@ -9,8 +9,8 @@ use crate::ladder::{Attempt, Decision};
 use crate::records::{Start, Time};
 use crate::vllm::{Flags, flag};
 
-/// A single SIGKILL may have been anyone's.
-const TELLING_KILLS: usize = 2;
+/// A single SIGKILL may have had any cause.
+const LEAST_KILLS_TO_BLAME: usize = 2;
 
 impl Driver<'_> {
     /// Leaves the trace that the next boot finds if this one is killed.
@@ -20,7 +20,7 @@ impl Driver<'_> {
     }
 
     /// This launch, or another if earlier boots kept being killed in it.
-    pub(super) fn mind_kills(&mut self, attempt: Attempt) -> ControlFlow<u8, Attempt> {
+    pub(super) fn after_killed_boots(&mut self, attempt: Attempt) -> ControlFlow<u8, Attempt> {
         let steps = steps(&attempt);
         let kills = self.boot.remembered.killed_starts.extract_if(.., |start| start.steps == steps).count();
         if kills == 0 {
@@ -31,7 +31,7 @@ impl Driver<'_> {
         self.supervisor.reporter.warn(&text);
         // Only offload makes a launch take more of the host than the user's own command does.
         let offloads = attempt.changes.iter().any(|change| Flags::parse(&change.args).has(flag::OFFLOAD));
-        if kills < TELLING_KILLS || !offloads {
+        if kills < LEAST_KILLS_TO_BLAME || !offloads {
             return Continue(attempt);
         }
         let key = self.boot.key(&self.supervisor.settings).current;

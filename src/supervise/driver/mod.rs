@@ -65,7 +65,7 @@ pub async fn drive(
                 launches: 0,
                 tried: vec![],
                 suspects,
-                has_borne_load: false,
+                has_served_with_changes: false,
                 found: None,
             };
             let code = driver.run().await;
@@ -115,7 +115,7 @@ fn stop_reason(signals: &Signals) -> String {
 }
 
 /// The next decision, or our exit code.
-type Step = ControlFlow<u8, Decision>;
+type Next = ControlFlow<u8, Decision>;
 
 struct Driver<'a> {
     goal: Goal,
@@ -129,7 +129,7 @@ struct Driver<'a> {
     tried: Vec<Tried>,
     suspects: Vec<Suspect>,
     /// Whether the changes of the launch in force have served in this boot, and so need no load proof again.
-    has_borne_load: bool,
+    has_served_with_changes: bool,
     found: Option<Record>,
 }
 
@@ -139,22 +139,22 @@ impl Driver<'_> {
         loop {
             ledger::trace(&self.boot.climb);
             self.tell_notes();
-            let step = match decision {
+            let next = match decision {
                 Decision::Launch(attempt) => self.launch(attempt).await,
-                Decision::Stop(verdict) => Break(self.pronounce(verdict, exit::FAILED)),
+                Decision::Stop(verdict) => Break(self.give_up_with_verdict(verdict, exit::FAILED)),
             };
-            match step {
-                Continue(next) => decision = next,
+            match next {
+                Continue(following) => decision = following,
                 Break(code) => return code,
             }
         }
     }
 
-    async fn launch(&mut self, attempt: Attempt) -> Step {
+    async fn launch(&mut self, attempt: Attempt) -> Next {
         if self.is_one_node() && !self.tried.is_empty() {
             return Break(self.refuse_relaunch(&attempt));
         }
-        let attempt = self.mind_kills(attempt)?;
+        let attempt = self.after_killed_boots(attempt)?;
         if !self.take_cards(&attempt.command).await? {
             return Continue(self.do_without_card(&Diagnosis::default()));
         }
@@ -199,7 +199,7 @@ impl Driver<'_> {
     }
 
     /// Ends a launch that would work, for a better one.
-    async fn restart(&mut self, mut launch: Launch, better: Climb) -> Step {
+    async fn restart(&mut self, mut launch: Launch, better: Climb) -> Next {
         self.boot.climb = better;
         self.save_climb(None).await;
         self.end(&mut launch).await?;
@@ -265,7 +265,7 @@ impl Driver<'_> {
     }
 
     /// The decision after a failure, once a neighbour that caused it has had its time to leave.
-    async fn after_wait_for_card(&mut self, log: &Diagnosis, was_released: bool) -> Step {
+    async fn after_wait_for_card(&mut self, log: &Diagnosis, was_released: bool) -> Next {
         let may_wait = !was_released && self.may_repeat() && !self.boot.hidden_limit.is_known;
         let Supervisor { settings, reporter, signals, has_served, .. } = &mut *self.supervisor;
         let wait = async { may_wait && self.boot.wait_for_card(Some(log), settings, reporter).await };
@@ -292,7 +292,7 @@ impl Driver<'_> {
 
         // What has served says nothing of other flags.
         if !self.attempt.changes.iter().map(|it| &it.args).eq(attempt.changes.iter().map(|it| &it.args)) {
-            (self.boot.promised_context, self.has_borne_load) = (None, false);
+            (self.boot.promised_context, self.has_served_with_changes) = (None, false);
         }
         self.launches += 1;
         let FlagSet { args, env, changes, .. } = FlagSet::of(&attempt.command, &attempt.changes);
@@ -327,15 +327,15 @@ impl Driver<'_> {
     /// Ends the launch, and everything else if we were asked to stop meanwhile.
     async fn end(&mut self, launch: &mut Launch) -> ControlFlow<u8> {
         launch.end(self.supervisor).await;
-        self.mind_signals().await
+        self.stop_if_asked().await
     }
 
     /// Ends the boot if a request to stop has come.
-    async fn mind_signals(&mut self) -> ControlFlow<u8> {
+    async fn stop_if_asked(&mut self) -> ControlFlow<u8> {
         or_stopped(&mut self.supervisor.signals, &self.supervisor.reporter, async {}).await
     }
 
-    async fn stop(&mut self, mut launch: Launch, signal: i32, is_serving: bool) -> Step {
+    async fn stop(&mut self, mut launch: Launch, signal: i32, is_serving: bool) -> Next {
         announce_stop(&self.supervisor.signals, &self.supervisor.reporter);
         // It may have begun to serve since we last asked.
         let is_serving = is_serving || launch.diagnosis().shows(Sign::AboutToListen);
@@ -345,7 +345,7 @@ impl Driver<'_> {
         Break(exit::OK)
     }
 
-    fn pronounce(&mut self, verdict: Verdict, vllms_code: u8) -> u8 {
+    fn give_up_with_verdict(&mut self, verdict: Verdict, vllms_code: u8) -> u8 {
         self.tell_notes();
         self.drop_suspects();
         self.boot.remembered.drop_climb();

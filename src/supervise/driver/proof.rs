@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, interval_at, sleep};
 
 use super::comparison::Retrial;
-use super::{Driver, Goal, Step};
+use super::{Driver, Goal, Next};
 use crate::config::Proof;
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
 use crate::memory::Target;
@@ -47,7 +47,7 @@ impl Driver<'_> {
         let is_replay = self.boot.is_from_record && self.boot.climb.is_replay();
         let needs_load = self.boot.climb.needs_load_proof()
             && !is_replay
-            && !self.has_borne_load
+            && !self.has_served_with_changes
             && self.boot.answer_check != AnswerCheck::AlwaysCrashes;
         match self.supervisor.settings.prove {
             Some(Proof::None) => Proof::None,
@@ -74,14 +74,14 @@ impl Driver<'_> {
                 .warn("this server takes requests only from its proxy, so only its start is proved");
             return Ok(None);
         }
-        let listed = self.attend(launch, "the model's name", limit, api::model_name(&client)).await?.flatten();
+        let listed = self.watch(launch, "the model's name", limit, api::model_name(&client)).await?.flatten();
         let model =
             listed.unwrap_or_else(|| flags.text(flag::SERVED_NAME).or(flags.model()).unwrap_or_default().into());
         let mut may_generate = !flags.asks_for_pooling();
         let mut generates = may_generate && self.boot.climb.facts.model.as_ref().is_none_or(|it| it.generates_text);
         if self.goal == Goal::Find {
             let outcome = self
-                .attend(launch, "a first request", limit, first_request::send(&client, &model, may_generate))
+                .watch(launch, "a first request", limit, first_request::send(&client, &model, may_generate))
                 .await?;
             let path = outcome.unwrap_or_else(|| Err("it gave no answer in time".into()));
             let path = path.map_err(|complaint| Unproved::Failed(format!("its first request: {complaint}")))?;
@@ -116,7 +116,7 @@ impl Driver<'_> {
         is_expected: bool,
     ) -> Result<Answer, Unproved> {
         let limit = self.supervisor.settings.stall_timeout;
-        let answer = self.attend(launch, "the answer check", limit, answer::check(client, model)).await?;
+        let answer = self.watch(launch, "the answer check", limit, answer::check(client, model)).await?;
         let answer = answer.unwrap_or_else(|| Answer::Unknown(format!("no reply came in {}", text::duration(limit))));
         match &answer {
             Answer::Sound => self.supervisor.reporter.note("the answers are sound: it continued a text that repeats"),
@@ -161,7 +161,7 @@ impl Driver<'_> {
         ));
         let answered = Cell::new(0);
         let progress = || format!("the load ({} of {} requests answered)", answered.get(), at_once.requests + 1);
-        let outcome = self.attend_with(launch, progress, limit, workload.run(client, &answered)).await?;
+        let outcome = self.watch_with_progress(launch, progress, limit, workload.run(client, &answered)).await?;
         let why = match outcome {
             Some(Ok(Outcome { load, was_preempted, had_traffic })) => {
                 match self.supervisor.settings.ladder.demands.target.filter(|_| was_preempted) {
@@ -182,18 +182,18 @@ impl Driver<'_> {
         Ok(None)
     }
 
-    async fn attend<T>(
+    async fn watch<T>(
         &mut self,
         launch: &mut Launch,
         what: &str,
         limit: Duration,
         work: impl Future<Output = T>,
     ) -> Result<Option<T>, Unproved> {
-        self.attend_with(launch, || what.into(), limit, work).await
+        self.watch_with_progress(launch, || what.into(), limit, work).await
     }
 
-    /// Runs `work` while it minds signals, systemd and the server's life. Returns `None` when the time is up.
-    async fn attend_with<T>(
+    /// Runs `work` while watching signals, systemd and the server's life. Returns `None` when the time is up.
+    async fn watch_with_progress<T>(
         &mut self,
         launch: &mut Launch,
         what: impl Fn() -> String,
@@ -224,7 +224,7 @@ impl Driver<'_> {
         }
     }
 
-    pub(super) async fn on_unproved(&mut self, launch: Launch, log: &Diagnosis, why: Unproved) -> Step {
+    pub(super) async fn on_unproved(&mut self, launch: Launch, log: &Diagnosis, why: Unproved) -> Next {
         match why {
             Unproved::Stopped(signal) => self.stop(launch, signal, true).await,
             Unproved::Failed(what) => self.on_failed_proof(launch, log, &what).await,

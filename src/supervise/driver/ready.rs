@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::{Driver, Goal, Step};
+use super::{Driver, Goal, Next};
 use crate::config::Proof;
 use crate::detect::{Diagnosis, Figure, Phase, Sign};
 use crate::exit;
@@ -30,7 +30,7 @@ use crate::vllm::{Context, Flags, flag, secrets};
 const TIGHT_CONCURRENCY: f64 = 1.5;
 
 impl Driver<'_> {
-    pub(super) async fn on_ready(&mut self, mut launch: Launch, client: Option<Client>) -> Step {
+    pub(super) async fn on_ready(&mut self, mut launch: Launch, client: Option<Client>) -> Next {
         self.timeline.reach(Phase::Serving);
         launch.find_server();
         launch.client = client.map(|client| Client { api_key: launch.api_key(), ..client });
@@ -73,7 +73,7 @@ impl Driver<'_> {
             launch.end(self.supervisor).await;
             return Break(exit::OK);
         }
-        (self.supervisor.has_served, self.has_borne_load) = (true, true);
+        (self.supervisor.has_served, self.has_served_with_changes) = (true, true);
         self.boot.turn.release();
         match serving::watch(&mut launch, &self.boot, self.supervisor).await {
             End::Stop(signal) => self.stop(launch, signal, true).await,
