@@ -159,7 +159,10 @@ impl Driver<'_> {
 
     /// The climb with these steps allowed again, if its next launch takes one of them.
     fn with_steps_back(&self, steps: &[String], log: &Diagnosis) -> Option<Climb> {
-        let mut climb = Some(&self.boot.climb).filter(|_| !steps.is_empty())?.clone();
+        if steps.is_empty() {
+            return None;
+        }
+        let mut climb = self.boot.climb.clone();
         let Decision::Launch(next) = climb.bring_back(steps, log) else { return None };
         next.changes.iter().any(|change| steps.contains(&change.step)).then_some(climb)
     }

@@ -12,6 +12,7 @@ use crate::host::{NOISE_GIB, RELEASE_LIMIT, RELEASE_QUIET};
 use crate::ladder::{Change, Decision, Ending};
 use crate::report::{Event, Tried};
 use crate::supervise::boot::Boot;
+use crate::supervise::hidden_limit::HiddenLimit;
 use crate::supervise::launch::Launch;
 use crate::supervise::probe;
 use crate::supervise::supervisor::Supervisor;
@@ -27,7 +28,7 @@ impl Driver<'_> {
         if !log.cause.is_device_memory() {
             self.stop_if_asked().await?;
         }
-        let log = self.boot.host.examine(log, &self.attempt.command.flags().clone()).await;
+        let log = self.boot.host.examine(log, &self.flags()).await;
         let log = self.tell_failure(&launch, &log).await;
         self.decide(&log, &launch).await
     }
@@ -35,9 +36,11 @@ impl Driver<'_> {
     pub(super) async fn decide(&mut self, log: &Diagnosis, launch: &Launch) -> Next {
         let was_overtaken = self.take_turn_again().await?;
         let was_released = self.await_memory(Some(log)).await?;
-        let decision = if !self.boot.update_cards(&self.flags()) && log.cause.is_device_memory() && self.may_repeat() {
+        let has_lost_card = !self.boot.update_cards(&self.flags());
+        let may_start_again = log.cause.is_device_memory() && self.may_repeat();
+        let decision = if has_lost_card && may_start_again {
             self.do_without_card(log)
-        } else if was_overtaken && log.cause.is_device_memory() && self.may_repeat() {
+        } else if was_overtaken && may_start_again {
             self.supervisor
                 .reporter
                 .note("another server started during the download, so this launch's figures do not count");
@@ -70,9 +73,9 @@ impl Driver<'_> {
     pub(super) async fn follow(&mut self, decision: Decision, launch: &Launch) -> Next {
         match decision {
             Decision::Stop(verdict) => Break(self.give_up_with_verdict(verdict, launch.exit_code())),
-            launch @ Decision::Launch(_) => {
+            next @ Decision::Launch(_) => {
                 self.save_climb(None).await;
-                Continue(launch)
+                Continue(next)
             }
         }
     }
@@ -130,18 +133,7 @@ impl Driver<'_> {
         if let Some(holders) = host.holders(&flags).filter(|_| cause == Cause::GpuBusy) {
             reporter.note(holders);
         }
-        // vLLM's own figure is lower than NVML's by its CUDA context.
-        let while_busy =
-            failure.filter(|_| cause == Cause::GpuBusy).and_then(|log| Some(log.figure(Figure::FreeGib)? + 1.0));
-        let beside_neighbour =
-            failure.and_then(|log| Some(log.figure(Figure::TotalGib)? - log.neighbour_gib()? + NOISE_GIB));
-        let now = host.free_gib(&flags);
-        let has_risen_from = |then: f64| now.is_some_and(|now| now > then + 2.0 * NOISE_GIB);
-        let nvml_has_risen = before.is_some_and(has_risen_from);
-        Continue(match while_busy.or(beside_neighbour) {
-            Some(found) => has_risen_from(found) && (nvml_has_risen || !hidden_limit.explains(found)),
-            None => nvml_has_risen,
-        })
+        Continue(has_neighbour_freed(failure, before, host.free_gib(&flags), hidden_limit))
     }
 
     /// `what` names the proof, and says how it went wrong. `start` is the log until the server was up.
@@ -158,6 +150,30 @@ impl Driver<'_> {
             return self.decide(&log, &launch).await;
         }
         self.after_crash(&launch, start, what).await
+    }
+}
+
+/// `before` and `now` are the GiB that NVML showed as free before and after the launch.
+fn has_neighbour_freed(
+    failure: Option<&Diagnosis>,
+    before: Option<f64>,
+    now: Option<f64>,
+    hidden_limit: &mut HiddenLimit,
+) -> bool {
+    let has_risen_from = |then: f64| now.is_some_and(|now| now > then + 2.0 * NOISE_GIB);
+    let nvml_has_risen = before.is_some_and(has_risen_from);
+    match failure.and_then(free_gib_in_log) {
+        Some(found) => has_risen_from(found) && (nvml_has_risen || !hidden_limit.explains(found)),
+        None => nvml_has_risen,
+    }
+}
+
+/// The most that NVML can have shown as free, where the log tells of a neighbour.
+fn free_gib_in_log(log: &Diagnosis) -> Option<f64> {
+    match log.figure(Figure::FreeGib) {
+        // vLLM's own figure is lower than NVML's by its CUDA context.
+        Some(free) if log.cause == Cause::GpuBusy => Some(free + 1.0),
+        _ => Some(log.figure(Figure::TotalGib)? - log.neighbour_gib()? + NOISE_GIB),
     }
 }
 

@@ -51,23 +51,7 @@ pub async fn drive(
     let (code, found) = match or_stopped(signals, reporter, preparing).await {
         Break(code) => (code, None),
         Continue(boot) => {
-            let (mut attempt, suspects) = (boot.climb.attempt(), Suspect::left_over(&boot));
-            // Only a replay's changes have been told.
-            if !boot.climb.is_replay() {
-                attempt.changes.clear();
-            }
-            let mut driver = Driver {
-                goal,
-                boot,
-                supervisor: &mut supervisor,
-                attempt,
-                timeline,
-                launches: 0,
-                tried: vec![],
-                suspects,
-                has_served_with_changes: false,
-                found: None,
-            };
+            let mut driver = Driver::new(goal, boot, &mut supervisor, timeline);
             let code = driver.run().await;
             let Driver { mut boot, found, .. } = driver;
             boot.turn.release();
@@ -84,10 +68,10 @@ pub async fn drive(
     signals::reap();
     // A script must not go on as if `find` had found something.
     let is_cut_short = goal == Goal::Find && code == exit::OK && found.is_none();
-    (
-        supervisor.signals.stopped_by().filter(|_| is_cut_short).map_or(code, |(_, signal)| exit::killed_by(signal)),
-        found,
-    )
+    match supervisor.signals.stopped_by() {
+        Some((_, signal)) if is_cut_short => (exit::killed_by(signal), None),
+        _ => (code, found),
+    }
 }
 
 /// Runs `work` while no launch is alive. A request to stop ends the boot instead.
@@ -133,7 +117,27 @@ struct Driver<'a> {
     found: Option<Record>,
 }
 
-impl Driver<'_> {
+impl<'a> Driver<'a> {
+    fn new(goal: Goal, boot: Boot, supervisor: &'a mut Supervisor, timeline: Timeline) -> Self {
+        let (mut attempt, suspects) = (boot.climb.attempt(), Suspect::left_over(&boot));
+        // Only a replay's changes have been told.
+        if !boot.climb.is_replay() {
+            attempt.changes.clear();
+        }
+        Self {
+            goal,
+            boot,
+            supervisor,
+            attempt,
+            timeline,
+            launches: 0,
+            tried: vec![],
+            suspects,
+            has_served_with_changes: false,
+            found: None,
+        }
+    }
+
     async fn run(&mut self) -> u8 {
         let mut decision = self.boot.climb.first();
         loop {
@@ -357,7 +361,7 @@ impl Driver<'_> {
         };
         let holders = self.boot.host.holders(&self.flags()).filter(|_| verdict.ending == Ending::TryLater);
         let Verdict { reason, missing_gib, hints, cause, .. } = verdict;
-        let reason = [reason].into_iter().chain(holders).collect::<Vec<_>>().join("; ");
+        let reason = if let Some(holders) = holders { format!("{reason}; {holders}") } else { reason };
         let tried = std::mem::take(&mut self.tried);
         self.supervisor.reporter.tell(Event::GaveUp { exit_code, cause, reason, missing_gib, hints, tried });
         exit_code

@@ -77,6 +77,7 @@ impl Driver<'_> {
         let listed = self.watch(launch, "the model's name", limit, api::model_name(&client)).await?.flatten();
         let model =
             listed.unwrap_or_else(|| flags.text(flag::SERVED_NAME).or(flags.model()).unwrap_or_default().into());
+        // The flags may rule out generating text. Where they do not, the checkpoint says whether to expect it.
         let mut may_generate = !flags.asks_for_pooling();
         let mut generates = may_generate && self.boot.climb.facts.model.as_ref().is_none_or(|it| it.generates_text);
         if self.goal == Goal::Find {

@@ -84,11 +84,12 @@ impl Driver<'_> {
 
     /// Remembers a launch that serves, and sums it up.
     async fn sum_up(&mut self, launch: &Launch, log: &Diagnosis, load: Option<Load>) -> Record {
-        let flags = self.flags();
-        let typed_context = if let Context::Tokens(tokens) = flags.context() { Some(tokens) } else { None };
-        let fitted = log.figures.count(Figure::FittedLen);
         let served = Served {
-            context: if flags.context() == Context::Auto { fitted } else { typed_context.or(log.context()) },
+            context: match self.flags().context() {
+                Context::Auto => log.figures.count(Figure::FittedLen),
+                Context::Tokens(tokens) => Some(tokens),
+                _ => log.context(),
+            },
             kv_tokens: log.figures.count(Figure::KvTokens),
             concurrency: log.figure(Figure::Concurrency),
         };
