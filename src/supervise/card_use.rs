@@ -14,8 +14,9 @@ use crate::memory::Budget;
 use crate::memory::policy::{NEIGHBOUR_GIB, PRINTED_GIB};
 use crate::report::{Event, Reporter};
 
-/// The pause between readings doubles from the first of these to the second.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
+/// The pause between readings doubles each time.
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// Warns if the server holds more than its budget. It is not ended for that, since it may have traffic.
 pub async fn check_budget(launch: &Launch, boot: &Boot, supervisor: &Supervisor) {
@@ -45,8 +46,8 @@ pub async fn watch_neighbour(boot: &Boot, keeper: i32, reporter: &Reporter) {
         return pending().await;
     }
     let by_logs = if boot.hidden_limit.is_known { 0.0 } else { boot.climb.neighbour_gib() };
-    let then = before.iter().map(used_gib).fold(by_logs, f64::max);
-    let (mut pause, mut was_gone, mut has_told) = (PAUSES.0, false, false);
+    let others_at_start = before.iter().map(used_gib).fold(by_logs, f64::max);
+    let (mut pause, mut was_gone, mut has_told) = (FIRST_PAUSE, false, false);
     let mut first_own = None;
     while let Some(cards) = boot.host.read_aside(&flags).await {
         let pids = processes::descendants(keeper);
@@ -54,8 +55,8 @@ pub async fn watch_neighbour(boot: &Boot, keeper: i32, reporter: &Reporter) {
         // Later on, a new process or a change in free memory need not be ours.
         let first_own: &Vec<f64> = first_own.get_or_insert_with(own);
         let others = |(card, first): (&Gpu, &f64)| used_gib(card) - held_by(card, &pids).unwrap_or(*first);
-        let freed = then - cards.iter().zip(first_own).map(others).fold(0.0, f64::max);
-        let is_gone = freed >= (then / 2.0).max(NEIGHBOUR_GIB);
+        let freed = others_at_start - cards.iter().zip(first_own).map(others).fold(0.0, f64::max);
+        let is_gone = freed >= (others_at_start / 2.0).max(NEIGHBOUR_GIB);
         if is_gone != was_gone {
             let message = (!has_told).then(|| {
                 format!("other processes have freed {freed:.1} GiB of the card, so a restart would give up less")
@@ -64,7 +65,7 @@ pub async fn watch_neighbour(boot: &Boot, keeper: i32, reporter: &Reporter) {
             (was_gone, has_told) = (is_gone, true);
         }
         sleep(pause).await;
-        pause = (2 * pause).min(PAUSES.1);
+        pause = (2 * pause).min(LONGEST_PAUSE);
     }
     pending::<()>().await;
 }

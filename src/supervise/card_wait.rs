@@ -34,26 +34,26 @@ impl Boot {
         let (began, held_back) = (Instant::now(), self.climb.clone());
         let holder = self.host.holders(flags).unwrap_or("another process holds some of its memory".into());
         reporter.tell(Event::WaitingForCard { holder, seconds: text::round(limit.as_secs_f64(), 3) });
-        let is_blind = self.host.free_gib(flags).is_none();
+        let is_card_unseen = self.host.free_gib(flags).is_none();
         let has_left = loop {
             self.turn.release();
             self.until_memory_is_freed(flags, limit.saturating_sub(began.elapsed()), &held_back).await;
             self.turn.take(&command, &mut self.host, settings, reporter).await;
             // Another launcher may have been quicker.
             self.host.read_gpus(flags).await;
-            let has_left = !is_blind && self.has_room(flags, &held_back);
+            let has_left = !is_card_unseen && self.has_room(flags, &held_back);
             if has_left || began.elapsed() >= limit {
                 break has_left;
             }
         };
         self.waited_for_card += began.elapsed();
         self.cards.update(flags, &self.host, &mut self.climb.facts);
-        reporter.note(match (has_left, is_blind) {
+        reporter.note(match (has_left, is_card_unseen) {
             (true, _) => format!("the card has room after {}", text::duration(began.elapsed())),
             (_, true) => "nothing shows us the card, so the next launch will tell whether it is free".into(),
             _ => format!("the card is still in use after {}, so the ladder goes on", text::duration(limit)),
         });
-        has_left || is_blind
+        has_left || is_card_unseen
     }
 
     /// On unified memory the host itself is a neighbour, and one that never leaves.
@@ -72,15 +72,15 @@ impl Boot {
     }
 
     async fn until_memory_is_freed(&mut self, flags: &Flags, limit: Duration, held_back: &Climb) {
-        let (began, mut weighed) = (Instant::now(), self.host.free_gib(flags));
+        let (began, mut last_free) = (Instant::now(), self.host.free_gib(flags));
         while began.elapsed() < limit {
             sleep(POLL.min(limit.saturating_sub(began.elapsed()))).await;
             self.host.read_gpus(flags).await;
             let free = self.host.free_gib(flags);
-            if free.zip(weighed).is_none_or(|(free, weighed)| (free - weighed).abs() <= NOISE_GIB) {
+            if free.zip(last_free).is_none_or(|(free, last_free)| (free - last_free).abs() <= NOISE_GIB) {
                 continue;
             }
-            weighed = free;
+            last_free = free;
             if self.has_room(flags, held_back) {
                 // vLLM aborts a start during which memory is freed.
                 return self.host.await_release(flags, RELEASE_LIMIT).await;

@@ -14,18 +14,18 @@ const MOST_CARDS: u64 = 64;
 pub struct Cards {
     /// How many we have claimed, from the first on. The user's own flags take theirs whoever else wants them.
     claimed: u64,
-    /// How many lie before the first further one that another launcher has claimed.
-    before_taken: Option<u64>,
+    /// The index of the first card beyond ours that another launcher has claimed.
+    first_taken: Option<u64>,
 }
 
 impl Cards {
     /// Claims the cards of these flags, and looks which of the others are taken.
     pub async fn claim(&mut self, flags: &Flags, host: &Host, folder: &mut StateFolder) {
         self.look(Some(card_names::of(flags, host.visible(), &host.install)), flags, host, folder).await;
-        self.claimed = flags.ranks().min(self.before_taken.unwrap_or(u64::MAX));
+        self.claimed = flags.ranks().min(self.first_taken.unwrap_or(u64::MAX));
     }
 
-    /// Looks again, or for a plan, without claiming any.
+    /// Looks which cards are taken, without claiming any.
     pub async fn refresh(&mut self, flags: &Flags, host: &Host, folder: &mut StateFolder) {
         self.look(None, flags, host, folder).await;
     }
@@ -38,13 +38,13 @@ impl Cards {
         let all = card_names::of(&widest, host.visible(), &host.install);
         let further = all.get(self.claimed as usize..).unwrap_or_default();
         let taken = folder.claim(ours, further.to_vec()).await;
-        self.before_taken = further.iter().position(|card| taken.contains(card)).map(|at| self.claimed + at as u64);
+        self.first_taken = further.iter().position(|card| taken.contains(card)).map(|at| self.claimed + at as u64);
     }
 
     /// Brings `facts` up to the host's last reading of the cards of these flags, and to the claims.
     pub fn update(&self, flags: &Flags, host: &Host, facts: &mut Facts) {
         host.update(flags, facts);
-        facts.idle_gpus = facts.idle_gpus.into_iter().chain(self.before_taken).min();
+        facts.idle_gpus = facts.idle_gpus.into_iter().chain(self.first_taken).min();
         facts.are_gpus_allotted &= facts.idle_gpus > Some(1);
         for (index, gpu) in host.visible().iter().enumerate() {
             debug!("GPU {index}: {} has {:.2} of {:.2} GiB free", gpu.name, gpu.free_gib, gpu.total_gib);

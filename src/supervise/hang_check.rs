@@ -39,41 +39,43 @@ pub struct Checker {
 
 impl Checker {
     pub fn new(client: Client, keeper: i32, patience: Duration, may_send_requests: bool, has_sleep_mode: bool) -> Self {
-        let cpu_seconds = (Instant::now(), 0.0);
-        let has_health_generate = true;
         Self {
             client,
             keeper,
             patience,
             may_send_requests,
             has_sleep_mode,
-            has_health_generate,
+            has_health_generate: true,
             progress: None,
-            cpu_seconds,
+            cpu_seconds: (Instant::now(), 0.0),
         }
     }
 
     pub async fn check(&mut self) -> Check {
-        if self.read_counters().await.is_none() {
+        if self.counters_if_unmoved().await.is_none() {
             return Check::Alive;
         }
         let began = Instant::now();
-        self.processes();
+        // The sample after the probe counts CPU time from here.
+        self.sample_processes();
         // vLLM's own verdict comes at the end of its time, and needs a moment to reach us.
         let reply = timeout(self.patience * 3 / 2, self.probe()).await.unwrap_or(Reply::None);
         tracing::debug!("the counters stand still, so the server was probed: {reply:?}");
         // A probe waits behind a full queue, and one that was answered must not pass for traffic at the next check.
-        let Some(counters) = self.read_counters().await else { return Check::Alive };
+        let Some(counters) = self.counters_if_unmoved().await else { return Check::Alive };
         if reply == Reply::Alive || reply == Reply::Unavailable && counters != Counters::ShowRequests {
             return Check::Alive;
         }
         // A probe that fails at once leaves no time in which to see what the processes do.
         sleep_until(began + self.patience).await;
-        Check::Silent(Silence { is_confirmed: reply == Reply::EngineSilent, counters, processes: self.processes() })
+        Check::Silent(Silence {
+            is_confirmed: reply == Reply::EngineSilent,
+            counters,
+            processes: self.sample_processes(),
+        })
     }
 
-    /// `None` if they have moved.
-    async fn read_counters(&mut self) -> Option<Counters> {
+    async fn counters_if_unmoved(&mut self) -> Option<Counters> {
         let metrics = Metrics::read_within(self.patience / 2, &self.client).await;
         let Some(progress) = metrics.progress() else { return Some(Counters::Missing) };
         let has_moved = self.progress.replace(progress.clone()).is_some_and(|earlier| earlier != progress);
@@ -122,7 +124,7 @@ impl Checker {
     }
 
     /// What they have done since the last call. Processes that we cannot see may be computing.
-    fn processes(&mut self) -> Processes {
+    fn sample_processes(&mut self) -> Processes {
         let pids = processes::descendants(self.keeper);
         let stats: Vec<_> = pids.iter().filter_map(|pid| Process::new(*pid).ok()?.stat().ok()).collect();
         let ticks: u64 = stats.iter().map(|stat| stat.utime + stat.stime).sum();

@@ -11,7 +11,7 @@ use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -21,16 +21,20 @@ use crate::host::{ports, processes};
 
 /// Its name in `ps`. `pkill vllm-ladder` must not take it along.
 pub const NAME: &str = "ladder-keeper";
-pub const KILL_ALL: u8 = libc::SIGKILL as u8;
-pub const STARTED: &str = "started";
+pub(super) const KILL_ALL: u8 = libc::SIGKILL as u8;
+pub(super) const STARTED: &str = "started";
 const NOT_STARTED: &str = "failed";
-pub const EXITED: &str = "exited";
+pub(super) const EXITED: &str = "exited";
 
 /// Python's resource tracker unlinks vLLM's shared memory once the others are dead, if it gets a moment.
 const TRACKER_GRACE: Duration = Duration::from_millis(250);
 
 /// vLLM's first process, until it is reaped and its number may name another.
 static LEADER: Mutex<Option<Pid>> = Mutex::new(None);
+
+fn lock_leader() -> MutexGuard<'static, Option<Pid>> {
+    LEADER.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// `words` are the Unix socket to clean up (or nothing), then the command.
 pub fn main(words: &[OsString]) -> ExitCode {
@@ -52,9 +56,9 @@ fn keep(command: &mut Command, socket: &Path) -> io::Result<()> {
         Err(error) => return writeln!(reports, "{NOT_STARTED} {}", error.raw_os_error().unwrap_or(libc::EINVAL)),
     };
     ignore_signals();
-    *LEADER.lock().unwrap_or_else(PoisonError::into_inner) = Some(leader);
+    *lock_leader() = Some(leader);
     let _ = writeln!(reports, "{STARTED} {}", leader.as_raw_nonzero());
-    std::thread::Builder::new().spawn(move || obey(leader))?;
+    std::thread::Builder::new().spawn(move || follow_orders(leader))?;
     reap(leader, &mut reports);
     if !socket_was_there && ports::is_dead_socket(socket) {
         std::fs::remove_file(socket)?;
@@ -86,7 +90,7 @@ fn ignore_signals() {
 fn reap(leader: Pid, reports: &mut File) {
     // Look first and reap under the lock, so that no signal goes to a number that was just set free.
     while let Ok(_) | Err(Errno::INTR) = process::waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT) {
-        let mut unreaped = LEADER.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut unreaped = lock_leader();
         if let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG)
             && pid == leader
             && unreaped.take().is_some()
@@ -97,10 +101,10 @@ fn reap(leader: Pid, reports: &mut File) {
 }
 
 /// Each order is a signal for the leader alone: workers quit at once on their own SIGTERM, and would not drain.
-fn obey(group: Pid) {
+fn follow_orders(group: Pid) {
     let mut order = [0];
     while io::stdin().read_exact(&mut order).is_ok() && order[0] != KILL_ALL {
-        let leader = LEADER.lock().unwrap_or_else(PoisonError::into_inner);
+        let leader = lock_leader();
         if let Some((leader, signal)) = leader.zip(Signal::from_named_raw(order[0].into())) {
             let _ = process::kill_process(leader, signal);
         }
@@ -118,14 +122,14 @@ fn obey(group: Pid) {
 
 /// Returns how many were signalled.
 fn kill_descendants(group: Pid, spares_tracker: bool) -> usize {
-    let _no_reaping = LEADER.lock().unwrap_or_else(PoisonError::into_inner);
+    let _no_reaping = lock_leader();
     if !processes::are_visible() {
         let _ = process::kill_process_group(group, Signal::KILL);
     }
     let is_tracker =
         |pid: &i32| processes::command_line(*pid).iter().any(|word| word.contains("multiprocessing.resource_tracker"));
-    let doomed = processes::descendants(process::getpid().as_raw_nonzero().get())
+    let targets = processes::descendants(process::getpid().as_raw_nonzero().get())
         .into_iter()
         .filter(|pid| !(spares_tracker && is_tracker(pid)));
-    doomed.filter_map(Pid::from_raw).filter(|pid| process::kill_process(*pid, Signal::KILL).is_ok()).count()
+    targets.filter_map(Pid::from_raw).filter(|pid| process::kill_process(*pid, Signal::KILL).is_ok()).count()
 }

@@ -163,7 +163,7 @@ impl Launch {
     }
 
     /// Why a launch that has ended failed, from its log and the kernel's count of OOM kills.
-    pub fn post_mortem(&self) -> Diagnosis {
+    pub fn final_diagnosis(&self) -> Diagnosis {
         let kills = self.oom_kills.zip(memory::oom_kills()).map(|(before, after)| after.saturating_sub(before));
         explain_end(self.diagnosis(), kills, &self.how_it_ended())
     }
@@ -179,8 +179,11 @@ impl Launch {
 
     /// vLLM's own code for a start that failed, which is never 0.
     pub fn exit_code(&self) -> u8 {
-        let code = self.tree.status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
-        code.filter(|code| *code != 0).map_or(exit::FAILED, |code| code as u8)
+        match self.tree.status.map(|status| (status.code(), status.signal())) {
+            Some((Some(code @ 1..), _)) => code as u8,
+            Some((_, Some(signal))) => exit::killed_by(signal),
+            _ => exit::FAILED,
+        }
     }
 }
 

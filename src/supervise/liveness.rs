@@ -147,8 +147,9 @@ impl Liveness {
     /// When the launch counts as stalled, if nothing happens until then.
     pub fn stall_deadline(&self) -> Instant {
         let Timeouts { idle, spin } = self.timeouts;
-        let spinning = (self.last_activity + idle).min(self.last_progress + spin);
-        let deadline = spinning.max(self.last_progress + idle);
+        // Activity without progress puts the deadline off, up to the spin timeout.
+        let while_active = (self.last_activity + idle).min(self.last_progress + spin);
+        let deadline = while_active.max(self.last_progress + idle);
         if self.progress.is_joining { deadline.min(self.last_progress + JOINING_SILENCE) } else { deadline }
     }
 

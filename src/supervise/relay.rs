@@ -32,7 +32,7 @@ pub struct Observed {
 pub struct Relay {
     observed: Mutex<Observed>,
     pipes: [PipeReader; 2],
-    /// Those that have left a pipe, and have not yet reached both our reader and the detector.
+    /// Chunks that have left a pipe, and have not yet reached both our reader and the detector.
     chunks_under_way: AtomicUsize,
     /// Fires when the diagnosis may have changed.
     pub news: Notify,

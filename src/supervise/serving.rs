@@ -23,9 +23,10 @@ use crate::records::AnswerCheck;
 use crate::report::{Event, Reporter};
 use crate::{host, text};
 
-/// When one rank fails and the others wait for it, `/health` stays good until the engine's own 5-minute timeout.
-const FATAL_SUSPICION: Duration = Duration::from_secs(6 * 60);
-const PASSING_SUSPICION: Duration = Duration::from_secs(1);
+/// How long `/health` is polled after a fatal error in the log. When one rank fails and the others wait for it,
+/// `/health` stays good until the engine's own 5-minute timeout.
+const POLLING_AFTER_FATAL_ERROR: Duration = Duration::from_secs(6 * 60);
+const POLLING_AFTER_OTHER_ERROR: Duration = Duration::from_secs(1);
 const MOST_UNANSWERED: u32 = 6;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
@@ -49,19 +50,19 @@ pub async fn watch(launch: &mut Launch, boot: &Boot, supervisor: &mut Supervisor
     tokio::pin!(ill_health, watchdog, neighbour, hang);
     loop {
         tokio::select! {
-                    biased;
-                    request = signals.next() => match request {
-                        Request::Stop(signal) => return End::Stop(signal),
-                        Request::Forward(signal) => {
-                            launch.signal(signal);
-                        }
-                    },
-                    () = launch.tree.exited() => return died(),
-        () = &mut ill_health => return died(),
-        time = &mut hang => return End::Hung(time),
-                    () = &mut watchdog => {}
-                    () = &mut neighbour => {}
+            biased;
+            request = signals.next() => match request {
+                Request::Stop(signal) => return End::Stop(signal),
+                Request::Forward(signal) => {
+                    launch.signal(signal);
                 }
+            },
+            () = launch.tree.exited() => return died(),
+            () = &mut ill_health => return died(),
+            time = &mut hang => return End::Hung(time),
+            () = &mut watchdog => {}
+            () = &mut neighbour => {}
+        }
     }
 }
 
@@ -102,8 +103,10 @@ async fn until_hung(watch: Option<(HangJudge, Checker)>, silent_for: &Cell<Durat
             Judgement::Serving => None,
         };
         silent_for.set(time.unwrap_or_default());
-        if std::mem::replace(&mut was_unresponsive, time.is_some()) != time.is_some() {
-            reporter.tell(Event::Unresponsive { unresponsive: time.is_some(), message: time.map(describe_silence) });
+        let unresponsive = time.is_some();
+        if unresponsive != was_unresponsive {
+            was_unresponsive = unresponsive;
+            reporter.tell(Event::Unresponsive { unresponsive, message: time.map(describe_silence) });
         }
     }
 }
@@ -160,7 +163,7 @@ async fn turns_out_unhealthy(relay: &Relay, client: &Client) -> bool {
         if health == Health::Bad || unanswered == MOST_UNANSWERED {
             return true;
         }
-        if since.elapsed() >= if is_fatal { FATAL_SUSPICION } else { PASSING_SUSPICION } {
+        if since.elapsed() >= if is_fatal { POLLING_AFTER_FATAL_ERROR } else { POLLING_AFTER_OTHER_ERROR } {
             observed.detector.proved_healthy();
             return false;
         }

@@ -46,7 +46,7 @@ struct Watch<'a> {
     liveness: Liveness,
     is_reachable: &'a AtomicBool,
     phase: Phase,
-    has_weighed_restart: bool,
+    has_considered_restart: bool,
     has_told_doubt: bool,
     last_told: Instant,
 }
@@ -77,7 +77,7 @@ pub async fn watch(
         liveness: Liveness::new(launch.started, node, timeouts),
         is_reachable: &is_reachable,
         phase: Phase::Starting,
-        has_weighed_restart: false,
+        has_considered_restart: false,
         has_told_doubt: false,
         last_told: launch.started,
     };
@@ -165,7 +165,7 @@ impl Watch<'_> {
     /// True once, when the cache is first stated. A server that may have traffic is never ended for a gain.
     async fn may_restart(&mut self, launch: &Launch, log: &Diagnosis) -> bool {
         let Some(client) = &launch.client else { return false };
-        if log.cache_tokens().is_none() || std::mem::replace(&mut self.has_weighed_restart, true) {
+        if log.cache_tokens().is_none() || std::mem::replace(&mut self.has_considered_restart, true) {
             return false;
         }
         let may_have_traffic = log.shows(Sign::AboutToListen)

@@ -21,7 +21,7 @@ impl Driver<'_> {
         self.supervisor.reporter.withdraw();
         self.end(&mut launch).await?;
         self.tried.clear();
-        let mut log = while_serving(launch.post_mortem());
+        let mut log = while_serving(launch.final_diagnosis());
         // When one rank runs out of memory the others wait for it, and that is no hang to repeat.
         if let Some(time) = silence.filter(|_| log.cause != Cause::RuntimeOom && !log.shows(Sign::KilledByKernel)) {
             let evidence = Some(Evidence { line: 0, text: format!("the server hung: {}", describe_silence(time)) });

@@ -23,7 +23,7 @@ const RETURN_QUIET: Duration = Duration::from_secs(5);
 impl Driver<'_> {
     pub(super) async fn on_failure(&mut self, mut launch: Launch, known: Option<Diagnosis>) -> Next {
         launch.end(self.supervisor).await;
-        let log = known.unwrap_or_else(|| launch.post_mortem());
+        let log = known.unwrap_or_else(|| launch.final_diagnosis());
         // A signal for the whole unit ends vLLM too, which is no failure of its flags.
         if !log.cause.is_device_memory() {
             self.stop_if_asked().await?;
@@ -145,7 +145,7 @@ impl Driver<'_> {
             sleep(Duration::from_millis(200)).await;
         }
         self.end(&mut launch).await?;
-        let log = self.tell_failure(&launch, &while_serving(launch.post_mortem())).await;
+        let log = self.tell_failure(&launch, &while_serving(launch.final_diagnosis())).await;
         if log.cause.is_device_memory() {
             return self.decide(&log, &launch).await;
         }
