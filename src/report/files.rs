@@ -55,18 +55,21 @@ impl Files {
         if let (Some((_, writer)), Event::GaveUp { .. } | Event::Stopped { .. }) = (&self.termination_log, &event) {
             writer.send(sentences::of(&event).join("\n"));
         }
-        let (in_metrics, awaited) = channel();
-        if let Some((entry, writer)) = self.status.as_ref().filter(|(entry, _)| entry.apply(&event)) {
+        // Nothing is sent on this channel. It closes when the status and the metrics have both dropped their senders.
+        let (written, all_written) = channel();
+        if let Some((entry, writer)) = &self.status
+            && entry.apply(&event)
+        {
             writer.send(match entry.ending(&event) {
                 Some(ending) => Update::End(self.is_service.then_some(ending)),
-                None => Update::Changed(in_metrics.clone()),
+                None => Update::Changed { _written: written.clone() },
             });
         }
         if let Some((_, writer)) = &self.metrics {
-            writer.send((event.clone(), in_metrics));
+            writer.send((event.clone(), written));
         }
         if let Some((_, writer)) = &self.events {
-            writer.send((SystemTime::now(), event, awaited));
+            writer.send((SystemTime::now(), event, all_written));
         }
     }
 
@@ -91,30 +94,30 @@ async fn flush<T: Send + 'static>(file: Option<&(PathBuf, Worker<T>)>) {
     if let Some((path, writer)) = file
         && !writer.flush_unless_stuck(WRITE_PATIENCE).await
     {
-        complain(path, &"it takes no output");
+        warn(path, &"it takes no output");
     }
 }
 
-fn complain(path: &Path, problem: &dyn std::fmt::Display) {
+fn warn(path: &Path, problem: &dyn std::fmt::Display) {
     console::show(&Event::Warning { message: format!("cannot write {}: {problem}", path.display()) });
 }
 
-fn complain_once(has_complained: &mut bool, path: &Path, outcome: io::Result<()>) {
+fn warn_once(has_warned: &mut bool, path: &Path, outcome: io::Result<()>) {
     if let Err(error) = outcome
-        && !std::mem::replace(has_complained, true)
+        && !std::mem::replace(has_warned, true)
     {
-        complain(path, &error);
+        warn(path, &error);
     }
 }
 
 fn metrics_writer(path: PathBuf, command: &Command) -> Worker<ForMetrics> {
     let replica = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-    let (mut metrics, mut has_complained) = (Metrics::new(command, replica), false);
+    let (mut metrics, mut has_warned) = (Metrics::new(command, replica), false);
     Worker::spawn_periodic(METRICS_PERIOD, move |item: Option<ForMetrics>| {
         if item.as_ref().is_none_or(|(event, _)| metrics.update(event)) {
             let _ = create_readable(&path);
             let outcome = files::update(&path, metrics.render(SystemTime::now()).as_bytes());
-            complain_once(&mut has_complained, &path, outcome);
+            warn_once(&mut has_warned, &path, outcome);
         }
     })
 }
@@ -134,13 +137,12 @@ struct Line<'a> {
 }
 
 fn event_writer(path: PathBuf) -> Worker<ForEvents> {
-    let (mut fifo, mut has_complained, mut awaits_metrics) = (None, false, true);
-    Worker::spawn(move |(time, event, in_metrics): ForEvents| {
+    let (mut fifo, mut has_warned, mut awaits_others) = (None, false, true);
+    Worker::spawn(move |(time, event, all_written): ForEvents| {
         // Whoever reacts to an event finds the metrics and the status current, unless a file has been slow.
-        awaits_metrics =
-            awaits_metrics && in_metrics.recv_timeout(WRITE_PATIENCE / 4) != Err(RecvTimeoutError::Timeout);
+        awaits_others = awaits_others && all_written.recv_timeout(WRITE_PATIENCE / 4) != Err(RecvTimeoutError::Timeout);
         let outcome = append(&path, &mut fifo, &Line { schema: 1, time: Time(time), event: &event });
-        complain_once(&mut has_complained, &path, outcome);
+        warn_once(&mut has_warned, &path, outcome);
     })
 }
 

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::{Event, status};
@@ -93,9 +92,9 @@ impl Metrics {
     fn families(&self, now: SystemTime) -> Vec<(&'static str, &'static str, Vec<Sample>)> {
         let number = |value: Option<f64>| Vec::from_iter(value.map(|value| (vec![], value)));
         let flag = |is_so: bool| number(Some(is_so.into()));
-        let tokens = |count: Option<u64>| number(count.map(|count| count as f64));
+        let whole = |value: Option<u64>| number(value.map(|value| value as f64));
         let time = |time: Option<SystemTime>| {
-            tokens(time.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).map(|since| since.as_secs()))
+            whole(time.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).map(|since| since.as_secs()))
         };
         let by_cause = |cause: &str, value: f64| (vec![("cause", cause.to_owned())], value);
         let failures = self.failures.iter().map(|(cause, count)| by_cause(cause, (*count).into())).collect();
@@ -120,8 +119,8 @@ impl Metrics {
             ("last_cause", "The cause of the last failure or refusal", last_cause),
             ("exit_code", "The code with which vllm-ladder has ended", number(self.exit_code.map(f64::from))),
             ("change", "A step in force", self.changes.iter().map(change).collect()),
-            ("context_tokens", "The context served", tokens(served.context)),
-            ("kv_cache_tokens", "The size of the KV cache", tokens(served.kv_tokens)),
+            ("context_tokens", "The context served", whole(served.context)),
+            ("kv_cache_tokens", "The size of the KV cache", whole(served.kv_tokens)),
             ("concurrency", "Full-length requests that the cache holds", number(served.concurrency)),
             ("started_timestamp_seconds", "When vllm-ladder was started", time(self.started)),
             ("written_timestamp_seconds", "When these metrics were written", time(Some(now))),

@@ -23,8 +23,10 @@ pub struct Entry(Arc<Mutex<Instance>>);
 
 pub enum Update {
     Begin,
-    /// With a channel that closes once the file reflects the entry.
-    Changed(Sender<()>),
+    /// The channel closes once the file reflects the entry.
+    Changed {
+        _written: Sender<()>,
+    },
     End(Option<Ending>),
 }
 
@@ -114,24 +116,28 @@ pub fn note_refusal(given_dir: Option<&PathBuf>, command: &Command, error: &exit
 pub fn writer(given_dir: Option<PathBuf>, entry: Entry) -> Worker<Update> {
     let mut place = None;
     let writer = Worker::spawn_periodic(PERIOD, move |update: Option<Update>| {
-        let _reflected = match update {
+        // `update` is only borrowed, so that its channel stays open until the file is written.
+        match &update {
             Some(Update::Begin) => {
                 place = records::state_dir(given_dir.as_ref())
                     .map(|folder| (records::instance_file(&folder), Endings::new(&folder)));
                 let Instance { model, address, .. } = entry.get().clone();
                 let last_ending = place.as_ref().and_then(|(_, endings)| endings.read(&model, address.as_deref()));
                 entry.get().last_ending = last_ending;
-                None
             }
             Some(Update::End(ending)) => {
-                let _ = place.take().zip(ending).map(|((_listed, endings), ending)| endings.save(&ending));
-                None
+                if let (Some((_, endings)), Some(ending)) = (&place, ending) {
+                    let _ = endings.save(ending);
+                }
+                // Dropping the file removes it.
+                place = None;
             }
-            Some(Update::Changed(reflected)) => Some(reflected),
-            None => None,
-        };
-        let instance = entry.get().clone();
-        let _ = place.as_mut().map(|(file, _)| file.write(&instance));
+            Some(Update::Changed { .. }) | None => {}
+        }
+        if let Some((file, _)) = &mut place {
+            let instance = entry.get().clone();
+            let _ = file.write(&instance);
+        }
     });
     writer.send(Update::Begin);
     writer

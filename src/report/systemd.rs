@@ -14,6 +14,7 @@ pub struct Systemd {
     channel: Option<(UnixDatagram, SocketAddr)>,
     /// The unit's `WatchdogSec=`.
     pub watchdog_limit: Option<Duration>,
+    /// What the launch in force gives up, as the end of a status line.
     given_up: RefCell<String>,
     /// The status of the server that is up.
     serving: RefCell<String>,
@@ -66,12 +67,13 @@ impl Systemd {
         self.send(&format!("EXTEND_TIMEOUT_USEC={}\n", time.as_micros()));
     }
 
-    /// Runs a wait of our own, which is bounded, without letting systemd's timers run out.
-    pub async fn keeping_alive<T>(&self, is_watched: bool, wait: impl Future<Output = T>) -> T {
+    /// Runs a wait of our own, which is bounded, without letting systemd's timers run out. Its watchdog runs only
+    /// once we have served.
+    pub async fn keeping_alive<T>(&self, has_served: bool, wait: impl Future<Output = T>) -> T {
         let show_life = async {
             loop {
                 self.extend(Duration::from_secs(90));
-                if is_watched {
+                if has_served {
                     self.feed_watchdog();
                 }
                 tokio::time::sleep(self.watchdog_interval().min(Duration::from_secs(30))).await;

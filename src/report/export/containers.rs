@@ -73,7 +73,8 @@ fn env<'a>(export: &'a Export) -> impl Iterator<Item = (&'a str, Word<'a>)> {
     export.env().filter(move |(name, _)| !name.ends_with("_VISIBLE_DEVICES") && !is_local(name))
 }
 
-fn text(text: &str) -> String {
+/// A YAML string in which no variable is expanded.
+fn literal(text: &str) -> String {
     yaml_string(&text.replace('$', "$$"))
 }
 
@@ -85,11 +86,10 @@ fn block(indent: usize, heading: &str, items: impl Iterator<Item = String>) -> S
 pub fn compose(export: &Export) -> String {
     let Container { image, program, args, port, listen_port, gpus, notes } = Container::of(export);
     let value = |word| match word {
-        Word::Text(plain) => text(plain),
+        Word::Text(plain) => literal(plain),
         Word::Secret(name) => format!("\"${{{name}:?}}\""),
     };
-    let command =
-        block(4, "command", args.iter().map(|text| word(export.set, text)).map(|word| format!("- {}", value(word))));
+    let command = block(4, "command", args.iter().map(|arg| format!("- {}", value(word(export.set, arg)))));
     let environment =
         block(4, "environment", env(export).map(|(name, word)| format!("{}: {}", yaml_string(name), value(word))));
     let healthcheck = listen_port.map_or_else(String::new, |port| {
@@ -120,11 +120,11 @@ volumes:
 pub fn kubernetes(export: &Export) -> String {
     let Container { image, program, args, port, listen_port, gpus, notes } = Container::of(export);
     let args = args.iter().map(|text| word(export.set, text)).map(|word| match word {
-        Word::Text(plain) => format!("- {}", text(plain)),
+        Word::Text(plain) => format!("- {}", literal(plain)),
         Word::Secret(name) => format!("- \"$({name})\""),
     });
     let plain = env(export).filter_map(|(name, word)| match word {
-        Word::Text(plain) => Some(format!("- {{ name: {}, value: {} }}", yaml_string(name), text(plain))),
+        Word::Text(plain) => Some(format!("- {{ name: {}, value: {} }}", yaml_string(name), literal(plain))),
         Word::Secret(_) => None,
     });
     let secrets = export

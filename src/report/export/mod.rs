@@ -88,18 +88,17 @@ impl<'a> Export<'a> {
                 format!("  because: {}", text::shorten(&change.evidence, MOST_EVIDENCE_CHARS)),
             ]);
         }
-        lines.extend(self.set.changes.is_empty().then(|| "No step was needed.".into()));
+        if self.set.changes.is_empty() {
+            lines.push("No step was needed.".into());
+        }
         lines.extend(record.working_dir.iter().map(|folder| format!("Relative paths start from {folder}.")));
-        lines.extend(
-            self.set.spells_out_share.then(|| {
-                "--gpu-memory-utilization is this release's default, spelt out because upgrades move it.".into()
-            }),
-        );
-        lines.extend(
-            record
-                .is_after_oom(Time::now())
-                .then(|| "Steps for runtime_oom are dropped 24 hours after the last such failure.".into()),
-        );
+        if self.set.spells_out_share {
+            lines
+                .push("--gpu-memory-utilization is this release's default, spelt out because upgrades move it.".into());
+        }
+        if record.is_after_oom(Time::now()) {
+            lines.push("Steps for runtime_oom are dropped 24 hours after the last such failure.".into());
+        }
         comments(lines)
     }
 

@@ -46,12 +46,11 @@ pub fn render(export: &Export) -> String {
         lines.push(format!("# This file must set {}.", needed.join(" and ")));
         lines.push("EnvironmentFile=/etc/vllm/secrets.env".into());
     }
-    words.extend(export.set.form().subcommand().map(Word::Text).into_iter().chain(export.args()).map(
-        |word| match word {
-            Word::Text(text) => argument(text),
-            Word::Secret(name) => secrets::reference(name),
-        },
-    ));
+    words.extend(export.set.form().subcommand().map(argument));
+    words.extend(export.args().map(|word| match word {
+        Word::Text(text) => argument(text),
+        Word::Secret(name) => secrets::reference(name),
+    }));
     lines.push(format!("ExecStart={}", words.join(" ")));
     lines.extend(
         [
