@@ -55,9 +55,12 @@ impl Transcript {
             tail = &tail[memchr(b'\n', tail).map_or(tail.len(), |end| end + 1)..];
             gap = b"[lines left out]\n";
         }
-        let unfinished =
-            self.partial.iter().flatten().filter(|line| !line.is_empty()).map(|line| [line, &b"\n"[..]].concat());
-        String::from_utf8_lossy(&[[head, gap, tail].concat(), unfinished.flatten().collect()].concat()).into_owned()
+        let mut text = [head, gap, tail].concat();
+        for unfinished in self.partial.iter().flatten().filter(|line| !line.is_empty()) {
+            text.extend(unfinished);
+            text.push(b'\n');
+        }
+        String::from_utf8_lossy(&text).into_owned()
     }
 }
 

@@ -88,7 +88,7 @@ impl Driver<'_> {
             context: match self.flags().context() {
                 Context::Auto => log.figures.count(Figure::FittedLen),
                 Context::Tokens(tokens) => Some(tokens),
-                _ => log.context(),
+                Context::Unset => log.context(),
             },
             kv_tokens: log.figures.count(Figure::KvTokens),
             concurrency: log.figure(Figure::Concurrency),
