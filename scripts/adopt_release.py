@@ -29,7 +29,7 @@ NAMES = ROOT / "tests/real_vllm/names.txt"
 SHORTEST_PHRASE = 10
 
 
-def order(release: str) -> tuple[int, ...]:
+def version_key(release: str) -> tuple[int, ...]:
     return tuple(int(part) for part in release.split("."))
 
 
@@ -44,18 +44,18 @@ class Table:
         self.rows: dict[str, set[str]] = {release: set() for release in releases.split()}
         for line in rows:
             row, _, run = line.rpartition(" | ")
-            first, last = map(order, run.split())
-            for release in filter(lambda release: first <= order(release) <= last, self.rows):
+            first, last = map(version_key, run.split())
+            for release in filter(lambda release: first <= version_key(release) <= last, self.rows):
                 self.rows[release].add(row)
 
     def before(self, release: str) -> set[str]:
         """The rows of the last release that was read before this one."""
-        earlier = [other for other in self.rows if order(other) < order(release)]
-        return self.rows[max(earlier, key=order)] if earlier else set()
+        earlier = [other for other in self.rows if version_key(other) < version_key(release)]
+        return self.rows[max(earlier, key=version_key)] if earlier else set()
 
     def write(self, release: str, rows: set[str]) -> None:
         self.rows[release] = rows
-        releases = sorted(self.rows, key=order)
+        releases = sorted(self.rows, key=version_key)
         runs: list[list[str]] = []
         for index, current in enumerate(releases):
             going_on = {run[0]: run for run in runs if index and run[2] == releases[index - 1]}
@@ -64,12 +64,12 @@ class Table:
                     going_on[row][2] = current
                 else:
                     runs.append([row, current, current])
-        runs.sort(key=lambda run: (run[0].split()[0], order(run[1]) if run[0].startswith("-") else (), run[0]))
+        runs.sort(key=lambda run: (run[0].split()[0], version_key(run[1]) if run[0].startswith("-") else (), run[0]))
         lines = [*self.comments, " ".join(releases), *(f"{row} | {first} {last}" for row, first, last in runs)]
         self.path.write_text("\n".join(lines) + "\n")
 
 
-class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class MissingPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Stands in for the packages that a wheel requires and this Python lacks. A parser needs only their names."""
 
     def __init__(self, requirements: Iterable[str]) -> None:
@@ -90,7 +90,7 @@ def unpack(wheel: Path, folder: str) -> None:
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder, [name for name in archive.namelist() if name.endswith((".py", "METADATA"))])
     sys.path.insert(0, folder)
-    sys.meta_path.append(Absent(importlib.metadata.requires("vllm") or []))
+    sys.meta_path.append(MissingPackages(importlib.metadata.requires("vllm") or []))
 
 
 def opposite(spelling: str) -> str:
@@ -130,6 +130,7 @@ def listed(name: str) -> set[str]:
 
 def phrases(pattern: str) -> Iterator[str]:
     """The stretches of plain text in one of the detector's patterns."""
+    # Group openings, classes, placeholders, escapes, optional characters and operators each end a phrase.
     special = r"\(\?(?:<\w+>|\w*:|\w+\))|\[(?:\\.|[^\]])*\]|\{\w*\}|\\x\w\w|\\\w|[^\\)\]][?*]|[()|^$.+*?]"
     marked = re.sub(rf"\\([^\w])|{special}", lambda found: found[1] or "\n", pattern)
     return (phrase.strip() for phrase in marked.split("\n") if len(phrase.replace(" ", "")) >= SHORTEST_PHRASE)
@@ -199,7 +200,7 @@ def examine(is_check: bool) -> bool:
 
     expected = name_table.rows.get(release) or name_table.before(release)
     is_pinned = (ROOT / f"tests/real_vllm/pins/{release}.txt").exists()
-    is_newest = all(order(other) <= order(release) for other in option_table.rows)
+    is_newest = all(version_key(other) <= version_key(release) for other in option_table.rows)
     findings = [
         report("It no longer has these, which we use", (expected & ours) - found),
         report("Class these in src/vllm/flags.txt", unclassed(flags) if is_pinned or is_newest else []),
@@ -211,7 +212,8 @@ def examine(is_check: bool) -> bool:
 
     lost = earlier.keys() - flags.keys()
     findings.append(report("It no longer has these flags, which steps use", (f"--{f}" for f in lost & step_flags())))
-    report("These flags are gone, and not in src/vllm/successors.txt", (f"--{f}" for f in lost - listed("successors.txt")))
+    without_successor = (f"--{flag}" for flag in lost - listed("successors.txt"))
+    report("These flags are gone, and not in src/vllm/successors.txt", without_successor)
     changed = (flag for flag in flags.keys() & earlier.keys() if flags[flag] != earlier[flag])
     report("These flags have changed", (f"{earlier[flag]}  ->  {flags[flag]}" for flag in changed))
     option_table.write(release, rows)

@@ -69,9 +69,13 @@ class Start:
         return tokens * (6 * self.size("intermediate_size") + 8 * self.size("hidden_size")) / GIB
 
 
+def total_gib(row: Json) -> float:
+    return float(row["gpu_total_gib"] or row["usual_total_gib"])
+
+
 def real_samples(start: Start, encoders: dict[str, float]) -> Samples:
     row, minor = start.row, int(start.row["vllm"].split(".")[1])
-    total = row["gpu_total_gib"] or row["usual_total_gib"]
+    total = total_gib(row)
     is_hopper, is_parallel = row.get("capability") == "9.0", "--tensor-parallel-size" in start.args
     if is_hopper and "gpu_free_gib" in row:
         outside = total - row["gpu_free_gib"]
@@ -147,10 +151,7 @@ def samples(configs: Path) -> Samples:
     encoders = {row["model"].split("-")[0]: row["encoder"] for row in sweep if "encoder" in row}
     for row in rows("starts.jsonl"):
         if row["config"] and (configs / row["config"]).is_file():
-            is_large = (row["gpu_total_gib"] or row["usual_total_gib"]) >= 70 and row["gpu"] not in (
-                "A100 80GB",
-                "GB10",
-            )
+            is_large = total_gib(row) >= 70 and row["gpu"] not in ("A100 80GB", "GB10")
             start = Start(row, json.loads((configs / row["config"]).read_text()), row["args"], is_large)
             yield from real_samples(start, encoders)
     by_flags = {(row["model"], row["flags"]): row for row in sweep if row["layers"] == 2}

@@ -30,9 +30,7 @@ def is_on_cards(flags: dict[str, str]) -> bool:
 def tables(rows: list[Row]) -> str:
     ways = [way for way in COLUMNS if any(way in row.results for row in rows)]
     head = ["Case", *(COLUMNS[way] for way in ways), "Best known on the cards"]
-    cases = [
-        [_deployment(row.case), *(_cell(row.results.get(way)) for way in ways), _known(row)] for row in rows
-    ]
+    cases = [[_deployment(row.case), *(_cell(row.results.get(way)) for way in ways), _known(row)] for row in rows]
     summaries = {COLUMNS[way]: _summary(rows, way) for way in ways}
     totals = [[label, *(summary[label] for summary in summaries.values())] for label in _summary(rows, "ladder")]
     return f"{_table(head, cases)}\n\n{_table(['', *summaries], totals)}"
