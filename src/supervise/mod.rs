@@ -1,14 +1,16 @@
 //! One launch's processes, output, readiness and end, and the driver that carries out the climb.
 
 mod answer;
+mod api;
 mod boot;
 mod card_use;
 mod card_wait;
 mod cards;
-mod checker;
 mod download;
 mod driver;
+mod first_request;
 mod hang;
+mod hang_check;
 mod hidden_limit;
 mod http;
 pub mod keeper;
@@ -17,13 +19,13 @@ mod liveness;
 mod load;
 mod output;
 mod probe;
-mod prove;
+mod promised_context;
 mod relay;
 mod scrape;
 mod serving;
 mod signals;
 mod starting;
-mod steady;
+mod supervisor;
 mod timeline;
 mod transcript;
 mod tree;
@@ -31,5 +33,5 @@ mod turn;
 
 pub use boot::Boot;
 pub use driver::{Goal, drive};
-pub use launch::Supervisor;
 pub use signals::Signals;
+pub use supervisor::Supervisor;

@@ -6,25 +6,27 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::api;
 use super::boot::Boot;
 use super::card_use;
-use super::checker::Checker;
-use super::hang::{Hang, Judgement, Server};
+use super::hang::{HangJudge, Judgement, ServerFacts};
+use super::hang_check::Checker;
 use super::http::Client;
-use super::launch::{Launch, Supervisor};
+use super::launch::Launch;
 use super::probe::{self, Health};
-use super::prove;
 use super::relay::Relay;
 use super::signals::Request;
+use super::supervisor::Supervisor;
 use crate::config::{Proof, Settings};
 use crate::detect::{Sign, Trouble};
 use crate::records::AnswerCheck;
 use crate::report::{Event, Reporter};
 use crate::{host, text};
 
-/// When one rank fails and the others wait for it, `/health` stays good until the engine's own 5-minute timeout.
-const FATAL_SUSPICION: Duration = Duration::from_secs(6 * 60);
-const PASSING_SUSPICION: Duration = Duration::from_secs(1);
+/// How long `/health` is polled after a fatal error in the log. When one rank fails and the others wait for it,
+/// `/health` stays good until the engine's own 5-minute timeout.
+const POLLING_AFTER_FATAL_ERROR: Duration = Duration::from_secs(6 * 60);
+const POLLING_AFTER_OTHER_ERROR: Duration = Duration::from_secs(1);
 const MOST_UNANSWERED: u32 = 6;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
@@ -48,52 +50,52 @@ pub async fn watch(launch: &mut Launch, boot: &Boot, supervisor: &mut Supervisor
     tokio::pin!(ill_health, watchdog, neighbour, hang);
     loop {
         tokio::select! {
-                    biased;
-                    request = signals.next() => match request {
-                        Request::Stop(signal) => return End::Stop(signal),
-                        Request::Forward(signal) => {
-                            launch.signal(signal);
-                        }
-                    },
-                    () = launch.tree.exited() => return died(),
-        () = &mut ill_health => return died(),
-        time = &mut hang => return End::Hung(time),
-                    () = &mut watchdog => {}
-                    () = &mut neighbour => {}
+            biased;
+            request = signals.next() => match request {
+                Request::Stop(signal) => return End::Stop(signal),
+                Request::Forward(signal) => {
+                    launch.signal(signal);
                 }
+            },
+            () = launch.tree.exited() => return died(),
+            () = &mut ill_health => return died(),
+            time = &mut hang => return End::Hung(time),
+            () = &mut watchdog => {}
+            () = &mut neighbour => {}
+        }
     }
 }
 
 /// `None` where the watch is turned off, or the server takes no plain HTTP requests.
-fn hang_watch(launch: &Launch, boot: &Boot, settings: &Settings) -> Option<(Hang, Checker)> {
+fn hang_watch(launch: &Launch, boot: &Boot, settings: &Settings) -> Option<(HangJudge, Checker)> {
     let client =
         launch.client.clone().filter(|client| client.endpoint.speaks_http() && !settings.hang_timeout.is_zero())?;
     let (flags, facts) = (launch.flags(), &boot.climb.facts);
     let has_dev_routes = host::variable("VLLM_SERVER_DEV_MODE").is_some_and(|value| value != "0");
-    let server = Server {
+    let server = ServerFacts {
         // A quiet log does not name its backend.
         is_on_cpu: facts.is_cpu() || facts.card.is_none() && !launch.diagnosis().shows(Sign::LogsProgress),
         may_be_blocked: has_dev_routes || flags.has("weight-transfer-config") || flags.has("worker-extension-cls"),
         speed_bound: boot.climb.speed_bound(),
     };
-    let may_send_requests = !prove::takes_only_proxied_requests(flags)
+    let may_send_requests = !api::takes_only_proxied_requests(flags)
         && settings.prove != Some(Proof::None)
         && boot.answer_check != AnswerCheck::AlwaysCrashes;
-    let hang = Hang::new(Instant::now(), settings.hang_timeout, server);
+    let judge = HangJudge::new(Instant::now(), settings.hang_timeout, server);
     let has_sleep_mode = flags.is_on("enable-sleep-mode");
-    let checker = Checker::new(client, launch.tree.keeper, hang.period(), may_send_requests, has_sleep_mode);
-    Some((hang, checker))
+    let checker = Checker::new(client, launch.tree.keeper, judge.period(), may_send_requests, has_sleep_mode);
+    Some((judge, checker))
 }
 
 /// Returns how long the server has been silent.
-async fn until_hung(watch: Option<(Hang, Checker)>, silent_for: &Cell<Duration>, reporter: &Reporter) -> Duration {
-    let Some((mut hang, mut checker)) = watch else { return pending().await };
+async fn until_hung(watch: Option<(HangJudge, Checker)>, silent_for: &Cell<Duration>, reporter: &Reporter) -> Duration {
+    let Some((mut judge, mut checker)) = watch else { return pending().await };
     let (mut began, mut was_unresponsive) = (Instant::now(), false);
     loop {
-        sleep_until(began + hang.period()).await;
+        sleep_until(began + judge.period()).await;
         began = Instant::now();
         let check = checker.check().await;
-        let judgement = hang.judge(began, Instant::now(), check);
+        let judgement = judge.judge(began, Instant::now(), check);
         tracing::debug!("checked the server: {check:?}, so {judgement:?}");
         let time = match judgement {
             Judgement::Hung(time) => return time,
@@ -101,8 +103,10 @@ async fn until_hung(watch: Option<(Hang, Checker)>, silent_for: &Cell<Duration>,
             Judgement::Serving => None,
         };
         silent_for.set(time.unwrap_or_default());
-        if std::mem::replace(&mut was_unresponsive, time.is_some()) != time.is_some() {
-            reporter.tell(Event::Unresponsive { unresponsive: time.is_some(), message: time.map(describe_silence) });
+        let unresponsive = time.is_some();
+        if unresponsive != was_unresponsive {
+            was_unresponsive = unresponsive;
+            reporter.tell(Event::Unresponsive { unresponsive, message: time.map(describe_silence) });
         }
     }
 }
@@ -159,7 +163,7 @@ async fn turns_out_unhealthy(relay: &Relay, client: &Client) -> bool {
         if health == Health::Bad || unanswered == MOST_UNANSWERED {
             return true;
         }
-        if since.elapsed() >= if is_fatal { FATAL_SUSPICION } else { PASSING_SUSPICION } {
+        if since.elapsed() >= if is_fatal { POLLING_AFTER_FATAL_ERROR } else { POLLING_AFTER_OTHER_ERROR } {
             observed.detector.proved_healthy();
             return false;
         }

@@ -9,11 +9,12 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep_until};
 use super::boot::Boot;
 use super::download::Downloads;
 use super::http::Client;
-use super::launch::{Launch, Supervisor};
+use super::launch::Launch;
 use super::liveness::{Judgement, Liveness, Node, Progress, Timeouts};
 use super::probe::Probe;
+use super::promised_context;
 use super::signals::Request;
-use super::steady;
+use super::supervisor::Supervisor;
 use super::timeline::{Timeline, seconds_since};
 use super::turn::Turn;
 use crate::detect::{Cause, Diagnosis, Phase, Sign, Trouble};
@@ -45,7 +46,7 @@ struct Watch<'a> {
     liveness: Liveness,
     is_reachable: &'a AtomicBool,
     phase: Phase,
-    has_weighed_restart: bool,
+    has_considered_restart: bool,
     has_told_doubt: bool,
     last_told: Instant,
 }
@@ -76,7 +77,7 @@ pub async fn watch(
         liveness: Liveness::new(launch.started, node, timeouts),
         is_reachable: &is_reachable,
         phase: Phase::Starting,
-        has_weighed_restart: false,
+        has_considered_restart: false,
         has_told_doubt: false,
         last_told: launch.started,
     };
@@ -149,7 +150,7 @@ impl Watch<'_> {
             self.timeline.reach(log.phase);
             supervisor.reporter.tell(Event::Phase { launch: launch.number, phase: log.phase });
         }
-        if let Some((next, why)) = steady::regain_context(self.climb, &log, self.promised_context) {
+        if let Some((next, why)) = promised_context::regain(self.climb, &log, self.promised_context) {
             supervisor.reporter.note(why);
             return Some(Start::Restart(Box::new(next)));
         }
@@ -164,7 +165,7 @@ impl Watch<'_> {
     /// True once, when the cache is first stated. A server that may have traffic is never ended for a gain.
     async fn may_restart(&mut self, launch: &Launch, log: &Diagnosis) -> bool {
         let Some(client) = &launch.client else { return false };
-        if log.cache_tokens().is_none() || std::mem::replace(&mut self.has_weighed_restart, true) {
+        if log.cache_tokens().is_none() || std::mem::replace(&mut self.has_considered_restart, true) {
             return false;
         }
         let may_have_traffic = log.shows(Sign::AboutToListen)

@@ -15,9 +15,10 @@ use tokio::time::sleep;
 
 use self::comparison::Suspect;
 use super::boot::Boot;
-use super::launch::{Launch, Supervisor};
+use super::launch::Launch;
 use super::signals::{self, Signals};
 use super::starting::{self, Start};
+use super::supervisor::Supervisor;
 use super::timeline::Timeline;
 use crate::detect::{Cause, Diagnosis, Sign};
 use crate::exit;
@@ -50,23 +51,7 @@ pub async fn drive(
     let (code, found) = match or_stopped(signals, reporter, preparing).await {
         Break(code) => (code, None),
         Continue(boot) => {
-            let (mut attempt, suspects) = (boot.climb.attempt(), Suspect::left_over(&boot));
-            // Only a replay's changes have been told.
-            if !boot.climb.is_replay() {
-                attempt.changes.clear();
-            }
-            let mut driver = Driver {
-                goal,
-                boot,
-                supervisor: &mut supervisor,
-                attempt,
-                timeline,
-                launches: 0,
-                tried: vec![],
-                suspects,
-                has_borne_load: false,
-                found: None,
-            };
+            let mut driver = Driver::new(goal, boot, &mut supervisor, timeline);
             let code = driver.run().await;
             let Driver { mut boot, found, .. } = driver;
             boot.turn.release();
@@ -83,10 +68,10 @@ pub async fn drive(
     signals::reap();
     // A script must not go on as if `find` had found something.
     let is_cut_short = goal == Goal::Find && code == exit::OK && found.is_none();
-    (
-        supervisor.signals.stopped_by().filter(|_| is_cut_short).map_or(code, |(_, signal)| exit::killed_by(signal)),
-        found,
-    )
+    match supervisor.signals.stopped_by() {
+        Some((_, signal)) if is_cut_short => (exit::killed_by(signal), None),
+        _ => (code, found),
+    }
 }
 
 /// Runs `work` while no launch is alive. A request to stop ends the boot instead.
@@ -114,7 +99,7 @@ fn stop_reason(signals: &Signals) -> String {
 }
 
 /// The next decision, or our exit code.
-type Step = ControlFlow<u8, Decision>;
+type Next = ControlFlow<u8, Decision>;
 
 struct Driver<'a> {
     goal: Goal,
@@ -128,32 +113,52 @@ struct Driver<'a> {
     tried: Vec<Tried>,
     suspects: Vec<Suspect>,
     /// Whether the changes of the launch in force have served in this boot, and so need no load proof again.
-    has_borne_load: bool,
+    has_served_with_changes: bool,
     found: Option<Record>,
 }
 
-impl Driver<'_> {
+impl<'a> Driver<'a> {
+    fn new(goal: Goal, boot: Boot, supervisor: &'a mut Supervisor, timeline: Timeline) -> Self {
+        let (mut attempt, suspects) = (boot.climb.attempt(), Suspect::left_over(&boot));
+        // Only a replay's changes have been told.
+        if !boot.climb.is_replay() {
+            attempt.changes.clear();
+        }
+        Self {
+            goal,
+            boot,
+            supervisor,
+            attempt,
+            timeline,
+            launches: 0,
+            tried: vec![],
+            suspects,
+            has_served_with_changes: false,
+            found: None,
+        }
+    }
+
     async fn run(&mut self) -> u8 {
         let mut decision = self.boot.climb.first();
         loop {
             ledger::trace(&self.boot.climb);
             self.tell_notes();
-            let step = match decision {
+            let next = match decision {
                 Decision::Launch(attempt) => self.launch(attempt).await,
-                Decision::Stop(verdict) => Break(self.pronounce(verdict, exit::FAILED)),
+                Decision::Stop(verdict) => Break(self.give_up_with_verdict(verdict, exit::FAILED)),
             };
-            match step {
-                Continue(next) => decision = next,
+            match next {
+                Continue(following) => decision = following,
                 Break(code) => return code,
             }
         }
     }
 
-    async fn launch(&mut self, attempt: Attempt) -> Step {
+    async fn launch(&mut self, attempt: Attempt) -> Next {
         if self.is_one_node() && !self.tried.is_empty() {
             return Break(self.refuse_relaunch(&attempt));
         }
-        let attempt = self.mind_kills(attempt)?;
+        let attempt = self.after_killed_boots(attempt)?;
         if !self.take_cards(&attempt.command).await? {
             return Continue(self.do_without_card(&Diagnosis::default()));
         }
@@ -198,7 +203,7 @@ impl Driver<'_> {
     }
 
     /// Ends a launch that would work, for a better one.
-    async fn restart(&mut self, mut launch: Launch, better: Climb) -> Step {
+    async fn restart(&mut self, mut launch: Launch, better: Climb) -> Next {
         self.boot.climb = better;
         self.save_climb(None).await;
         self.end(&mut launch).await?;
@@ -264,7 +269,7 @@ impl Driver<'_> {
     }
 
     /// The decision after a failure, once a neighbour that caused it has had its time to leave.
-    async fn after_wait_for_card(&mut self, log: &Diagnosis, was_released: bool) -> Step {
+    async fn after_wait_for_card(&mut self, log: &Diagnosis, was_released: bool) -> Next {
         let may_wait = !was_released && self.may_repeat() && !self.boot.hidden_limit.is_known;
         let Supervisor { settings, reporter, signals, has_served, .. } = &mut *self.supervisor;
         let wait = async { may_wait && self.boot.wait_for_card(Some(log), settings, reporter).await };
@@ -291,7 +296,7 @@ impl Driver<'_> {
 
         // What has served says nothing of other flags.
         if !self.attempt.changes.iter().map(|it| &it.args).eq(attempt.changes.iter().map(|it| &it.args)) {
-            (self.boot.promised_context, self.has_borne_load) = (None, false);
+            (self.boot.promised_context, self.has_served_with_changes) = (None, false);
         }
         self.launches += 1;
         let FlagSet { args, env, changes, .. } = FlagSet::of(&attempt.command, &attempt.changes);
@@ -326,15 +331,15 @@ impl Driver<'_> {
     /// Ends the launch, and everything else if we were asked to stop meanwhile.
     async fn end(&mut self, launch: &mut Launch) -> ControlFlow<u8> {
         launch.end(self.supervisor).await;
-        self.mind_signals().await
+        self.stop_if_asked().await
     }
 
     /// Ends the boot if a request to stop has come.
-    async fn mind_signals(&mut self) -> ControlFlow<u8> {
+    async fn stop_if_asked(&mut self) -> ControlFlow<u8> {
         or_stopped(&mut self.supervisor.signals, &self.supervisor.reporter, async {}).await
     }
 
-    async fn stop(&mut self, mut launch: Launch, signal: i32, is_serving: bool) -> Step {
+    async fn stop(&mut self, mut launch: Launch, signal: i32, is_serving: bool) -> Next {
         announce_stop(&self.supervisor.signals, &self.supervisor.reporter);
         // It may have begun to serve since we last asked.
         let is_serving = is_serving || launch.diagnosis().shows(Sign::AboutToListen);
@@ -344,7 +349,7 @@ impl Driver<'_> {
         Break(exit::OK)
     }
 
-    fn pronounce(&mut self, verdict: Verdict, vllms_code: u8) -> u8 {
+    fn give_up_with_verdict(&mut self, verdict: Verdict, vllms_code: u8) -> u8 {
         self.tell_notes();
         self.drop_suspects();
         self.boot.remembered.drop_climb();
@@ -356,7 +361,7 @@ impl Driver<'_> {
         };
         let holders = self.boot.host.holders(&self.flags()).filter(|_| verdict.ending == Ending::TryLater);
         let Verdict { reason, missing_gib, hints, cause, .. } = verdict;
-        let reason = [reason].into_iter().chain(holders).collect::<Vec<_>>().join("; ");
+        let reason = if let Some(holders) = holders { format!("{reason}; {holders}") } else { reason };
         let tried = std::mem::take(&mut self.tried);
         self.supervisor.reporter.tell(Event::GaveUp { exit_code, cause, reason, missing_gib, hints, tried });
         exit_code

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::{Driver, Goal, Step};
+use super::{Driver, Goal, Next};
 use crate::config::Proof;
 use crate::detect::{Diagnosis, Figure, Phase, Sign};
 use crate::exit;
@@ -14,22 +14,23 @@ use crate::host::{self, files};
 use crate::ladder::{Change, Layout, Sizing};
 use crate::records::{BeforeUpgrade, FlagSet, Hardware, Key, Record, SCHEMA, Served, Time, Worth};
 use crate::report::{Event, Load};
+use crate::supervise::api;
 use crate::supervise::boot::Boot;
 use crate::supervise::card_use;
 use crate::supervise::http::Client;
-use crate::supervise::launch::{Launch, Supervisor};
+use crate::supervise::launch::Launch;
 use crate::supervise::liveness::Node;
-use crate::supervise::prove;
+use crate::supervise::promised_context;
 use crate::supervise::scrape::Metrics;
 use crate::supervise::serving::{self, End};
-use crate::supervise::steady;
+use crate::supervise::supervisor::Supervisor;
 use crate::vllm::{Context, Flags, flag, secrets};
 
 /// With less cache than this many full-length requests, two long ones preempt each other.
 const TIGHT_CONCURRENCY: f64 = 1.5;
 
 impl Driver<'_> {
-    pub(super) async fn on_ready(&mut self, mut launch: Launch, client: Option<Client>) -> Step {
+    pub(super) async fn on_ready(&mut self, mut launch: Launch, client: Option<Client>) -> Next {
         self.timeline.reach(Phase::Serving);
         launch.find_server();
         launch.client = client.map(|client| Client { api_key: launch.api_key(), ..client });
@@ -51,7 +52,7 @@ impl Driver<'_> {
                 return self.stop(launch, libc::SIGTERM, true).await;
             }
         }
-        if let Some((next, why)) = steady::regain_context(&self.boot.climb, &log, self.boot.promised_context) {
+        if let Some((next, why)) = promised_context::regain(&self.boot.climb, &log, self.boot.promised_context) {
             self.supervisor.reporter.note(why);
             return self.restart(launch, next).await;
         }
@@ -72,7 +73,7 @@ impl Driver<'_> {
             launch.end(self.supervisor).await;
             return Break(exit::OK);
         }
-        (self.supervisor.has_served, self.has_borne_load) = (true, true);
+        (self.supervisor.has_served, self.has_served_with_changes) = (true, true);
         self.boot.turn.release();
         match serving::watch(&mut launch, &self.boot, self.supervisor).await {
             End::Stop(signal) => self.stop(launch, signal, true).await,
@@ -83,11 +84,12 @@ impl Driver<'_> {
 
     /// Remembers a launch that serves, and sums it up.
     async fn sum_up(&mut self, launch: &Launch, log: &Diagnosis, load: Option<Load>) -> Record {
-        let flags = self.flags();
-        let typed_context = if let Context::Tokens(tokens) = flags.context() { Some(tokens) } else { None };
-        let fitted = log.figures.count(Figure::FittedLen);
         let served = Served {
-            context: if flags.context() == Context::Auto { fitted } else { typed_context.or(log.context()) },
+            context: match self.flags().context() {
+                Context::Auto => log.figures.count(Figure::FittedLen),
+                Context::Tokens(tokens) => Some(tokens),
+                Context::Unset => log.context(),
+            },
             kv_tokens: log.figures.count(Figure::KvTokens),
             concurrency: log.figure(Figure::Concurrency),
         };
@@ -232,7 +234,7 @@ async fn fill_in(log: &mut Diagnosis, client: &Client, flags: &Flags, needs_cach
     // The extensible cache fits twice, and only the second fit comes with the cache.
     let has_final_fit = log.figure(Figure::FittedLen).is_some() && log.cache_tokens().is_some();
     let is_context_unknown = log.context().is_none() || is_auto && !has_final_fit;
-    if is_context_unknown && let Some(tokens) = prove::context(client).await {
+    if is_context_unknown && let Some(tokens) = api::context(client).await {
         log.figures.set(if is_auto { Figure::FittedLen } else { Figure::MaxSeqLen }, tokens as f64);
     }
     if needs_cache && log.cache_tokens().is_none() {
