@@ -53,7 +53,7 @@ pub fn given<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) ->
 }
 
 /// Gives a [`Scalar`] its `Deserialize` and its `JsonSchema`.
-macro_rules! in_files {
+macro_rules! impl_serde_and_schema {
     ($kind:ty $(, $bound:ident)*) => {
         impl<'de, $(const $bound: u64),*> serde::Deserialize<'de> for $kind {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -72,7 +72,7 @@ macro_rules! in_files {
         }
     };
 }
-pub(crate) use in_files;
+pub(crate) use impl_serde_and_schema;
 
 /// Names are taken in any letter case, and with dashes for underscores.
 pub fn normalise(name: &str) -> String {
@@ -82,7 +82,7 @@ pub fn normalise(name: &str) -> String {
 /// A whole number in a range, written as vLLM takes lengths.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Count<const LEAST: u64, const MOST: u64>(pub u64);
-in_files!(Count<LEAST, MOST>, LEAST, MOST);
+impl_serde_and_schema!(Count<LEAST, MOST>, LEAST, MOST);
 
 impl<const LEAST: u64, const MOST: u64> Scalar for Count<LEAST, MOST> {
     fn expected() -> String {
@@ -101,7 +101,7 @@ impl<const LEAST: u64, const MOST: u64> Scalar for Count<LEAST, MOST> {
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Positive<const MOST: u64>(pub f64);
-in_files!(Positive<MOST>, MOST);
+impl_serde_and_schema!(Positive<MOST>, MOST);
 
 impl<const MOST: u64> Scalar for Positive<MOST> {
     fn expected() -> String {
@@ -120,7 +120,7 @@ impl<const MOST: u64> Scalar for Positive<MOST> {
 /// Zero is refused where `LEAST` is 1.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Seconds<const LEAST: u64 = 1>(pub f64);
-in_files!(Seconds<LEAST>, LEAST);
+impl_serde_and_schema!(Seconds<LEAST>, LEAST);
 
 impl<const LEAST: u64> Seconds<LEAST> {
     pub fn duration(self) -> Duration {
@@ -147,7 +147,7 @@ impl<const LEAST: u64> Scalar for Seconds<LEAST> {
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Gib(pub f64);
-in_files!(Gib);
+impl_serde_and_schema!(Gib);
 
 impl Scalar for Gib {
     fn expected() -> String {
@@ -177,7 +177,7 @@ impl Scalar for Gib {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Switch(pub bool);
-in_files!(Switch);
+impl_serde_and_schema!(Switch);
 
 impl Scalar for Switch {
     fn expected() -> String {
@@ -199,7 +199,7 @@ impl Scalar for Switch {
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Text(pub String);
-in_files!(Text);
+impl_serde_and_schema!(Text);
 
 impl Scalar for Text {
     fn expected() -> String {
@@ -218,7 +218,7 @@ impl Scalar for Text {
 /// Text that may be empty, as an argument or a variable may.
 #[derive(Clone, Debug, Serialize)]
 pub struct Word(pub String);
-in_files!(Word);
+impl_serde_and_schema!(Word);
 
 impl Scalar for Word {
     fn expected() -> String {

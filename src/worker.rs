@@ -1,13 +1,18 @@
-//! A thread and a queue in front of writes that may block, such as those to a FIFO or a network file system.
+//! Threads for work that may block, as on a FIFO or a network file system.
 
 use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 /// Beyond this, items are dropped rather than held. It takes hours of a blocked reader to get here.
 const MOST_QUEUED: usize = 4096;
+
+/// `None` if the work takes longer than `limit`. Its thread is then left behind.
+pub async fn run_within<T: Send + 'static>(limit: Duration, work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    timeout(limit, tokio::task::spawn_blocking(work)).await.ok()?.ok()
+}
 
 #[derive(Clone, Copy, Default)]
 struct Backlog {
@@ -16,6 +21,7 @@ struct Backlog {
     busy_since: Option<Instant>,
 }
 
+/// A queue in front of writes.
 pub struct Worker<T> {
     queue: SyncSender<Box<T>>,
     backlog: watch::Sender<Backlog>,
@@ -65,15 +71,15 @@ impl<T: Send + 'static> Worker<T> {
         let _ = self.backlog.subscribe().wait_for(|backlog| backlog.items == 0).await;
     }
 
-    /// Returns false as soon as one item has taken longer than `patience`, so a write that hangs is waited for once.
-    pub async fn flush_unless_stuck(&self, patience: Duration) -> bool {
+    /// Returns false as soon as one item has taken longer than `limit`, so a write that hangs is waited for once.
+    pub async fn flush_unless_stuck(&self, limit: Duration) -> bool {
         let mut changes = self.backlog.subscribe();
         loop {
             let Backlog { items, busy_since } = *changes.borrow_and_update();
             if items == 0 {
                 return true;
             }
-            let deadline = busy_since.unwrap_or_else(Instant::now) + patience;
+            let deadline = busy_since.unwrap_or_else(Instant::now) + limit;
             if timeout_at(deadline, changes.changed()).await.is_err() {
                 return false;
             }

@@ -27,7 +27,7 @@ pub fn settings(command: &str, matches: &ArgMatches) -> Result<Settings> {
     }
     let settings = Settings::new(values).with_policy(preset).map_err(Error::usage)?;
     if settings.traces {
-        report::trace();
+        report::enable_debug();
     }
     Ok(settings)
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::page::Page;
 use crate::ladder::steps::offload;
 use crate::ladder::{Change, Loss, PlanFigures};
-use crate::records::Worth;
+use crate::records::Cost;
 use crate::text::{round, thousands};
 
 #[derive(Clone, Debug, Serialize)]
@@ -17,7 +17,7 @@ pub struct Server {
     /// How many of the longest the cache holds.
     pub concurrency: Option<f64>,
     #[serde(flatten)]
-    worth: Worth,
+    cost: Cost,
     #[serde(skip)]
     typed_context: Option<u64>,
     #[serde(skip)]
@@ -30,7 +30,7 @@ impl Server {
             context: figures.served_context,
             requests: figures.seqs,
             concurrency: figures.concurrency.map(|count| round(count, 2)),
-            worth: Worth::of(changes, figures.speed_bound),
+            cost: Cost::of(changes, figures.speed_bound),
             typed_context: figures.typed_context,
             is_slower: figures.is_slower,
         }
@@ -39,7 +39,7 @@ impl Server {
     /// For a row of a table.
     pub fn summary(&self) -> String {
         let context = self.context.map(|tokens| format!("context {}, ", thousands(tokens))).unwrap_or_default();
-        let speed = match (self.worth.loss, self.worth.max_tokens_per_second) {
+        let speed = match (self.cost.loss, self.cost.max_tokens_per_second) {
             (_, Some(speed)) => format!(", under {speed:.1} tokens/s"),
             (Loss::Speed | Loss::MuchSpeed, None) => ", slower".into(),
             _ => String::new(),
@@ -53,7 +53,7 @@ impl Server {
             None => format!("context {} tokens", thousands(tokens)),
         });
         let requests = format!("{} requests at once", thousands(self.requests));
-        let speed = match (self.worth.loss, self.worth.max_tokens_per_second) {
+        let speed = match (self.cost.loss, self.cost.max_tokens_per_second) {
             (_, Some(speed)) => format!("slow: at most {}", offload::speed(speed)),
             (Loss::Speed | Loss::MuchSpeed, None) => "slower without CUDA graphs".into(),
             _ if self.is_slower => "a little slower".into(),

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::definition::wants_json;
 use super::show;
 use crate::exit::{self, Error, Result};
-use crate::records::{Ending, Instance, Status, Worth};
+use crate::records::{Cost, Ending, Instance, Status};
 use crate::report::{capacity, describe_change};
 
 pub fn run(matches: &ArgMatches) -> Result<u8> {
@@ -32,7 +32,7 @@ pub fn run(matches: &ArgMatches) -> Result<u8> {
 }
 
 fn describe(instance: &Instance) -> Vec<String> {
-    let Instance { model, url, phase, served, worth, changes, upgrade_loss, launch, pid, host, last_ending, .. } =
+    let Instance { model, url, phase, served, cost, changes, upgrade_loss, launch, pid, host, last_ending, .. } =
         instance;
     let detail = match url {
         Some(url) => format!(" at {url}"),
@@ -40,7 +40,7 @@ fn describe(instance: &Instance) -> Vec<String> {
         None => String::new(),
     };
     let mut lines = vec![format!("{model}: {phase}{detail} (pid {pid} on {host})")];
-    lines.push(format!("  {}", worth.unwrap_or_else(|| Worth::of(changes, None)).describe(changes)));
+    lines.push(format!("  {}", cost.unwrap_or_else(|| Cost::of(changes, None)).describe(changes)));
     lines.extend(served.as_ref().and_then(capacity));
     lines.extend(changes.iter().map(|change| format!("  {}", describe_change(change))));
     lines.extend(upgrade_loss.iter().map(|loss| format!("  {loss}")));

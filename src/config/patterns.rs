@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer};
 use super::keys;
 use super::values::AnyCause;
 use crate::detect::UserPattern;
-use crate::scalar::{Scalar, in_files};
+use crate::scalar::{Scalar, impl_serde_and_schema};
 
 /// For all the patterns of a file together. Compiling is the costly part, and a short pattern can compile to much.
 const MOST_TEXT_BYTES: usize = 16 << 10;
@@ -55,7 +55,7 @@ impl<'de> Deserialize<'de> for Patterns {
 
 #[derive(Clone, Debug)]
 struct Expression(regex_automata::meta::Regex);
-in_files!(Expression);
+impl_serde_and_schema!(Expression);
 
 impl Scalar for Expression {
     fn expected() -> String {

@@ -8,13 +8,13 @@ use strum::VariantNames;
 
 use crate::detect::Cause;
 use crate::memory::{Budget, Target};
-use crate::scalar::{Gib, Scalar, Text, in_files, normalise};
+use crate::scalar::{Gib, Scalar, Text, impl_serde_and_schema, normalise};
 use crate::text;
 use crate::vllm::{Release, flag, number};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Version;
-in_files!(Version);
+impl_serde_and_schema!(Version);
 
 impl Scalar for Version {
     fn expected() -> String {
@@ -44,7 +44,7 @@ impl Scalar for Release {
     }
 }
 
-in_files!(Target);
+impl_serde_and_schema!(Target);
 
 impl Scalar for Target {
     fn expected() -> String {
@@ -62,7 +62,7 @@ impl Scalar for Target {
     }
 }
 
-in_files!(Budget);
+impl_serde_and_schema!(Budget);
 
 impl Scalar for Budget {
     fn expected() -> String {
@@ -93,7 +93,7 @@ pub enum Proof {
     Answer,
     Load,
 }
-in_files!(Proof);
+impl_serde_and_schema!(Proof);
 
 impl Scalar for Proof {
     fn expected() -> String {
@@ -110,7 +110,7 @@ impl Scalar for Proof {
     }
 }
 
-in_files!(AnyCause);
+impl_serde_and_schema!(AnyCause);
 
 #[derive(Clone, Copy, Debug)]
 pub struct AnyCause(pub Cause);
@@ -135,7 +135,7 @@ impl Scalar for AnyCause {
 
 #[derive(Clone, Copy, Debug)]
 pub struct TreatableCause(pub Cause);
-in_files!(TreatableCause);
+impl_serde_and_schema!(TreatableCause);
 
 impl Scalar for TreatableCause {
     fn expected() -> String {
@@ -161,7 +161,7 @@ impl Scalar for TreatableCause {
 
 #[derive(Clone, Debug)]
 pub struct FlagName(pub String);
-in_files!(FlagName);
+impl_serde_and_schema!(FlagName);
 
 impl Scalar for FlagName {
     fn expected() -> String {
@@ -240,7 +240,7 @@ pub enum LogLevel {
     Info,
     Debug,
 }
-in_files!(LogLevel);
+impl_serde_and_schema!(LogLevel);
 
 impl Scalar for LogLevel {
     fn expected() -> String {

@@ -20,6 +20,11 @@ pub struct Evidence {
 }
 
 impl Evidence {
+    /// For what we saw ourselves, and no line of vLLM's says.
+    pub fn without_line(text: String) -> Self {
+        Self { line: 0, text }
+    }
+
     pub(super) fn new(line: u64, text: &str) -> Self {
         Self { line, text: text::shorten(text, MOST_EVIDENCE_CHARS) }
     }
@@ -152,7 +157,7 @@ impl Diagnosis {
     pub fn others_gib(&self) -> Option<f64> {
         let used = self.figure(Figure::TotalGib)? - self.figure(Figure::FreeGib)?;
         let stated = self.figure(Figure::ProcessGib).filter(|own| *own <= used + 0.1);
-        // The constants stand for what the process holds outside torch, such as its CUDA context.
+        // The constants stand for what the process holds outside torch, such as its CUDA context. They are guesses.
         let by_torch = || Some(self.figure(Figure::AllocatedGib)? + self.figure(Figure::ReservedUnallocatedGib)? + 1.0);
         let own = match self.cause {
             Cause::GpuBusy => 0.5,

@@ -21,7 +21,7 @@ pub fn idle_count(visible: &[Gpu]) -> Option<usize> {
 }
 
 /// Whether someone plainly gave this server the `visible` cards that it sees.
-pub fn is_plain(visible: usize) -> bool {
+pub fn is_explicit(visible: usize) -> bool {
     is_given(visible, variable, storage::is_pod(), Path::new(MOUNTED_BY_PLUGIN).exists())
 }
 

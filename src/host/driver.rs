@@ -10,9 +10,10 @@ use tokio::sync::oneshot;
 
 use super::gpus::Gpu;
 use super::{amd, memory, nvidia};
+use crate::worker::run_within;
 
 /// Opening a driver without persistence mode takes a few seconds.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 type Reading = Result<Vec<Gpu>, NvmlError>;
 
@@ -31,7 +32,7 @@ impl Driver {
         }
         let (reply, answer) = oneshot::channel();
         let _ = self.requests.get_or_insert_with(spawn).send(reply);
-        let problem = match tokio::time::timeout(PATIENCE, answer).await {
+        let problem = match tokio::time::timeout(TIMEOUT, answer).await {
             Ok(Ok(Ok(gpus))) => return Ok(gpus),
             Ok(Ok(Err(NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded | NvmlError::LibraryNotFound))) => {
                 None
@@ -49,8 +50,7 @@ impl Driver {
         if self.is_amdgpu_given_up || !Path::new("/dev/kfd").exists() {
             return Ok(vec![]);
         }
-        let reading = tokio::task::spawn_blocking(|| amd::read(Path::new("/"), memory::ram()));
-        let gpus = tokio::time::timeout(PATIENCE, reading).await.ok().and_then(Result::ok);
+        let gpus = run_within(TIMEOUT, || amd::read(Path::new("/"), memory::ram())).await;
         self.is_amdgpu_given_up = gpus.is_none();
         gpus.ok_or_else(|| "the amdgpu driver does not answer; going by vLLM's log alone".into())
     }

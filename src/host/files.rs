@@ -35,7 +35,7 @@ pub(super) fn folder_of(path: &Path) -> &Path {
 }
 
 /// The working folder, if any of these arguments names something in it.
-pub fn base_of(words: &[String]) -> Option<String> {
+pub fn working_dir_if_used(words: &[String]) -> Option<String> {
     let mut paths =
         words.iter().flat_map(|word| [word.as_str(), word.rsplit('=').next().unwrap_or_default()]).map(Path::new);
     paths.find(|path| path.is_relative() && path.exists())?;

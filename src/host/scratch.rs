@@ -3,22 +3,24 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 use tempfile::TempDir;
 
 use super::storage::{self, Lifetime};
 use super::{files, variable};
 
-#[derive(Default)]
+/// A clone has the same folders, so a thread that hangs with one takes nothing from the boot.
+#[derive(Clone)]
 pub struct Scratch {
     state_dir: Option<PathBuf>,
     /// It is removed when the boot ends.
-    empty: Option<TempDir>,
+    empty: Arc<OnceLock<Option<TempDir>>>,
 }
 
 impl Scratch {
     pub fn new(state_dir: Option<PathBuf>) -> Self {
-        Self { state_dir, empty: None }
+        Self { state_dir, empty: Arc::default() }
     }
 
     /// The same folder at every boot, on a volume if we know of one.
@@ -27,12 +29,11 @@ impl Scratch {
         volumes.chain(temporary_folders()).find_map(private_folder_in)
     }
 
-    pub fn empty(&mut self) -> Option<PathBuf> {
+    pub fn empty(&self) -> Option<PathBuf> {
         let make = |parent| tempfile::Builder::new().prefix("vllm-ladder-").tempdir_in(parent).ok();
-        if self.empty.is_none() {
-            self.empty = temporary_folders().into_iter().chain(self.state_dir.clone()).find_map(make);
-        }
-        self.empty.as_ref().map(|folder| folder.path().into())
+        let folder =
+            self.empty.get_or_init(|| temporary_folders().into_iter().chain(self.state_dir.clone()).find_map(make));
+        folder.as_ref().map(|folder| folder.path().into())
     }
 }
 
@@ -48,4 +49,18 @@ fn private_folder_in(parent: PathBuf) -> Option<PathBuf> {
     let found = fs::symlink_metadata(&folder).ok()?;
     let is_private = found.is_dir() && found.uid() == user && found.mode() & 0o002 == 0;
     (is_private && storage::lifetime(&folder) > Lifetime::Unwritable).then_some(folder)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_empty_folder_lasts_as_long_as_any_clone() {
+        let scratch = Scratch::new(None);
+        let folder = scratch.clone().empty().unwrap();
+        assert!(folder.is_dir() && scratch.empty().as_ref() == Some(&folder));
+        drop(scratch);
+        assert!(!folder.exists());
+    }
 }

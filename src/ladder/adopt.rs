@@ -60,7 +60,7 @@ fn presumed(facts: &Facts, theirs: &Flags) -> Facts {
 }
 
 fn allowed_move(situation: &Situation, index: usize, change: &Change) -> Option<Move> {
-    let (rung, theirs) = (&situation.ladder.rungs[index], Flags::parse(&change.args));
+    let (rung, theirs) = (&situation.ladder.rungs[index], change.flags());
     let presumed = presumed(situation.facts, &theirs);
     let mut situation = situation.clone();
     situation.facts = &presumed;

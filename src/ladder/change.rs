@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::failures::{self, Lasts, Remedy};
 use crate::detect::{Cause, Diagnosis};
 use crate::shell;
-use crate::vllm::{Command, secrets};
+use crate::vllm::{Command, Flags, secrets};
 
 /// What a step costs the server, from the least to the most.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -79,6 +79,10 @@ impl Change {
 
     pub fn is_asked_for(&self) -> bool {
         self.loss == Loss::AskedFor
+    }
+
+    pub fn flags(&self) -> Flags {
+        Flags::parse(&self.args)
     }
 
     /// The variables that it sets.

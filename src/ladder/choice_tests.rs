@@ -173,7 +173,7 @@ fn poorness(machine: &Machine, model: &str) -> (Loss, usize, u64) {
     // `raise_share` joins a cut context for a gain, which more memory can make possible.
     let changes = || best.changes.iter().filter(|change| change.is_sacrifice() && change.step != "raise_share");
     let place = |change: &Change| climb.ladder().rungs.iter().position(|rung| rung.name() == change.step);
-    let offload = changes().find_map(|change| Flags::parse(&change.args).float(flag::OFFLOAD)).unwrap_or(0.0);
+    let offload = changes().find_map(|change| change.flags().float(flag::OFFLOAD)).unwrap_or(0.0);
     let is_slow = changes().any(|change| change.loss == Loss::MuchSpeed);
     (
         if is_slow { Loss::MuchSpeed } else { Loss::Nothing },

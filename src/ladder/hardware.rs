@@ -44,7 +44,7 @@ pub fn hint(situation: &Situation, context: u64) -> Option<String> {
     }
     let fits = |part: f64| weights * part + cache <= room - facts.others_gib();
     if let Some((name, part)) = FORMATS.iter().find(|(_, part)| may_quantize && fits(*part)) {
-        let gib = (weights * part * (knobs.split.tensor * knobs.split.pipeline) as f64).ceil();
+        let gib = (weights * part * knobs.split.gpus() as f64).ceil();
         ways.push(format!("{name} quantized checkpoint of about {gib:.0} GiB"));
     }
     (!ways.is_empty())
@@ -53,7 +53,7 @@ pub fn hint(situation: &Situation, context: u64) -> Option<String> {
 
 /// So many `times` the cards that the command has, with the flags that spread it over them.
 fn more_gpus(situation: &Situation, knobs: &Knobs, times: u64) -> Option<String> {
-    let gpus = times * knobs.split.tensor * knobs.split.pipeline;
+    let gpus = times * knobs.split.gpus();
     let Spread { tensor, pipeline } = Spread::over(gpus, situation.facts);
     if pipeline > knobs.split.pipeline && !situation.ladder.may_advise("pipeline_parallel", flag::PIPELINE_PARALLEL) {
         return None;

@@ -45,7 +45,7 @@ pub use figures::PlanFigures;
 pub use layout::Layout;
 pub use rung::{Ladder, Rung};
 pub use step::Step;
-pub use verdict::{Decision, Ending, Verdict};
+pub use verdict::{Decision, Verdict, VerdictKind};
 
 #[cfg(test)]
 mod choice_tests;

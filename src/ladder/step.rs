@@ -84,7 +84,7 @@ pub struct About {
     pub joins_for_gain: bool,
     /// Whether a launch with it must pass the load proof before it is recorded.
     pub needs_load_proof: bool,
-    pub patience: Option<Patience>,
+    pub waiting: Option<Waiting>,
 }
 
 impl About {
@@ -102,7 +102,7 @@ impl About {
         is_slower: false,
         joins_for_gain: false,
         needs_load_proof: false,
-        patience: None,
+        waiting: None,
     };
 }
 
@@ -222,7 +222,7 @@ impl Comparison<'_> {
 
 /// How long, and how often, the same flags get another chance while memory is being released.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct Waiting {
     pub timeout: Duration,
     pub retries: u64,
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
-use super::{Attempt, Climb, Decision, Ending, Ladder, Sizing};
+use super::{Attempt, Climb, Decision, Ladder, Sizing, VerdictKind};
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign, Site};
 use crate::memory::Card;
 use crate::memory::Facts;
@@ -133,7 +133,7 @@ fn assert_within_bounds(attempt: &Attempt, typed: &Flags, ladder: &Ladder) {
     assert!(ladder.demands.keep.iter().all(|name| flags.get(name) == typed.get(name)));
     for change in &attempt.changes {
         assert!(!change.gives_up.is_empty() && !change.evidence.is_empty() && !change.why.is_empty(), "{change:?}");
-        for (name, _) in Flags::parse(&change.args).iter() {
+        for (name, _) in change.flags().iter() {
             assert_eq!(attempt.command.uses().iter().filter(|used| used.flag == name).count(), 1, "{name}");
         }
     }
@@ -164,7 +164,7 @@ proptest! {
 
             let log = logs.next().unwrap();
             failed.extend((!log.shows(Sign::ProfilingRace)).then_some(launch));
-            let is_named = |change: &&super::Change| log.rejected_flag.as_ref().is_some_and(|name| Flags::parse(&change.args).has(name));
+            let is_named = |change: &&super::Change| log.rejected_flag.as_ref().is_some_and(|name| change.flags().has(name));
             refused.extend(attempt.changes.iter().filter(is_named).map(|change| change.step.clone()));
             decision = climb.after_failure(log, false);
             let is_ours = log.cause.is_device_memory() || !attempt.changes.is_empty();
@@ -174,13 +174,13 @@ proptest! {
 }
 
 /// The steps that the default ladder takes on this release after one failure.
-fn cure(minor: u32, flags: &str, log: &Diagnosis) -> Result<Vec<String>, Ending> {
+fn cure(minor: u32, flags: &str, log: &Diagnosis) -> Result<Vec<String>, VerdictKind> {
     let facts = Facts { release: Some(Release(0, minor, 0)), host_free_gib: Some(200.0), ..Facts::default() };
     let mut climb = Climb::new(ladder(""), Command::new(words(&format!("m {flags}"))), facts);
     climb.first();
     match climb.after_failure(log, false) {
         Decision::Launch(attempt) => Ok(attempt.changes.into_iter().map(|change| change.step).collect()),
-        Decision::Stop(verdict) => Err(verdict.ending),
+        Decision::Stop(verdict) => Err(verdict.kind),
     }
 }
 
@@ -241,7 +241,7 @@ fn steps_that_cannot_close_the_gap_alone_are_taken_together() {
 
 #[test]
 fn a_fixed_cache_is_cured_only_by_needing_less_of_it() {
-    assert_eq!(cure(11, "--kv-cache-memory-bytes 100M", &small_cache(0.1)), Err(Ending::DoesNotFit));
+    assert_eq!(cure(11, "--kv-cache-memory-bytes 100M", &small_cache(0.1)), Err(VerdictKind::DoesNotFit));
 }
 
 #[test]

@@ -17,7 +17,7 @@ pub enum Decision {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum VerdictKind {
     DoesNotFit,
     TryLater,
     /// Not ours to treat: vLLM's exit code stands.
@@ -26,7 +26,7 @@ pub enum Ending {
 
 #[derive(Clone, Debug)]
 pub struct Verdict {
-    pub ending: Ending,
+    pub kind: VerdictKind,
     /// What failed, or was going to.
     pub cause: Cause,
     pub reason: String,
@@ -35,34 +35,35 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    pub(super) fn new(ending: Ending, reason: impl Into<String>, hints: Vec<String>) -> Self {
-        Self { ending, cause: Cause::None, reason: reason.into(), missing_gib: None, hints }
+    pub(super) fn new(kind: VerdictKind, reason: impl Into<String>, hints: Vec<String>) -> Self {
+        Self { kind, cause: Cause::None, reason: reason.into(), missing_gib: None, hints }
     }
 
     /// For a plan that is worth a launch, and by estimate will not start.
     pub(super) fn likely_short(missing_gib: f64) -> Self {
-        let verdict = Self::new(Ending::DoesNotFit, "by estimate it does not fit, whichever steps are taken", vec![]);
+        let verdict =
+            Self::new(VerdictKind::DoesNotFit, "by estimate it does not fit, whichever steps are taken", vec![]);
         Self { missing_gib: Some(Self::shown_gib(missing_gib)), ..verdict }
     }
 
     /// A failure that no change of flags treats.
     pub(super) fn untreatable(log: &Diagnosis, ladder: &Ladder) -> Self {
-        let (ending, reason) = match log.cause {
-            Cause::HostMemory if log.shows(Sign::SharedMemory) => (Ending::TryLater, "/dev/shm ran out"),
-            Cause::HostMemory => (Ending::TryLater, "host memory ran out"),
-            Cause::GpuBusy => (Ending::TryLater, "another process is using the GPU"),
-            _ if log.shows(Sign::PortTaken) => (Ending::TryLater, "another process has the port"),
-            Cause::FlagRejected => (Ending::VllmsOwn, "vLLM refused one of your settings"),
-            _ => (Ending::VllmsOwn, "vLLM failed for a reason other than memory"),
+        let (kind, reason) = match log.cause {
+            Cause::HostMemory if log.shows(Sign::SharedMemory) => (VerdictKind::TryLater, "/dev/shm ran out"),
+            Cause::HostMemory => (VerdictKind::TryLater, "host memory ran out"),
+            Cause::GpuBusy => (VerdictKind::TryLater, "another process is using the GPU"),
+            _ if log.shows(Sign::PortTaken) => (VerdictKind::TryLater, "another process has the port"),
+            Cause::FlagRejected => (VerdictKind::VllmsOwn, "vLLM refused one of your settings"),
+            _ => (VerdictKind::VllmsOwn, "vLLM failed for a reason other than memory"),
         };
-        Self { cause: log.cause, ..Self::new(ending, reason, advice::for_log(log, ladder)) }
+        Self { cause: log.cause, ..Self::new(kind, reason, advice::for_log(log, ladder)) }
     }
 
     pub(super) fn launches_used_up(launches: u32, next: &Attempt, log: &Diagnosis, ladder: &Ladder) -> Self {
         let hint = format!("raise `--ladder-max-launches`; the next would have had {}", changed_flags(next));
         let reason = format!("the limit of {} is used up", text::launches(launches));
         let hints = [vec![hint], advice::for_log(log, ladder)].concat();
-        Self { cause: log.cause, ..Self::new(Ending::DoesNotFit, reason, hints) }
+        Self { cause: log.cause, ..Self::new(VerdictKind::DoesNotFit, reason, hints) }
     }
 
     pub(super) fn for_one_node(alone: Decision) -> Self {
@@ -71,7 +72,7 @@ impl Verdict {
             Decision::Launch(next) => {
                 let is_busy = next.changes.iter().all(|change| change.cause == Cause::GpuBusy);
                 let hint = format!("restart every node with {}", changed_flags(&next));
-                Self::new(if is_busy { Ending::TryLater } else { Ending::DoesNotFit }, reason, vec![hint])
+                Self::new(if is_busy { VerdictKind::TryLater } else { VerdictKind::DoesNotFit }, reason, vec![hint])
             }
             Decision::Stop(verdict) => Self { reason: format!("{reason}; {}", verdict.reason), ..verdict },
         }
@@ -87,7 +88,7 @@ impl Verdict {
         };
         let reason = format!("one node of several must get `--ladder-budget` before its only launch, and {why}");
         let hint = format!("give the budget as a percentage, or set `--{}` on every node in its place", flag::SHARE);
-        Some(Self::new(Ending::DoesNotFit, reason, vec![hint]))
+        Some(Self::new(VerdictKind::DoesNotFit, reason, vec![hint]))
     }
 
     /// `furthest` is the plan that goes furthest.
@@ -113,7 +114,7 @@ impl Verdict {
             (false, _) => format!("{subject} does not fit, and no step is left that would help"),
         };
         Self {
-            ending: if blames_neighbour { Ending::TryLater } else { Ending::DoesNotFit },
+            kind: if blames_neighbour { VerdictKind::TryLater } else { VerdictKind::DoesNotFit },
             cause: furthest.cause_of_refusal(log),
             reason,
             missing_gib: (missing > 0.0).then(|| Self::shown_gib(missing)),

@@ -1,5 +1,7 @@
-//! Every figure that we assume. `docs/assumptions.md` says how they were found, and `scripts/assumptions.py`
-//! recomputes the measured ones. A low figure can cut a command, so it is at most half of any that was seen.
+//! Every figure that we assume, for 16-bit models. `profile.rs` and `estimate.rs` say what each is multiplied by.
+//!
+//! A low figure can cut a command, so it is at most half of any that was seen. A high one is about the ninth decile.
+//! `scripts/assumptions.py` recomputes the measured ones from the starts in `tests/fixtures/memory`.
 
 use super::{Amount, Item, Source};
 

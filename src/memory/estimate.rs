@@ -126,13 +126,14 @@ fn offloaded_layers(knobs: &Knobs, facts: &Facts) -> Amount {
     let asked = Amount::exact(knobs.offload_gib);
     let movable = offload(knobs, facts);
     let moved = movable.map_or(asked, |offload| {
-        let moved = Amount::new(asked.low, offload.moved_gib.unwrap_or(asked.low), asked.low + offload.step_gib);
+        let moved =
+            Amount::new(asked.low, offload.moved_gib.unwrap_or(asked.low), asked.low + offload.largest_parameter_gib);
         // We may have underrated what can be moved, so the high figure has no limit.
         Amount { high: moved.high, ..moved.min(Amount::exact(offload.most_gib)) }
     });
     let Some(most) = facts.seen.most_offload.gib(knobs) else { return moved };
     // Only an offload that is one parameter beyond that limit is sure to reach it.
-    let low = (moved.low - movable.map_or(0.0, |offload| offload.step_gib)).clamp(0.0, most);
+    let low = (moved.low - movable.map_or(0.0, |offload| offload.largest_parameter_gib)).clamp(0.0, most);
     Amount { low, ..moved.min(Amount::exact(most)) }
 }
 

@@ -15,7 +15,6 @@ const GPT_OSS_CAPTURE_LIMIT: u64 = 1024;
 const WIDE_CAPTURE_LIMIT: u64 = 8192;
 /// V0 turns chunked prefill on by itself above this length.
 pub const V0_CHUNKS_ABOVE: u64 = 32_768;
-pub const CHUNKED_PREFILL: &str = "enable-chunked-prefill";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Knobs {
@@ -84,7 +83,7 @@ impl Knobs {
         let max_len = profiled_len.map_or(min_context, |full| if knows_max_len { full } else { full.min(min_context) });
         let length = profiled_len.unwrap_or(max_len);
         let is_chunked = !facts.shows(Sign::Unchunked)
-            && flags.switch(CHUNKED_PREFILL).unwrap_or_else(|| chunks_by_default(flags, facts, is_v0, length));
+            && flags.switch(flag::CHUNKED_PREFILL).unwrap_or_else(|| chunks_by_default(flags, facts, is_v0, length));
         let split = Split {
             tensor: flags.size(flag::TENSOR_PARALLEL),
             pipeline: flags.size(flag::PIPELINE_PARALLEL),

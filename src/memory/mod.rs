@@ -27,7 +27,7 @@ pub use estimate::offload;
 pub use facts::{Card, Facts};
 pub use goal::{Budget, Goal, Target, host_reserve_gib};
 pub use headroom::{Headroom, Prediction};
-pub use knobs::{CHUNKED_PREFILL, Knobs, V0_CHUNKS_ABOVE};
+pub use knobs::{Knobs, V0_CHUNKS_ABOVE};
 pub use ledger::{Item, Ledger, Source};
 pub use observed::Observed;
 pub use part::Part;

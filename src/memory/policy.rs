@@ -31,8 +31,9 @@ pub const HOST_RESERVE: (f64, f64, f64) = (0.1, 1.5, 12.0);
 pub const RAM_FOR_A_RANK_GIB: f64 = 3.0;
 /// What `take_margin` leaves beside the peak. A guess, which the simulated card has borne out under load.
 pub const LEFT_BESIDE_PEAK_GIB: f64 = 0.2;
-/// `--ladder-budget needed` aims at the first of these factors on the cache, and accepts up to the second.
-pub const OF_NEEDED_CACHE: (f64, f64) = (1.12, 1.25);
+/// `--ladder-budget needed` aims at this factor on the cache, and accepts up to the next.
+pub const NEEDED_CACHE_AIM: f64 = 1.12;
+pub const NEEDED_CACHE_MOST: f64 = 1.25;
 
 // What counts as a difference.
 /// Less than this on a card is a desktop or a driver, not a neighbour. A guess.

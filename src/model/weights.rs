@@ -8,7 +8,7 @@ use super::{Files, MediaLimits, Split, Stored};
 use crate::amount::Amount;
 use crate::text::GIB;
 
-/// The range around a sum from the config. Real starts lie within it: see `docs/assumptions.md`.
+/// The range around a sum from the config. Real starts lie within it: see `docs/figures.md`.
 const CHECKED: Amount = Amount::new(0.99, 1.0, 1.01);
 const UNCHECKED: Amount = Amount::new(0.5, 1.0, 1.15);
 /// Checkpoints do not always list what they left at 16 bits.
@@ -45,7 +45,7 @@ pub struct Load {
 pub struct Offload {
     pub most_gib: f64,
     /// The largest parameter. Whole ones are moved, so the amount asked for can be passed by up to this.
-    pub step_gib: f64,
+    pub largest_parameter_gib: f64,
     /// What the amount asked for comes to in whole parameters, where the layers are alike.
     pub moved_gib: Option<f64>,
     /// The host's RAM for each GiB moved. It is never below 1.
@@ -232,7 +232,7 @@ impl Weights {
         let highest = if self.is_checked { (1.05 * ratio).min(2.0) } else { 2.0 };
         let offload = Offload {
             most_gib: most * self.stored_ratio() / GIB,
-            step_gib: step / GIB,
+            largest_parameter_gib: step / GIB,
             moved_gib: self.in_whole_parameters(&movable, load, asked_gib),
             pinned_per_gib: Amount::new(1.0, ratio, highest.max(ratio)),
         };

@@ -6,20 +6,18 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::time::timeout;
-
 use super::claims::Claim;
 use super::locked_file::LockedFile;
 use super::starts::Starts;
 use super::{Climbs, Key, Note, Places, Record, SavedClimb, Spoiled, Start, Store, logs};
 use crate::vllm::Command;
-use crate::worker::Worker;
+use crate::worker::{Worker, run_within};
 
-const READ_PATIENCE: Duration = Duration::from_secs(2);
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
 /// Long enough that on a working disk a file is there before we speak of it.
-const WRITE_PATIENCE: Duration = Duration::from_secs(1);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 /// At the end only our exit waits, and what is not written by then is lost.
-const LAST_WRITE_PATIENCE: Duration = Duration::from_secs(4);
+const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(4);
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -51,12 +49,12 @@ pub struct StateFolder {
 
 impl StateFolder {
     pub async fn find(given: Option<PathBuf>) -> Self {
-        let found = timeout(READ_PATIENCE, tokio::task::spawn_blocking(move || Places::find(given.as_ref()))).await;
+        let found = run_within(READ_TIMEOUT, move || Places::find(given.as_ref())).await;
         let (problems, reported) = channel();
-        if found.is_err() {
+        if found.is_none() {
             let _ = problems.send("the home folder does not answer, so nothing is remembered".into());
         }
-        let places = found.ok().and_then(Result::ok).flatten();
+        let places = found.flatten();
         let claim = places.as_ref().map(|places| Arc::new(Mutex::new(Claim::new(&places.folder))));
         Self { places, writer: None, problems, reported, told: vec![], start: None, claim }
     }
@@ -92,8 +90,7 @@ impl StateFolder {
                 killed_starts: Starts::new(&places.folder).killed(&keys[0]),
             }
         };
-        let stored = timeout(READ_PATIENCE, tokio::task::spawn_blocking(reading)).await.ok().and_then(Result::ok);
-        stored.unwrap_or_else(|| {
+        run_within(READ_TIMEOUT, reading).await.unwrap_or_else(|| {
             self.complain_of_hang();
             Stored::default()
         })
@@ -192,7 +189,7 @@ impl StateFolder {
 
     pub async fn flush(&self) {
         if let Some(writer) = &self.writer {
-            writer.flush_unless_stuck(WRITE_PATIENCE).await;
+            writer.flush_unless_stuck(WRITE_TIMEOUT).await;
         }
     }
 
@@ -200,7 +197,7 @@ impl StateFolder {
         let claim = self.claim.take();
         self.enqueue(move |_| drop(claim));
         if let Some(writer) = &self.writer
-            && !writer.flush_unless_stuck(LAST_WRITE_PATIENCE).await
+            && !writer.flush_unless_stuck(LAST_WRITE_TIMEOUT).await
         {
             self.complain_of_hang();
         }

@@ -92,7 +92,7 @@ impl Import {
                 stated.step == change.step || stated.args.first().is_some_and(|flag| change.args.contains(flag))
             })
         });
-        implied.retain(|change| !(self.spells_out_share && Flags::parse(&change.args).has(flag::SHARE)));
+        implied.retain(|change| !(self.spells_out_share && change.flags().has(flag::SHARE)));
         [self.changes.clone(), implied].concat()
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::locked_file::{LockedFile, abandoned, entries, read_if_alive};
-use super::{Ending, Endings, Served, Time, Worth, json_file};
+use super::{Cost, Ending, Endings, Served, Time, json_file};
 use crate::ladder::Change;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub struct Instance {
     pub served: Option<Served>,
     /// Once it serves.
     #[serde(flatten)]
-    pub worth: Option<Worth>,
+    pub cost: Option<Cost>,
     pub changes: Vec<Change>,
     pub upgrade_loss: Option<String>,
     /// The number of the launch, which is 0 before the first.

@@ -55,11 +55,11 @@ pub struct Key {
 impl Key {
     pub fn of(command: &Command, host: &Host, settings: &Settings) -> Self {
         let release = host.install.version.clone().unwrap_or_else(|| format!("{:?}", host.install.words));
-        Self::on(&release, command, host, settings)
+        Self::on_release(&release, command, host, settings)
     }
 
     /// The key that it has with this release of vLLM installed.
-    pub fn on(release: &str, command: &Command, host: &Host, settings: &Settings) -> Self {
+    pub fn on_release(release: &str, command: &Command, host: &Host, settings: &Settings) -> Self {
         let hash = |inputs: &Inputs, gpus: &[Gpu], terms: &Value| {
             let gpus: Vec<_> = gpus.iter().map(|gpu| (&gpu.name, gpu.total_gib.round())).collect();
             let parts = json!([inputs.flags, inputs.variables, host.revision, release, gpus, terms]);

@@ -2,6 +2,7 @@
 
 mod claims;
 mod climbs;
+mod cost;
 mod endings;
 mod folder;
 mod import;
@@ -21,9 +22,9 @@ mod time;
 mod turn_locks;
 mod upgrade;
 mod validity;
-mod worth;
 
 pub use climbs::{Climbs, SavedClimb};
+pub use cost::Cost;
 pub use endings::{Ending, Endings};
 pub use folder::StateFolder;
 pub use import::Import;
@@ -39,7 +40,6 @@ pub use time::Time;
 pub use turn_locks::{Holder, TurnLocks};
 pub use upgrade::BeforeUpgrade;
 pub use validity::{HostState, Validity};
-pub use worth::Worth;
 
 pub fn is_same_model(one: &str, other: &str) -> bool {
     one.trim_end_matches('/') == other.trim_end_matches('/')

@@ -10,7 +10,7 @@ use crate::ladder::steps::cap_context;
 use crate::ladder::{Attempt, Change};
 use crate::memory::Facts;
 use crate::text;
-use crate::vllm::{Command, Context, Flags, Form, flag, secrets};
+use crate::vllm::{Command, Context, Form, flag, secrets};
 
 pub const SCHEMA: u64 = 1;
 /// An export has a number in place of `auto`, and must also start cold, with a smaller cache.
@@ -177,7 +177,7 @@ impl FlagSet {
                 cap_context::round_down((fitted as f64 * FITTED_MARGIN) as u64).max(min_context.min(fitted));
             let length = if is_whole { fitted } else { with_margin }.to_string();
             command = command.with(&[format!("--{}", flag::CONTEXT), length.clone()]);
-            let is_cut = |change: &Change| Flags::parse(&change.args).context() == Context::Auto;
+            let is_cut = |change: &Change| change.flags().context() == Context::Auto;
             if is_whole && !command.flags().has(flag::CACHE_BYTES) {
                 changes.retain(|change| !is_cut(change));
             } else if changes.iter().any(is_cut) {

@@ -21,6 +21,11 @@ impl Time {
         Self(SystemTime::now() + Duration::from_secs(60))
     }
 
+    /// As in `2026-08-31`.
+    pub fn day(self) -> String {
+        String::from(self).split('T').next().unwrap_or_default().to_owned()
+    }
+
     /// A time far in the future comes from a clock that was wrong, and does not count either.
     pub fn is_recent(self, now: Self) -> bool {
         now.0.duration_since(self.0).unwrap_or_else(|ahead| ahead.duration()) < RECENT

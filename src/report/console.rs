@@ -19,7 +19,7 @@ use crate::worker::Worker;
 static IS_TRACING: AtomicBool = AtomicBool::new(false);
 
 /// Has a console that is installed later show the debug lines too.
-pub fn trace() {
+pub fn enable_debug() {
     IS_TRACING.store(true, Ordering::Relaxed);
 }
 

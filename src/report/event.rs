@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::detect::{Cause, Figures, Phase};
 use crate::ladder::{Change, Layout};
 use crate::memory::Target;
-use crate::records::{Served, Worth};
+use crate::records::{Cost, Served};
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
@@ -72,7 +72,7 @@ pub enum Event {
         #[serde(flatten)]
         served: Served,
         #[serde(flatten)]
-        worth: Worth,
+        cost: Cost,
         changes: Vec<Change>,
         upgrade_loss: Option<String>,
         memory: Option<Layout>,

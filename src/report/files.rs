@@ -23,7 +23,7 @@ use crate::worker::Worker;
 
 /// The metrics are written this often even if nothing changes, so that an old timestamp means a dead launcher.
 const METRICS_PERIOD: Duration = Duration::from_secs(30);
-const WRITE_PATIENCE: Duration = Duration::from_secs(1);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// An event, and a channel that closes once the metrics and the status reflect it.
 type ForEvents = (SystemTime, Event, Receiver<()>);
@@ -78,7 +78,7 @@ impl Files {
         let leave_status = async {
             if let Some((_, writer)) = &self.status {
                 writer.send(Update::End(None));
-                writer.flush_unless_stuck(WRITE_PATIENCE).await;
+                writer.flush_unless_stuck(WRITE_TIMEOUT).await;
             }
         };
         tokio::join!(
@@ -92,7 +92,7 @@ impl Files {
 
 async fn flush<T: Send + 'static>(file: Option<&(PathBuf, Worker<T>)>) {
     if let Some((path, writer)) = file
-        && !writer.flush_unless_stuck(WRITE_PATIENCE).await
+        && !writer.flush_unless_stuck(WRITE_TIMEOUT).await
     {
         warn(path, &"it takes no output");
     }
@@ -140,7 +140,7 @@ fn event_writer(path: PathBuf) -> Worker<ForEvents> {
     let (mut fifo, mut has_warned, mut awaits_others) = (None, false, true);
     Worker::spawn(move |(time, event, all_written): ForEvents| {
         // Whoever reacts to an event finds the metrics and the status current, unless a file has been slow.
-        awaits_others = awaits_others && all_written.recv_timeout(WRITE_PATIENCE / 4) != Err(RecvTimeoutError::Timeout);
+        awaits_others = awaits_others && all_written.recv_timeout(WRITE_TIMEOUT / 4) != Err(RecvTimeoutError::Timeout);
         let outcome = append(&path, &mut fifo, &Line { schema: 1, time: Time(time), event: &event });
         warn_once(&mut has_warned, &path, outcome);
     })

@@ -32,10 +32,10 @@ use crate::vllm::{Address, Command, Endpoint};
 
 /// One more pushes out the oldest, so that a probe gets through however many others hold a connection.
 const MOST_CLIENTS: usize = 128;
-const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_HEAD_BYTES: usize = 16 * 1024;
 /// Supervision that takes longer than this to run an empty task is stuck.
-const SUPERVISOR_PATIENCE: Duration = Duration::from_secs(5);
+const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(5);
 
 const TEXT: &str = "text/plain; charset=utf-8";
 
@@ -104,7 +104,7 @@ impl Listener {
         let service = service_fn(|request| self.answer(request));
         let mut builder = http1::Builder::new();
         let connection = builder.keep_alive(false).half_close(true).max_buf_size(MOST_HEAD_BYTES);
-        let _ = timeout(CLIENT_PATIENCE, connection.serve_connection(TokioIo::new(stream), service)).await;
+        let _ = timeout(CLIENT_TIMEOUT, connection.serve_connection(TokioIo::new(stream), service)).await;
     }
 
     async fn answer(&self, request: Request<Incoming>) -> std::result::Result<Response<Full<Bytes>>, Infallible> {
@@ -119,7 +119,7 @@ impl Listener {
             }
             // A stalled start or a hung server is ours to end, so a platform need only replace a launcher that is stuck.
             "/live" => {
-                let is_supervised = timeout(SUPERVISOR_PATIENCE, self.supervisor.spawn(async {})).await.is_ok();
+                let is_supervised = timeout(SUPERVISOR_TIMEOUT, self.supervisor.spawn(async {})).await.is_ok();
                 phase(is_supervised && instance.phase != ENDED)
             }
             "/ready" => phase(instance.phase == Phase::Serving.to_string()),

@@ -8,7 +8,7 @@ use super::{Event, status};
 use crate::detect::Cause;
 use crate::exit;
 use crate::ladder::{Change, Loss};
-use crate::records::{Served, Worth};
+use crate::records::{Cost, Served};
 use crate::vllm::Command;
 
 #[derive(Default)]
@@ -51,9 +51,9 @@ impl Metrics {
                 *self.failures.entry(cause.into()).or_default() += 1;
                 self.last_cause = Some(*cause);
             }
-            Event::Ready { changes, served, worth, upgrade_loss, .. } => {
+            Event::Ready { changes, served, cost, upgrade_loss, .. } => {
                 self.has_upgrade_loss = upgrade_loss.is_some();
-                (self.changes, self.served, self.speed_bound) = (changes.clone(), *served, worth.max_tokens_per_second);
+                (self.changes, self.served, self.speed_bound) = (changes.clone(), *served, cost.max_tokens_per_second);
             }
             Event::Recoverable { recoverable, .. } => {
                 self.is_recoverable = *recoverable;
@@ -104,7 +104,7 @@ impl Metrics {
             (vec![("step", step.clone()), ("cause", cause.to_string()), ("setting", change.setting())], 1.0)
         };
         let (served, speed) = if self.is_up { (self.served, self.speed_bound) } else { Default::default() };
-        let loss = Worth::of(&self.changes, None).loss;
+        let loss = Cost::of(&self.changes, None).loss;
         vec![
             ("up", "Whether the server is serving", flag(self.is_up)),
             ("hung", "Whether the server is running and shows no sign of life", flag(self.is_hung)),

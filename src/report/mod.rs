@@ -13,7 +13,7 @@ mod sink;
 mod status;
 mod systemd;
 
-pub use console::trace;
+pub use console::enable_debug;
 pub use event::{Event, Load, Seconds, Tried};
 pub use files::write_termination_log;
 pub use sentences::{capacity, describe_change, printable};

@@ -47,9 +47,7 @@ pub fn of(event: &Event) -> Vec<String> {
                 .chain(evidence.iter().map(|text| format!("  evidence: {}", text::shorten(text, MOST_EVIDENCE_CHARS))))
                 .collect()
         }
-        Event::Ready {
-            launches, seconds, seconds_by_part, url, served, worth, changes, memory, load, logs, ..
-        } => {
+        Event::Ready { launches, seconds, seconds_by_part, url, served, cost, changes, memory, load, logs, .. } => {
             let at = url.as_ref().map(|url| format!(" at {url}")).unwrap_or_default();
             let outcome = if changes.is_empty() { ", with your flags unchanged" } else { ", with these changes:" };
             let mut lines =
@@ -57,7 +55,7 @@ pub fn of(event: &Event) -> Vec<String> {
             // Each was told at length when it was taken or replayed.
             lines.extend(changes.iter().map(|change| format!("  {}: {}", change.step, change.setting())));
             lines.extend(capacity(served));
-            lines.extend((!changes.is_empty()).then(|| format!("  cost: {}", worth.describe(changes))));
+            lines.extend((!changes.is_empty()).then(|| format!("  cost: {}", cost.describe(changes))));
             lines.extend(memory.iter().flat_map(bar::lines).map(|line| format!("  {line}")));
             lines.extend(load.iter().flat_map(under_load));
             lines.extend(time_spent(seconds_by_part));

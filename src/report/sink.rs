@@ -13,7 +13,7 @@ use rustix::pipe::{SpliceFlags, tee};
 use rustix::stdio::{stderr, stdout};
 
 /// How long one of our lines waits for vLLM to finish its own.
-const LINE_PATIENCE: Duration = Duration::from_millis(100);
+const LINE_TIMEOUT: Duration = Duration::from_millis(100);
 /// Less is copied: each linked page fills a slot of the reader's pipe, however little it holds.
 const BACKLOG_BYTES: u64 = 64 * 1024;
 
@@ -100,7 +100,7 @@ impl Sink {
             return self.write_all(lines);
         }
         line.waiting.extend(lines);
-        let waited = self.cursor.written.wait_timeout_while(line, LINE_PATIENCE, |line| !line.waiting.is_empty());
+        let waited = self.cursor.written.wait_timeout_while(line, LINE_TIMEOUT, |line| !line.waiting.is_empty());
         let (mut line, _) = waited.unwrap_or_else(PoisonError::into_inner);
         if !line.waiting.is_empty() {
             self.write_all(b"\n");

@@ -38,7 +38,7 @@ impl Entry {
             url: None,
             phase: Phase::Starting.to_string(),
             served: None,
-            worth: None,
+            cost: None,
             changes: vec![],
             upgrade_loss: None,
             launch: 0,
@@ -64,11 +64,11 @@ impl Entry {
             }
             Event::Phase { phase, .. } => phase.to_string(),
             Event::Failed { .. } => {
-                (instance.url, instance.served, instance.worth) = (None, None, None);
+                (instance.url, instance.served, instance.cost) = (None, None, None);
                 RELAUNCHING.into()
             }
-            Event::Ready { url, served, worth, changes, upgrade_loss, .. } => {
-                (instance.url, instance.served, instance.worth) = (url.clone(), Some(*served), Some(*worth));
+            Event::Ready { url, served, cost, changes, upgrade_loss, .. } => {
+                (instance.url, instance.served, instance.cost) = (url.clone(), Some(*served), Some(*cost));
                 (instance.changes, instance.upgrade_loss) = (changes.clone(), upgrade_loss.clone());
                 Phase::Serving.to_string()
             }

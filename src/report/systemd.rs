@@ -47,9 +47,9 @@ impl Systemd {
             Event::Launch { launch, .. } => ("", format!("launch {launch}: starting{given_up}")),
             Event::Phase { launch, phase } => ("", format!("launch {launch}: {}{given_up}", phase.describe())),
             Event::Failed { launch, cause, .. } => ("", format!("launch {launch} failed: {cause}")),
-            Event::Ready { launches, worth, changes, .. } => {
+            Event::Ready { launches, cost, changes, .. } => {
                 let slower =
-                    if worth.loss >= Loss::Speed { format!(", {}", worth.describe(changes)) } else { String::new() };
+                    if cost.loss >= Loss::Speed { format!(", {}", cost.describe(changes)) } else { String::new() };
                 self.serving.replace(format!("serving from launch {launches}{slower}{given_up}"));
                 ("READY=1\n", self.serving.borrow().clone())
             }

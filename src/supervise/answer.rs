@@ -15,7 +15,7 @@ const TEXTS: [&str; 2] = [
     "We put six eggs in a blue box and took it on the bus to see my aunt at her farm by the sea. ",
 ];
 /// For each reply. Readiness waits for this check, which a user may never have asked for.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const REPEATS: usize = 5;
 /// How much of the last repeat the prompt has.
 const OPENING_WORDS: usize = 3;
@@ -64,8 +64,8 @@ async fn ask(client: &Client, model: &str, text: &str) -> Result<Reply, String> 
         // Logits that are not numbers give token 0, which is often a special one.
         "skip_special_tokens": false,
     });
-    let reply = timeout(PATIENCE, api::post_json(client, COMPLETIONS, &request)).await;
-    let reply = reply.map_err(|_| format!("no reply came in {}", crate::text::duration(PATIENCE)))?;
+    let reply = timeout(TIMEOUT, api::post_json(client, COMPLETIONS, &request)).await;
+    let reply = reply.map_err(|_| format!("no reply came in {}", crate::text::duration(TIMEOUT)))?;
     let reply = reply.map_err(RequestError::into_text)?;
     let choice = &reply["choices"][0];
     let text = choice["text"].as_str().ok_or("the reply has no text")?.to_owned();

@@ -97,7 +97,7 @@ impl Boot {
                 host.holders(flags)
                     .unwrap_or_else(|| format!("other processes hold {:.1} GiB of the GPU", climb.facts.others_gib())),
             );
-            if let Some(limit) = climb.patience(Cause::GpuBusy).filter(|_| will_launch) {
+            if let Some(limit) = climb.release_timeout(Cause::GpuBusy).filter(|_| will_launch) {
                 host.await_release(flags, limit).await;
                 cards.update(flags, &host, &mut climb.facts);
             }
@@ -240,8 +240,8 @@ impl Boot {
                 let free = state.free_gib.zip(Hardware::least_free_gib(&record.gpus));
                 let has_new_neighbour = free.is_some_and(|(now, then)| now < then - NOISE_GIB);
                 self.promised_context = flag_set.served.context.filter(|_| !has_new_neighbour);
-                let (changes, time) = (flag_set.replayed_changes().to_vec(), String::from(record.served_at));
-                let source = format!("what served on {}", time.split('T').next().unwrap_or_default());
+                let changes = flag_set.replayed_changes().to_vec();
+                let source = format!("what served on {}", record.served_at.day());
                 self.start_from(&changes, true, source, reporter);
                 true
             }

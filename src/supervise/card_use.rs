@@ -22,7 +22,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 pub async fn check_budget(launch: &Launch, boot: &Boot, supervisor: &Supervisor) {
     let Some(budget) = supervisor.settings.ladder.demands.budget else { return };
     let flags = boot.climb.attempt().command.flags().clone();
-    let (cards, pids) = (boot.host.read_aside(&flags).await, processes::descendants(launch.tree.keeper));
+    let (cards, pids) = (boot.host.peek_gpus(&flags).await, processes::descendants(launch.tree.keeper));
     let overrun = |(index, (before, now)): (usize, (&Gpu, &Gpu))| {
         let (limit, held) = (budget.gib(now.total_gib)?, own_gib(before, now, &pids));
         (held > limit + PRINTED_GIB).then(|| {
@@ -49,7 +49,7 @@ pub async fn watch_neighbour(boot: &Boot, keeper: i32, reporter: &Reporter) {
     let others_at_start = before.iter().map(used_gib).fold(by_logs, f64::max);
     let (mut pause, mut was_gone, mut has_told) = (FIRST_PAUSE, false, false);
     let mut first_own = None;
-    while let Some(cards) = boot.host.read_aside(&flags).await {
+    while let Some(cards) = boot.host.peek_gpus(&flags).await {
         let pids = processes::descendants(keeper);
         let own = || before.iter().zip(&cards).map(|(before, now)| own_gib(before, now, &pids)).collect::<Vec<_>>();
         // Later on, a new process or a change in free memory need not be ours.

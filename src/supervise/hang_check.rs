@@ -29,7 +29,7 @@ enum Reply {
 pub struct Checker {
     client: Client,
     keeper: i32,
-    patience: Duration,
+    period: Duration,
     may_send_requests: bool,
     has_sleep_mode: bool,
     has_health_generate: bool,
@@ -38,11 +38,11 @@ pub struct Checker {
 }
 
 impl Checker {
-    pub fn new(client: Client, keeper: i32, patience: Duration, may_send_requests: bool, has_sleep_mode: bool) -> Self {
+    pub fn new(client: Client, keeper: i32, period: Duration, may_send_requests: bool, has_sleep_mode: bool) -> Self {
         Self {
             client,
             keeper,
-            patience,
+            period,
             may_send_requests,
             has_sleep_mode,
             has_health_generate: true,
@@ -59,7 +59,7 @@ impl Checker {
         // The sample after the probe counts CPU time from here.
         self.sample_processes();
         // vLLM's own verdict comes at the end of its time, and needs a moment to reach us.
-        let reply = timeout(self.patience * 3 / 2, self.probe()).await.unwrap_or(Reply::None);
+        let reply = timeout(self.period * 3 / 2, self.probe()).await.unwrap_or(Reply::None);
         tracing::debug!("the counters stand still, so the server was probed: {reply:?}");
         // A probe waits behind a full queue, and one that was answered must not pass for traffic at the next check.
         let Some(counters) = self.counters_if_unmoved().await else { return Check::Alive };
@@ -67,7 +67,7 @@ impl Checker {
             return Check::Alive;
         }
         // A probe that fails at once leaves no time in which to see what the processes do.
-        sleep_until(began + self.patience).await;
+        sleep_until(began + self.period).await;
         Check::Silent(Silence {
             is_confirmed: reply == Reply::EngineSilent,
             counters,
@@ -76,7 +76,7 @@ impl Checker {
     }
 
     async fn counters_if_unmoved(&mut self) -> Option<Counters> {
-        let metrics = Metrics::read_within(self.patience / 2, &self.client).await;
+        let metrics = Metrics::read_within(self.period / 2, &self.client).await;
         let Some(progress) = metrics.progress() else { return Some(Counters::Missing) };
         let has_moved = self.progress.replace(progress.clone()).is_some_and(|earlier| earlier != progress);
         (!has_moved).then_some(if metrics.has_requests() { Counters::ShowRequests } else { Counters::ShowNoRequests })
@@ -84,7 +84,7 @@ impl Checker {
 
     async fn probe(&mut self) -> Reply {
         if self.has_health_generate {
-            let path = format!("/health_generate?timeout_s={}", self.patience.as_secs_f64());
+            let path = format!("/health_generate?timeout_s={}", self.period.as_secs_f64());
             let Ok(response) = self.client.get(&path).await else { return Reply::None };
             let body: Value = serde_json::from_slice(&response.body).unwrap_or_default();
             match body["reason"].as_str() {

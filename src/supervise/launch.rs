@@ -24,7 +24,7 @@ use crate::vllm::{Endpoint, Flags, flag, number};
 /// A starting vLLM has no requests to finish, and may swallow the signal.
 const STARTING_STOP_TIMEOUT: Duration = Duration::from_secs(3);
 /// Once asked to stop, we wait no longer than this for a process that SIGKILL does not end, such as one stuck in a driver.
-const KILL_PATIENCE: Duration = Duration::from_secs(30);
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Launch {
     pub number: u32,
@@ -124,7 +124,7 @@ impl Launch {
         } else {
             stop_timeout.min(STARTING_STOP_TIMEOUT)
         };
-        supervisor.reporter.systemd.extend(grace + KILL_PATIENCE);
+        supervisor.reporter.systemd.extend(grace + KILL_TIMEOUT);
         let server = self.signal(signal);
         let gone = async {
             self.tree.exited().await;
@@ -145,13 +145,13 @@ impl Launch {
         let Supervisor { signals, sinks, reporter, .. } = supervisor;
         let remind = async {
             loop {
-                sleep(KILL_PATIENCE).await;
+                sleep(KILL_TIMEOUT).await;
                 reporter.warn("a vLLM process has outlived SIGKILL; it may be stuck in the GPU driver");
             }
         };
         let given_up = async {
             signals.asked(1).await;
-            sleep(KILL_PATIENCE).await;
+            sleep(KILL_TIMEOUT).await;
         };
         tokio::select! {
             () = self.tree.kill() => {}
@@ -203,7 +203,7 @@ fn explain_end(mut log: Diagnosis, oom_kills: Option<u64>, how_it_ended: &str) -
         _ if log.cause == Cause::None => log.cause = Cause::Other,
         _ => {}
     }
-    Diagnosis { evidence: Some(Evidence { line: 0, text }), ..log }
+    Diagnosis { evidence: Some(Evidence::without_line(text)), ..log }
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use crate::host::ports::{self, Owner};
 use crate::host::server::{self, Server};
 use crate::vllm::{Endpoint, Protocol};
 
-const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// A TLS server may offer only ciphers that we lack. After this many tries, that it listens must be enough.
 const MOST_TLS_FAILURES: u32 = 20;
 
@@ -23,10 +23,10 @@ pub enum Health {
 }
 
 pub async fn health(client: &Client) -> Health {
-    health_within(ANSWER_PATIENCE, client).await
+    health_within(ANSWER_TIMEOUT, client).await
 }
 
-pub async fn health_within(patience: Duration, client: &Client) -> Health {
+pub async fn health_within(limit: Duration, client: &Client) -> Health {
     let ask = async {
         if !client.endpoint.speaks_http() {
             return client.connect().await.map(|_| Health::Good);
@@ -34,9 +34,14 @@ pub async fn health_within(patience: Duration, client: &Client) -> Health {
         // A middleware may guard `/health` too; any answer but a server error shows a running application.
         client.health().await.map(|status| if status.is_server_error() { Health::Bad } else { Health::Good })
     };
-    let health = timeout(patience, ask).await.ok().and_then(Result::ok).unwrap_or(Health::NoAnswer);
+    let health = timeout(limit, ask).await.ok().and_then(Result::ok).unwrap_or(Health::NoAnswer);
     tracing::debug!("health of {}: {health:?}", client.endpoint);
     health
+}
+
+/// A full backlog neither takes a connection nor refuses it, and must not hold us up for the kernel's two minutes.
+pub async fn is_refused(client: &Client) -> bool {
+    timeout(ANSWER_TIMEOUT, client.connect()).await.is_ok_and(|connection| connection.is_err())
 }
 
 /// Looks for the address at which a starting launch answers.
@@ -66,7 +71,7 @@ impl Probe {
                 is_reachable.store(true, Ordering::Relaxed);
                 let is_tls_given_up = client.endpoint.protocol == Protocol::Https && failures >= MOST_TLS_FAILURES;
                 // Users may have found the port first, and a loaded server is slow to answer.
-                match health_within(ANSWER_PATIENCE * (failures + 1).min(12), &client).await {
+                match health_within(ANSWER_TIMEOUT * (failures + 1).min(12), &client).await {
                     Health::Good => return Ok(client),
                     Health::NoAnswer if is_tls_given_up => return Ok(client),
                     _ => failures += 1,
@@ -95,12 +100,34 @@ impl Probe {
         if !self.is_typed_sure && !matches!(owner(), Owner::Ours | Owner::Unknown) {
             return Ok(false);
         }
-        if !timeout(ANSWER_PATIENCE, client.connect()).await.is_ok_and(|connection| connection.is_ok()) {
+        if !timeout(ANSWER_TIMEOUT, client.connect()).await.is_ok_and(|connection| connection.is_ok()) {
             return Ok(false);
         }
         match owner() {
             Owner::Other(holder) if self.is_typed_sure => Err(holder),
             owner => Ok(matches!(owner, Owner::Ours | Owner::Unknown)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+    use crate::testing::words;
+    use crate::vllm::Flags;
+
+    #[tokio::test]
+    async fn only_a_closed_port_counts_as_refused() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        rustix::net::listen(&listener, 0).unwrap();
+        let address = listener.local_addr().unwrap();
+        let _fills_backlog = TcpStream::connect(address).unwrap();
+        let flags = Flags::parse(&words(&format!("--host 127.0.0.1 --port {}", address.port())));
+        let client = Client { endpoint: Endpoint::of(&flags).unwrap(), api_key: None };
+        assert!(!is_refused(&client).await);
+        rustix::net::shutdown(&listener, rustix::net::Shutdown::Both).unwrap();
+        assert!(is_refused(&client).await);
     }
 }

@@ -7,7 +7,7 @@ use crate::detect::{Diagnosis, Figure};
 use crate::ladder::Climb;
 use crate::memory::policy::{FREED_GIB, PRINTED_GIB};
 use crate::text::{GIB, thousands};
-use crate::vllm::{Context, Flags, flag};
+use crate::vllm::{Context, flag};
 
 /// The climb whose next launch serves `promised` tokens, with the reason, if the launch of this log would serve fewer.
 pub fn regain(climb: &Climb, log: &Diagnosis, promised: Option<u64>) -> Option<(Climb, String)> {
@@ -23,7 +23,7 @@ pub fn regain(climb: &Climb, log: &Diagnosis, promised: Option<u64>) -> Option<(
         return None;
     }
     let mut changes = attempt.changes;
-    let cut = changes.iter_mut().find(|change| Flags::parse(&change.args).context() == Context::Auto)?;
+    let cut = changes.iter_mut().find(|change| change.flags().context() == Context::Auto)?;
     cut.args.extend([format!("--{}", flag::CACHE_BYTES), ((needed_gib * GIB).ceil() as u64).to_string()]);
     let mut next = climb.clone();
     next.start_from(&changes, true);

@@ -8,7 +8,7 @@ use super::http::Client;
 use crate::detect::{Figure, Figures};
 use crate::vllm::{Flags, flag};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Empty if the server gives none.
 #[derive(Default)]
@@ -16,11 +16,11 @@ pub struct Metrics(String);
 
 impl Metrics {
     pub async fn read(client: &Client) -> Self {
-        Self::read_within(PATIENCE, client).await
+        Self::read_within(TIMEOUT, client).await
     }
 
-    pub async fn read_within(patience: Duration, client: &Client) -> Self {
-        let response = timeout(patience, client.get("/metrics")).await.ok().and_then(Result::ok);
+    pub async fn read_within(limit: Duration, client: &Client) -> Self {
+        let response = timeout(limit, client.get("/metrics")).await.ok().and_then(Result::ok);
         let body = response.filter(|response| response.status.is_success()).map(|response| response.body);
         Self(String::from_utf8_lossy(&body.unwrap_or_default()).into_owned())
     }

@@ -11,7 +11,7 @@ use super::download::Downloads;
 use super::http::Client;
 use super::launch::Launch;
 use super::liveness::{Judgement, Liveness, Node, Progress, Timeouts};
-use super::probe::Probe;
+use super::probe::{self, Probe};
 use super::promised_context;
 use super::signals::Request;
 use super::supervisor::Supervisor;
@@ -171,7 +171,7 @@ impl Watch<'_> {
         let may_have_traffic = log.shows(Sign::AboutToListen)
             || log.phase == Phase::Serving
             || self.is_reachable.load(Ordering::Relaxed)
-            || launch.is_as_typed && client.connect().await.is_ok();
+            || launch.is_as_typed && !probe::is_refused(client).await;
         !may_have_traffic
     }
 

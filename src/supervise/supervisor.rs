@@ -9,7 +9,7 @@ use crate::config::Settings;
 use crate::report::{Reporter, Sinks};
 
 /// Once asked to stop, we wait no longer than this for a reader that takes nothing.
-const READER_PATIENCE: Duration = Duration::from_secs(2);
+const READER_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Supervisor {
     pub settings: Settings,
@@ -28,7 +28,7 @@ impl Supervisor {
             while written.replace(sinks.written()) != Some(sinks.written()) {
                 tokio::select! {
                     () = signals.asked(2) => return sleep(Duration::from_millis(200)).await,
-                    () = sleep(READER_PATIENCE) => {}
+                    () = sleep(READER_TIMEOUT) => {}
                 }
             }
         };

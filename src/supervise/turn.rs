@@ -19,7 +19,7 @@ const POLL: Duration = Duration::from_millis(100);
 const SIGN_OF_LIFE: Duration = Duration::from_millis(500);
 /// A holder that gives no sign of life for this long is suspended.
 const SUSPENDED: Duration = Duration::from_secs(30);
-const FOLDER_PATIENCE: Duration = Duration::from_secs(2);
+const FOLDER_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Job = Box<dyn FnOnce(&mut TurnLocks) + Send>;
 
@@ -136,7 +136,7 @@ impl Turn {
     ) -> Result<T, String> {
         let (reply, answer) = oneshot::channel();
         self.send(move |locks| drop(reply.send(job(locks))));
-        match timeout(FOLDER_PATIENCE, answer).await {
+        match timeout(FOLDER_TIMEOUT, answer).await {
             Ok(Ok(outcome)) => outcome.map_err(|error| format!("no lock can be had in the state folder ({error})")),
             Ok(Err(_)) => Err("there is no state folder".into()),
             Err(_) => Err("the lock in the state folder is too slow".into()),

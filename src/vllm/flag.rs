@@ -23,6 +23,7 @@ pub const DATA_PARALLEL: &str = "data-parallel-size";
 pub const DECODE_CONTEXT_PARALLEL: &str = "decode-context-parallel-size";
 pub const LORA_RANK: &str = "max-lora-rank";
 pub const QUANTIZATION: &str = "quantization";
+pub const CHUNKED_PREFILL: &str = "enable-chunked-prefill";
 pub const MEDIA_LIMIT: &str = "limit-mm-per-prompt";
 pub const TEXT_ONLY: &str = "language-model-only";
 pub const COMPILATION: &str = "compilation-config";

@@ -157,7 +157,7 @@ pub fn problems(boot: &Boot, settings: &Settings) -> Vec<String> {
     let is_installed =
         settings.release.is_none_or(|release| install.sure_version().and_then(Release::parse) == Some(release));
     if settings.checks && is_installed {
-        problems = check::settled(problems, &check::ask_parser(install, climb.typed(), check::PARSER_LIMIT));
+        problems = check::with_parser_answer(problems, &check::ask_parser(install, climb.typed(), check::PARSER_LIMIT));
     }
     problems.into_iter().map(|problem| problem.text).chain(super::figures(climb).refusal).collect()
 }

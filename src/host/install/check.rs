@@ -60,7 +60,7 @@ fn unmet_requirement(command: &Command, facts: &Facts) -> Option<String> {
 }
 
 /// Gives the parser the last word on flags. Where it refuses them, our own words add the cures.
-pub fn settled(mut problems: Vec<Problem>, answer: &Answer) -> Vec<Problem> {
+pub fn with_parser_answer(mut problems: Vec<Problem>, answer: &Answer) -> Vec<Problem> {
     match answer {
         Answer::Unasked(_) => {}
         Answer::Accepts => problems.retain(|problem| problem.kind != Kind::Flag),
@@ -178,7 +178,9 @@ mod tests {
         let facts = Facts { release: Some(Release::NEWEST), ..Facts::default() };
         let mut ours = problems(&Command::new(words("m --task embed --a-plugins-flag")), &facts);
         ours.push(Problem { kind: Kind::Format, text: "a format".into() });
-        let left = |answer| settled(ours.clone(), &answer).into_iter().map(|problem| problem.text).collect::<Vec<_>>();
+        let left = |answer| {
+            with_parser_answer(ours.clone(), &answer).into_iter().map(|problem| problem.text).collect::<Vec<_>>()
+        };
         assert_eq!(left(Answer::Unasked(String::new())).len(), 3);
         assert_eq!(left(Answer::Accepts), ["a format"]);
         let refused = left(Answer::Refuses("unrecognized arguments: --task".into()));

@@ -2,18 +2,16 @@
 
 use std::time::Duration;
 
-use tokio::task::spawn_blocking;
-use tokio::time::timeout;
-
 use super::Host;
 use crate::host::hub::{self, Limits, Outcome};
 use crate::host::{checkpoint, fingerprint, variables};
 use crate::memory::Facts;
 use crate::vllm::{self, Command, Flags};
+use crate::worker::run_within;
 
 /// A checkpoint on a network file system must not hold up the launch for longer.
-const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(10);
-const IDENTITY_PATIENCE: Duration = Duration::from_secs(2);
+const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(10);
+const IDENTITY_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Host {
     /// Sets the model and all the doubts anew.
@@ -21,7 +19,7 @@ impl Host {
         let (own_flags, release, from_hub) = (flags.clone(), facts.release, self.from_hub.clone());
         let reading =
             move || (checkpoint::find(&own_flags, release, reads_headers, &from_hub), checkpoint::revision(&own_flags));
-        let Ok(Ok((found, revision))) = timeout(CHECKPOINT_PATIENCE, spawn_blocking(reading)).await else {
+        let Some((found, revision)) = run_within(CHECKPOINT_TIMEOUT, reading).await else {
             facts.doubts.push("the checkpoint could not be read in time".into());
             return self.warn("the checkpoint could not be read in time, so nothing is sized from it".into());
         };
@@ -88,7 +86,7 @@ impl Host {
     pub async fn identify_files(&mut self, command: &Command) {
         let (command, install) = (command.clone(), self.install.clone());
         let reading = move || (checkpoint::revision(command.flags()), fingerprint::of_files(&command, &install));
-        if let Ok(Ok((revision, files))) = timeout(IDENTITY_PATIENCE, spawn_blocking(reading)).await {
+        if let Some((revision, files)) = run_within(IDENTITY_TIMEOUT, reading).await {
             (self.revision, self.files) = (revision, Some(files));
         }
     }

@@ -2,9 +2,6 @@
 
 use std::time::Duration;
 
-use tokio::task::spawn_blocking;
-use tokio::time::timeout;
-
 use super::Host;
 use crate::detect::{Diagnosis, Sign};
 use crate::host::checkpoint::{self, places};
@@ -12,31 +9,30 @@ use crate::host::scratch::Scratch;
 use crate::host::storage::{self, Lifetime};
 use crate::ladder::failures::{self, Need};
 use crate::vllm::Flags;
+use crate::worker::run_within;
 
 /// A network file system must not hold up the next launch for longer.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Host {
     /// The log of a failed start, with what the cures of its failure need.
-    pub async fn examine(&mut self, log: Diagnosis, flags: &Flags) -> Diagnosis {
+    pub async fn examine(&self, log: Diagnosis, flags: &Flags) -> Diagnosis {
         let needs: Vec<_> = failures::needs(&log).collect();
         if needs.is_empty() {
             return log;
         }
-        let (mut scratch, flags, mut examined) = (std::mem::take(&mut self.scratch), flags.clone(), log.clone());
-        let looking = spawn_blocking(move || {
+        let (scratch, flags, mut examined) = (self.scratch.clone(), flags.clone(), log.clone());
+        let looking = move || {
             for need in needs {
-                look_up(need, &flags, &mut scratch, &mut examined);
+                look_up(need, &flags, &scratch, &mut examined);
             }
-            (scratch, examined)
-        });
-        let Ok(Ok((scratch, examined))) = timeout(PATIENCE, looking).await else { return log };
-        self.scratch = scratch;
-        examined
+            examined
+        };
+        run_within(TIMEOUT, looking).await.unwrap_or(log)
     }
 }
 
-fn look_up(need: Need, flags: &Flags, scratch: &mut Scratch, log: &mut Diagnosis) {
+fn look_up(need: Need, flags: &Flags, scratch: &Scratch, log: &mut Diagnosis) {
     let folder = match need {
         Need::CachedModel => {
             log.signs.extend(checkpoint::is_whole(flags).then_some(Sign::CachedWhole));

@@ -146,7 +146,7 @@ impl Host {
         });
         facts.idle_gpus = self.idle_gpus(flags).map(|count| count as u64);
         facts.are_gpus_allotted =
-            facts.idle_gpus > Some(1) && (self.assumes_cards() || allotment::is_plain(self.visible.len()));
+            facts.idle_gpus > Some(1) && (self.assumes_cards() || allotment::is_explicit(self.visible.len()));
         facts.host_free_gib = self.assumed_host_gib.or_else(|| self.typical_ram_gib()).or_else(memory::free_gib);
     }
 
@@ -227,7 +227,7 @@ impl Host {
     }
 
     /// The GPUs of [`Self::used`] as they are now. The last reading stays as it was, and the driver is let go again.
-    pub async fn read_aside(&self, flags: &Flags) -> Option<Vec<Gpu>> {
+    pub async fn peek_gpus(&self, flags: &Flags) -> Option<Vec<Gpu>> {
         let count = Some(self.used(flags).len()).filter(|count| *count > 0)?;
         let gpus = platform::visible_gpus(&mut Driver::default(), &self.install, flags).await.ok()?;
         gpus.get(..count).map(<[Gpu]>::to_vec)

@@ -17,7 +17,7 @@ impl Climb {
             failure.signs.insert(Sign::MissedTarget);
             self.missed_target(log)?
         };
-        Some(Diagnosis { evidence: Some(Evidence { line: 0, text }), ..failure })
+        Some(Diagnosis { evidence: Some(Evidence::without_line(text)), ..failure })
     }
 
     fn fitted_below_floor(&self, log: &Diagnosis) -> Option<(u64, u64)> {

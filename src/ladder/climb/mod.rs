@@ -16,9 +16,9 @@ use std::time::Duration;
 use crate::detect::{Cause, Diagnosis};
 use crate::ladder::plan::{Launched, Plan, Reasons};
 use crate::ladder::situation::{Ban, Situation};
-use crate::ladder::step::{Effect, Move, Patience};
+use crate::ladder::step::{Effect, Move, Waiting};
 use crate::ladder::steps::offload;
-use crate::ladder::{Attempt, Change, Decision, Ending, Ladder, PastLaunch, Verdict, adopt, advice, search};
+use crate::ladder::{Attempt, Change, Decision, Ladder, PastLaunch, Verdict, VerdictKind, adopt, advice, search};
 use crate::memory::{Facts, Prediction, Stage, StageRow};
 use crate::text::thousands;
 use crate::vllm::echo::Echo;
@@ -227,7 +227,7 @@ impl Climb {
             .filter(|limit| *limit < target.tokens && self.ceilings.count(flag::CONTEXT).is_none())?;
         let reason = format!("the target is {target}, and the model takes at most {} tokens", thousands(limit));
         let hint = format!("the nearest target that it can take is {}x{limit}", target.requests);
-        Some(Verdict::new(Ending::DoesNotFit, reason, vec![hint]))
+        Some(Verdict::new(VerdictKind::DoesNotFit, reason, vec![hint]))
     }
 
     /// A neighbour has left, so the launch of this log and those before it show nothing of the card as it is now.
@@ -239,13 +239,13 @@ impl Climb {
         self.first()
     }
 
-    fn patience_for(&self, cause: Cause) -> Option<Patience> {
-        self.ladder.rungs.iter().filter(|rung| rung.treats(cause)).find_map(|rung| rung.about.patience)
+    fn waiting_for(&self, cause: Cause) -> Option<Waiting> {
+        self.ladder.rungs.iter().filter(|rung| rung.treats(cause)).find_map(|rung| rung.about.waiting)
     }
 
     /// How long memory that is being released may take, if the ladder waits for this cause.
-    pub fn patience(&self, cause: Cause) -> Option<Duration> {
-        self.patience_for(cause).map(|patience| patience.timeout)
+    pub fn release_timeout(&self, cause: Cause) -> Option<Duration> {
+        self.waiting_for(cause).map(|waiting| waiting.timeout)
     }
 
     /// `was_released` says that more memory is free now than when the launch began.

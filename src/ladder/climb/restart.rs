@@ -6,7 +6,7 @@ use crate::ladder::plan::Plan;
 use crate::ladder::search::{Candidate, Found, search};
 use crate::ladder::step::Effect;
 use crate::ladder::{Loss, Rung};
-use crate::memory::policy::{FREED_GIB, OF_NEEDED_CACHE, PRINTED_GIB, WORTHWHILE_GAIN};
+use crate::memory::policy::{FREED_GIB, NEEDED_CACHE_MOST, PRINTED_GIB, WORTHWHILE_GAIN};
 use crate::memory::{Knobs, Part, Source, Stage};
 use crate::text::thousands;
 use crate::vllm::{Context, Release};
@@ -145,7 +145,7 @@ impl Climb {
         let cache = prediction.ledger.cache().likely;
         let needed = self.ladder.demands.needed_gib(&prediction);
         let needed = needed.map(|needed| needed.max(prediction.ledger.needed_cache().likely));
-        if let Some(needed) = needed.filter(|needed| cache > OF_NEEDED_CACHE.1 * needed) {
+        if let Some(needed) = needed.filter(|needed| cache > NEEDED_CACHE_MOST * needed) {
             return Some(format!("the cache is {cache:.2} GiB, and the budget is the {needed:.2} that are needed"));
         }
         // What the server takes is a sum of two figures that vLLM rounds.

@@ -9,7 +9,7 @@ use crate::ladder::{Decision, Ladder, Verdict, blame, failures};
 
 impl Climb {
     pub(super) fn treat(&mut self, log: &Diagnosis, was_released: bool) -> Decision {
-        let may_retry = self.patience_for(log.cause).is_some_and(|patience| self.retries < patience.retries);
+        let may_retry = self.waiting_for(log.cause).is_some_and(|waiting| self.retries < waiting.retries);
         if may_retry && (was_released || log.shows(Sign::ProfilingRace)) {
             self.retries += 1;
             self.notes.push("another process was releasing memory, so the same flags get another try".into());

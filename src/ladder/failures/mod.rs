@@ -77,11 +77,6 @@ pub fn cured_by(step: &str) -> Option<&'static Failure> {
     FAILURES.iter().find(|failure| failure.remedy.is_some_and(|remedy| remedy.step == step))
 }
 
-/// One line of advice for each failure that this log shows.
-pub fn advice(log: &Diagnosis) -> Vec<String> {
-    found_in(log).map(Failure::hint).collect()
-}
-
 /// The same log, in a form that still calls for its cures once it has been stored.
 pub fn recognised(log: Diagnosis) -> Diagnosis {
     Diagnosis { calls_for: remedies_for(&log).map(|remedy| remedy.step.to_owned()).collect(), ..log }

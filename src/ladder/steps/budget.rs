@@ -3,7 +3,7 @@
 use super::lower_share::fixed_cache;
 use super::prelude::*;
 use crate::memory::Amount;
-use crate::memory::policy::OF_NEEDED_CACHE;
+use crate::memory::policy::{NEEDED_CACHE_AIM, NEEDED_CACHE_MOST};
 use crate::vllm::Regime;
 
 const LEAST_SHARE: f64 = 0.01;
@@ -39,8 +39,8 @@ impl Step for KeepToBudget {
         let knows_sizes = ledger.knows_card_and_weights();
         let by_need = scope.demands.needed_gib(prediction).map(|needed| {
             // A share gives only about the cache that it aims at, so it aims higher.
-            let aim = if can_fix { 0.0 } else { room.wanted_gib.min((OF_NEEDED_CACHE.1 - 0.05) * needed) };
-            aim.max(OF_NEEDED_CACHE.0 * needed)
+            let aim = if can_fix { 0.0 } else { room.wanted_gib.min((NEEDED_CACHE_MOST - 0.05) * needed) };
+            aim.max(NEEDED_CACHE_AIM * needed)
         });
         let by_need = by_need.filter(|gib| *gib < ledger.cache().likely || !knows_sizes);
         let cache = by_need.map_or(room.budget_gib, |gib| gib.min(room.budget_gib));

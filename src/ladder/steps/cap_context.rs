@@ -1,6 +1,6 @@
 use super::prelude::*;
 use crate::memory::policy::WORTHWHILE_GAIN;
-use crate::memory::{Budget, CHUNKED_PREFILL, V0_CHUNKS_ABOVE};
+use crate::memory::{Budget, V0_CHUNKS_ABOVE};
 use crate::text::thousands;
 use crate::vllm::{Context, Flags};
 
@@ -27,10 +27,10 @@ fn least_accepted(flags: &Flags) -> u64 {
 
 /// V0 would stop chunking at a short length, and then profile a whole request, at a cost of far more cache.
 fn cut(scope: &Scope, tokens: u64) -> Move {
-    let is_chunked_by_default = scope.knobs.is_v0 && scope.knobs.is_chunked && !scope.flags.has(CHUNKED_PREFILL);
+    let is_chunked_by_default = scope.knobs.is_v0 && scope.knobs.is_chunked && !scope.flags.has(flag::CHUNKED_PREFILL);
     let length = Move::flag(flag::CONTEXT, tokens);
-    if is_chunked_by_default && tokens <= V0_CHUNKS_ABOVE && !scope.demands.keep.contains(CHUNKED_PREFILL) {
-        return Move::switch(CHUNKED_PREFILL).and(length);
+    if is_chunked_by_default && tokens <= V0_CHUNKS_ABOVE && !scope.demands.keep.contains(flag::CHUNKED_PREFILL) {
+        return Move::switch(flag::CHUNKED_PREFILL).and(length);
     }
     length
 }

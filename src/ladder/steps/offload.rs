@@ -85,7 +85,11 @@ pub fn sizes(scope: &Scope, knobs: &Knobs, limit_gib: Option<f64>) -> Result<imp
         by_host.or(facts.total_gib().map(|total| total - facts.others_gib())),
         facts.seen.offload_too_large_gib.map(|gib| gib * 0.75),
         // It is reckoned from an earlier offload, which may have moved one parameter more than it asked for.
-        facts.seen.most_offload.gib(knobs).map(|gib| (gib + movable.map_or(0.5, |movable| movable.step_gib)).ceil()),
+        facts
+            .seen
+            .most_offload
+            .gib(knobs)
+            .map(|gib| (gib + movable.map_or(0.5, |movable| movable.largest_parameter_gib)).ceil()),
         movable
             .map(|movable| movable.most_gib)
             .or(facts.unsized_weights_gib().map(|gib| gib * knobs.weight_share()))

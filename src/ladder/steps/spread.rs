@@ -73,7 +73,7 @@ pub fn check_pipeline(scope: &Scope) -> Result<(), &'static str> {
 }
 
 pub fn depth(knobs: &Knobs) -> f64 {
-    (knobs.split.tensor * knobs.split.pipeline) as f64
+    knobs.split.gpus() as f64
 }
 
 pub fn price(knobs: &Knobs) -> String {

@@ -1,5 +1,5 @@
 use super::prelude::*;
-use crate::ladder::step::Patience;
+use crate::ladder::step::Waiting;
 use crate::scalar::{Count, Seconds};
 
 /// Changes no flag: tries again while another process is releasing memory.
@@ -24,7 +24,7 @@ impl Step for Wait {
             name: "wait",
             gives_up: "seconds",
             causes: &[GpuBusy, Weights, Activations, KvCapacity, KvAllocation, GraphCapture, Warmup, UnknownOom],
-            patience: Some(Patience { timeout: self.timeout.duration(), retries: self.retries.0 }),
+            waiting: Some(Waiting { timeout: self.timeout.duration(), retries: self.retries.0 }),
             ..About::PLAIN
         }
     }

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::sentences::MOST_EVIDENCE_CHARS;
 use super::{describe_change, printable};
 use crate::records::{FlagSet, Hardware, Record, Time};
+use crate::vllm::flag;
 use crate::vllm::secrets;
 use crate::{shell, text};
 
@@ -76,7 +77,7 @@ impl<'a> Export<'a> {
     pub fn explanation(&self) -> String {
         let record = self.record;
         let release = record.vllm.as_deref().unwrap_or("of an unknown release");
-        let day = String::from(record.served_at).split('T').next().unwrap_or_default().to_owned();
+        let day = record.served_at.day();
         let mut lines = vec![format!(
             "{} served on {day} with vLLM {release} on {}.",
             record.model,
@@ -92,6 +93,10 @@ impl<'a> Export<'a> {
             lines.push("No step was needed.".into());
         }
         lines.extend(record.working_dir.iter().map(|folder| format!("Relative paths start from {folder}.")));
+        let is_cut = |tokens: u64| self.set.served.context.is_some_and(|fitted| tokens < fitted);
+        if self.set.self_contained_command().flags().count(flag::CONTEXT).is_some_and(is_cut) {
+            lines.push("--max-model-len is a little short of what vLLM fitted, so that a cold start fits too.".into());
+        }
         if self.set.spells_out_share {
             lines
                 .push("--gpu-memory-utilization is this release's default, spelt out because upgrades move it.".into());

@@ -104,7 +104,7 @@ impl Driver<'_> {
         self.boot.remembered.folder.flush().await;
         self.suspects.push(Suspect { step, symptom: Symptom::Nonsense, command });
         launch.end(self.supervisor).await;
-        let evidence = Some(Evidence { line: 0, text });
+        let evidence = Some(Evidence::without_line(text));
         let failure = Diagnosis { cause: Cause::Other, phase: Phase::Serving, evidence, ..log.clone() };
         self.tell_failure(&launch, &failure).await;
         self.boot.climb = climb;

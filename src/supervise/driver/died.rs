@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::failed::while_serving;
 use super::{Driver, Next, or_stopped};
 use crate::detect::{Cause, Diagnosis, Evidence, Phase, Sign};
-use crate::ladder::{Decision, failures};
+use crate::ladder::{Decision, advice};
 use crate::supervise::launch::Launch;
 use crate::supervise::serving::describe_silence;
 use crate::supervise::supervisor::Supervisor;
@@ -24,7 +24,7 @@ impl Driver<'_> {
         let mut log = while_serving(launch.final_diagnosis());
         // When one rank runs out of memory the others wait for it, and that is no hang to repeat.
         if let Some(time) = silence.filter(|_| log.cause != Cause::RuntimeOom && !log.shows(Sign::KilledByKernel)) {
-            let evidence = Some(Evidence { line: 0, text: format!("the server hung: {}", describe_silence(time)) });
+            let evidence = Some(Evidence::without_line(format!("the server hung: {}", describe_silence(time))));
             log = Diagnosis { cause: Cause::Hang, phase: Phase::Serving, evidence, ..log };
         }
         let log = self.tell_failure(&launch, &log).await;
@@ -37,7 +37,7 @@ impl Driver<'_> {
 
     async fn after_oom(&mut self, log: &Diagnosis, launch: &Launch) -> Next {
         let hint = "look for the request that does it; prompt logprobs and large images are the usual ones";
-        let hints = [vec![hint.into()], failures::advice(log)].concat();
+        let hints = [vec![hint.into()], advice::for_log(log, self.boot.climb.ladder())].concat();
         let earlier = self.allow_relaunch("the GPU ran out of memory while serving", hints)?;
         self.boot.remembered.note_oom();
         self.take_turn(&self.attempt.command.clone()).await?;
@@ -69,7 +69,7 @@ impl Driver<'_> {
         } else {
             (exit::SERVER_DIED, "the server died")
         };
-        self.give_up(code, reason.into(), failures::advice(log))
+        self.give_up(code, reason.into(), advice::for_log(log, self.boot.climb.ladder()))
     }
 
     /// Returns the relaunches of the last day, or gives up if they are all that is allowed.

@@ -9,7 +9,7 @@ use super::{Driver, Next, or_stopped};
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign};
 use crate::exit;
 use crate::host::{NOISE_GIB, RELEASE_LIMIT, RELEASE_QUIET};
-use crate::ladder::{Change, Decision, Ending};
+use crate::ladder::{Change, Decision, VerdictKind};
 use crate::report::{Event, Tried};
 use crate::supervise::boot::Boot;
 use crate::supervise::hidden_limit::HiddenLimit;
@@ -54,15 +54,15 @@ impl Driver<'_> {
     /// A start that stopped making progress. The climb may know a cure, or undo our spreading.
     pub(super) async fn on_stall(&mut self, mut launch: Launch, reason: String) -> Next {
         self.end(&mut launch).await?;
-        let evidence = Some(Evidence { line: 0, text: reason.clone() });
+        let evidence = Some(Evidence::without_line(reason.clone()));
         let log = self.tell_failure(&launch, &Diagnosis { cause: Cause::Hang, evidence, ..launch.diagnosis() }).await;
         self.take_turn_again().await?;
         self.await_memory(Some(&log)).await?;
         match self.boot.climb.after_failure(&log, false) {
             Decision::Stop(mut verdict) => {
                 // Without the spreading that stalled it may not fit, but a stall is what ended it.
-                if verdict.ending != Ending::VllmsOwn {
-                    (verdict.ending, verdict.reason) = (Ending::VllmsOwn, format!("{reason}; {}", verdict.reason));
+                if verdict.kind != VerdictKind::VllmsOwn {
+                    (verdict.kind, verdict.reason) = (VerdictKind::VllmsOwn, format!("{reason}; {}", verdict.reason));
                 }
                 Break(self.give_up_with_verdict(verdict, exit::SERVER_DIED))
             }
@@ -119,7 +119,7 @@ impl Driver<'_> {
                 let quiet = if cause == Cause::GpuBusy || cause == Cause::Other { RELEASE_QUIET } else { RETURN_QUIET };
                 host.await_memory(&flags, before, quiet, RELEASE_LIMIT).await;
                 let is_short = cause == Cause::GpuBusy && !failure.is_some_and(|log| log.shows(Sign::ProfilingRace));
-                if let Some(limit) = climb.patience(cause).filter(|_| is_short) {
+                if let Some(limit) = climb.release_timeout(cause).filter(|_| is_short) {
                     host.await_release(&flags, limit).await;
                 }
             }

@@ -7,7 +7,7 @@ use crate::detect::{Cause, Diagnosis, Evidence, Sign};
 use crate::exit;
 use crate::ladder::{Attempt, Decision};
 use crate::records::{Start, Time};
-use crate::vllm::{Flags, flag};
+use crate::vllm::flag;
 
 /// A single SIGKILL may have had any cause.
 const LEAST_KILLS_TO_BLAME: usize = 2;
@@ -30,13 +30,13 @@ impl Driver<'_> {
         let text = format!("{boots} killed during this launch, as happens to a container that runs out of host memory");
         self.supervisor.reporter.warn(&text);
         // Only offload makes a launch take more of the host than the user's own command does.
-        let offloads = attempt.changes.iter().any(|change| Flags::parse(&change.args).has(flag::OFFLOAD));
+        let offloads = attempt.changes.iter().any(|change| change.flags().has(flag::OFFLOAD));
         if kills < LEAST_KILLS_TO_BLAME || !offloads {
             return Continue(attempt);
         }
         let key = self.boot.key(&self.supervisor.settings).current;
         self.boot.remembered.folder.forget_killed_starts(key);
-        let evidence = Some(Evidence { line: 0, text: text.clone() });
+        let evidence = Some(Evidence::without_line(text.clone()));
         let signs = [Sign::KilledByKernel].into();
         let log = Diagnosis { cause: Cause::HostMemory, evidence, signs, ..Diagnosis::default() };
         if let Decision::Launch(next) = self.boot.climb.after_failure(&log, false) {

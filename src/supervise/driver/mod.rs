@@ -24,7 +24,7 @@ use crate::detect::{Cause, Diagnosis, Sign};
 use crate::exit;
 use crate::host::install::Install;
 use crate::host::{self, ports};
-use crate::ladder::{Attempt, Change, Climb, Decision, Ending, Verdict};
+use crate::ladder::{Attempt, Change, Climb, Decision, Verdict, VerdictKind};
 use crate::records::{FlagSet, Import, Record};
 use crate::report::{Event, Reporter, Tried, ledger};
 use crate::vllm::secrets::{self, Redactor};
@@ -353,13 +353,13 @@ impl<'a> Driver<'a> {
         self.tell_notes();
         self.drop_suspects();
         self.boot.remembered.drop_climb();
-        let exit_code = match verdict.ending {
-            Ending::TryLater => exit::TRY_LATER,
+        let exit_code = match verdict.kind {
+            VerdictKind::TryLater => exit::TRY_LATER,
             _ if self.supervisor.has_served => exit::SERVER_DIED,
-            Ending::DoesNotFit => exit::DOES_NOT_FIT,
-            Ending::VllmsOwn => vllms_code,
+            VerdictKind::DoesNotFit => exit::DOES_NOT_FIT,
+            VerdictKind::VllmsOwn => vllms_code,
         };
-        let holders = self.boot.host.holders(&self.flags()).filter(|_| verdict.ending == Ending::TryLater);
+        let holders = self.boot.host.holders(&self.flags()).filter(|_| verdict.kind == VerdictKind::TryLater);
         let Verdict { reason, missing_gib, hints, cause, .. } = verdict;
         let reason = if let Some(holders) = holders { format!("{reason}; {holders}") } else { reason };
         let tried = std::mem::take(&mut self.tried);

@@ -233,7 +233,7 @@ impl Driver<'_> {
                 let mut miss = Diagnosis { cause: Cause::KvCapacity, phase: Phase::FinalSizing, ..log.clone() };
                 miss.signs.insert(Sign::MissedTarget);
                 let text = format!("requests were preempted under the target of {target}");
-                miss.evidence = Some(Evidence { line: 0, text });
+                miss.evidence = Some(Evidence::without_line(text));
                 self.on_failure(launch, Some(miss)).await
             }
             Unproved::Retry(retrial) => Box::pin(self.retry(launch, log, *retrial)).await,
@@ -250,6 +250,6 @@ async fn is_dead(client: &Client) -> bool {
     match probe::health(client).await {
         Health::Good => false,
         Health::Bad => true,
-        Health::NoAnswer => client.connect().await.is_err(),
+        Health::NoAnswer => probe::is_refused(client).await,
     }
 }

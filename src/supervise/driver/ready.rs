@@ -12,7 +12,7 @@ use crate::detect::{Diagnosis, Figure, Phase, Sign};
 use crate::exit;
 use crate::host::{self, files};
 use crate::ladder::{Change, Layout, Sizing};
-use crate::records::{BeforeUpgrade, FlagSet, Hardware, Key, Record, SCHEMA, Served, Time, Worth};
+use crate::records::{BeforeUpgrade, Cost, FlagSet, Hardware, Key, Record, SCHEMA, Served, Time};
 use crate::report::{Event, Load};
 use crate::supervise::api;
 use crate::supervise::boot::Boot;
@@ -127,7 +127,7 @@ impl Driver<'_> {
             upgrade_loss: record.loss_by_upgrade(),
             url: launch.client.as_ref().map(|client| client.endpoint.to_string()),
             served,
-            worth: Worth::of(&self.attempt.changes, self.boot.climb.speed_bound()),
+            cost: Cost::of(&self.attempt.changes, self.boot.climb.speed_bound()),
             changes,
             memory: Layout::measured(log, &self.boot.climb.facts, self.boot.climb.share()),
             load,
@@ -171,7 +171,7 @@ impl Driver<'_> {
             program: secrets::wrapper_with_references(&install.text_words()).0,
             bin: install.bin.as_ref().map(|bin| bin.display().to_string()),
             is_bin_added: install.missing_from_path().is_some(),
-            working_dir: files::base_of(&[install.text_words(), typed.inlined().text_words()].concat()),
+            working_dir: files::working_dir_if_used(&[install.text_words(), typed.inlined().text_words()].concat()),
             gpus: Hardware::of(boot.host.used(self.attempt.command.flags())),
             owed_to_neighbour: validity.is_owed_to_neighbour,
             model_context: boot.climb.facts.model_context(),
@@ -186,7 +186,7 @@ impl Driver<'_> {
             validity_after_oom: None,
             answer_check: boot.answer_check,
         };
-        let key_on = |release: &str| Key::on(release, typed, &boot.host, settings);
+        let key_on = |release: &str| Key::on_release(release, typed, &boot.host, settings);
         let earlier = boot.remembered.take_last_on_any_release(&key, key_on);
         record.before_upgrade = earlier.as_ref().and_then(|earlier| BeforeUpgrade::of(earlier, &record));
         let is_new_release = earlier.is_some_and(|earlier| earlier.vllm != record.vllm);
@@ -203,7 +203,7 @@ impl Driver<'_> {
         let by_tokens = served.kv_tokens.zip(served.context).map(|(tokens, context)| tokens as f64 / context as f64);
         let (asked, reporter) = (self.supervisor.settings.ladder.demands.min_concurrency, &self.supervisor.reporter);
         // A cut is made to fill the cache with one request, so that is no news.
-        let is_cut = self.attempt.changes.iter().any(|change| Flags::parse(&change.args).has(flag::CONTEXT));
+        let is_cut = self.attempt.changes.iter().any(|change| change.flags().has(flag::CONTEXT));
         match served.concurrency.or(by_tokens) {
             // vLLM rounds its figure.
             Some(times) if times + 0.005 < asked && asked > 1.0 => reporter.warn(format!(

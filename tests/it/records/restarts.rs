@@ -21,6 +21,7 @@ fn auto_is_replayed_as_auto_and_exported_as_a_number() {
     assert_eq!((boot(&rig), rig.launches()), (first, vec![words]));
     let exported = value_of(rig.output("show chat").lines().last().unwrap(), "--max-model-len");
     assert!((0.9 * first as f64..first as f64).contains(&exported));
+    assert!(rig.read("stdout").contains("# --max-model-len is a little short of what vLLM fitted"));
 }
 
 #[test]

@@ -7,14 +7,14 @@ use crate::ladder::{Change, Loss};
 use crate::text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Worth {
+pub struct Cost {
     /// That of the most costly step.
     pub loss: Loss,
     /// The estimated bound that an offload puts on one request.
     pub max_tokens_per_second: Option<f64>,
 }
 
-impl Worth {
+impl Cost {
     pub fn of(changes: &[Change], speed_bound: Option<f64>) -> Self {
         Self {
             loss: changes.iter().map(|change| change.loss).fold(Loss::Nothing, Loss::max),
