@@ -11,6 +11,8 @@ use crate::host::server::{self, Server};
 use crate::vllm::{Endpoint, Protocol};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// This host's own kernel refuses a connection at once.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 /// A TLS server may offer only ciphers that we lack. After this many tries, that it listens must be enough.
 const MOST_TLS_FAILURES: u32 = 20;
 
@@ -41,7 +43,7 @@ pub async fn health_within(limit: Duration, client: &Client) -> Health {
 
 /// A full backlog neither takes a connection nor refuses it, and must not hold us up for the kernel's two minutes.
 pub async fn is_refused(client: &Client) -> bool {
-    timeout(ANSWER_TIMEOUT, client.connect()).await.is_ok_and(|connection| connection.is_err())
+    timeout(REFUSAL_TIMEOUT, client.connect()).await.is_ok_and(|connection| connection.is_err())
 }
 
 /// Looks for the address at which a starting launch answers.

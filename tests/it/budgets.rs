@@ -3,7 +3,7 @@
 use testkit::world::{GIB, Gpu, Model};
 use testkit::{Fault, Rig, World};
 
-use crate::{informed, rig, strings, value_of};
+use crate::{informed, rig, side_by_side, strings, value_of};
 
 /// One release of each of vLLM's three ways to count memory.
 const RELEASES: [&str; 3] = ["0.11.2", "0.24.0", "0.35.0"];
@@ -103,7 +103,7 @@ fn a_kept_share_leaves_the_caches_size_to_hold_the_budget() {
 
 #[test]
 fn from_logs_alone_a_relaunch_meets_the_budget_and_the_next_boot_needs_none() {
-    for release in RELEASES {
+    side_by_side(RELEASES, |release| {
         // A launch is ended for its budget only before its port opens.
         let rig = rig(&World { port_delay_ms: 1500, ..world(release) });
         let (held, _) = find(&rig, &format!("{SHORT} --ladder-budget 14GiB"));
@@ -112,7 +112,7 @@ fn from_logs_alone_a_relaunch_meets_the_budget_and_the_next_boot_needs_none() {
         assert_only_the_budget_in_one_launch(&rig);
         let (_, cached) = find(&rig, &format!("{SHORT} --ladder-budget needed"));
         assert_within(&rig, cached, 8192.0, 1.25 * 8192.0);
-    }
+    });
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fs;
 
 use testkit::{Fault, Rig, World};
 
-use crate::{informed, repository, rig};
+use crate::{informed, repository, rig, side_by_side};
 
 const SNAPSHOT: &str = ".cache/huggingface/hub/models--org--model/snapshots/c0ffee";
 const QUICK_STALL: &str = "--ladder-stall-timeout 2s";
@@ -164,7 +164,7 @@ fn a_spread_of_ours_that_the_cards_cannot_bear_is_undone() {
         ("other--engine-segfaults", "exit 1", 1),
         ("other--nccl-system-error-at-init", "echo 'Bus error (core dumped)'; exit 135", 1),
     ];
-    for (log, ending, spread) in cases {
+    side_by_side(cases, |(log, ending, spread)| {
         let mut rig = informed(&two_cards());
         rig.set("CUDA_VISIBLE_DEVICES", "0,1");
         fail(&rig, log, "! echo \"$*\" | grep -q parallel-size", ending);
@@ -175,7 +175,7 @@ fn a_spread_of_ours_that_the_cards_cannot_bear_is_undone() {
             "{launches:?}"
         );
         assert!(rig.steps().contains(&"cap_context".into()) && !rig.steps().contains(&"no_peer_to_peer".into()));
-    }
+    });
 }
 
 fn needing_risky_steps(fault: Fault) -> Rig {

@@ -4,8 +4,8 @@ use libc::{SIGCONT, SIGSTOP};
 use testkit::rig::send_signal;
 use testkit::{Fault, Rig, World, wait_until};
 
-use crate::rig;
 use crate::status::onlooker;
+use crate::{rig, side_by_side};
 
 const SERVE: &str = "serve MODEL --ladder-hang-timeout 2s --ladder-runtime-backoff 10ms";
 /// One with `/health_generate`, and one without.
@@ -31,7 +31,7 @@ fn outlast_the_limit(rig: &Rig) {
 
 #[test]
 fn a_frozen_engine_is_relaunched_unchanged_within_the_days_limit() {
-    for release in RELEASES {
+    side_by_side(RELEASES, |release| {
         let rig = rig(&on(release));
         let line = format!("{SERVE} --ladder-runtime-relaunches 1 --ladder-metrics metrics");
         let mut running = rig.serve(&line);
@@ -48,7 +48,7 @@ fn a_frozen_engine_is_relaunched_unchanged_within_the_days_limit() {
         let last = onlooker(&rig).json("status")["last"][0].take();
         assert_eq!((&last["exit_code"], &last["cause"]), (&70.into(), &"hang".into()));
         assert!(std::fs::read_to_string(last["log"].as_str().unwrap()).unwrap().contains("startup complete"));
-    }
+    });
 }
 
 #[test]
@@ -67,13 +67,13 @@ fn a_server_that_thaws_in_time_is_ready_again() {
 
 #[test]
 fn a_sleeping_engine_gets_no_request_and_no_restart() {
-    for release in RELEASES {
+    side_by_side(RELEASES, |release| {
         let rig = rig(&on(release));
         rig.write("asleep", "");
         let running = rig.serve(&format!("{SERVE} --enable-sleep-mode"));
         outlast_the_limit(&rig);
         assert_eq!((running.stop(), rig.causes().len(), rig.journal("prompt").len()), (0, 0, 0));
-    }
+    });
 }
 
 #[test]

@@ -54,6 +54,15 @@ fn informed(world: &World) -> Rig {
     Rig::informed(LADDER, world)
 }
 
+/// For cases that spend their time waiting for a timeout of the product's.
+fn side_by_side<T: Send>(cases: impl IntoIterator<Item = T>, check: impl Fn(T) + Sync) {
+    std::thread::scope(|scope| {
+        for case in cases {
+            scope.spawn(|| check(case));
+        }
+    });
+}
+
 fn repository(path: &str) -> std::path::PathBuf {
     std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }

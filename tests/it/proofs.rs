@@ -6,7 +6,7 @@ use std::fs;
 use serde_json::json;
 use testkit::{Fault, Rig, World};
 
-use crate::{informed, rig};
+use crate::{informed, rig, side_by_side};
 
 /// The cache holds this length only in 8 bits.
 const LONG: &str = "MODEL --max-model-len 50000 --ladder-config lossy.yaml";
@@ -190,12 +190,12 @@ fn a_pooling_model_gets_the_load_and_no_answer_check() {
 fn a_reply_that_cannot_be_had_or_read_changes_nothing() {
     let replies = [(500, "{}"), (403, ""), (200, "<html>"), (200, r#"{"choices":[{"text":""}]}"#)];
     let faults = replies.map(|(status, body)| Fault::Replies(status, body.into()));
-    for fault in faults.into_iter().chain([Fault::HoldsPrompts(0), Fault::BreaksOff]) {
+    side_by_side(faults.into_iter().chain([Fault::HoldsPrompts(0), Fault::BreaksOff]), |fault| {
         let rig = lossy(&World::default().fault(fault));
         serve(&rig, &format!("{LONG} --ladder-stall-timeout 3s"));
         assert_eq!(rig.steps(), ["fp8_cache"]);
         rig.assert_told("the answers are not checked");
-    }
+    });
 }
 
 #[test]

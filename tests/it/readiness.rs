@@ -6,7 +6,7 @@ use std::os::unix::net::UnixListener;
 use testkit::world::Pastime;
 use testkit::{Fault, World};
 
-use crate::rig;
+use crate::{rig, side_by_side};
 
 #[test]
 fn readiness_is_seen_on_every_kind_of_address_and_never_through_a_proxy() {
@@ -77,27 +77,30 @@ fn only_our_own_dead_childs_socket_is_removed() {
 
 #[test]
 fn a_launch_that_does_nothing_or_only_spins_is_ended() {
-    for (pastime, options) in [(Pastime::Sleep, ""), (Pastime::Spin, "--ladder-spin-timeout 1s")] {
+    side_by_side([(Pastime::Sleep, ""), (Pastime::Spin, "--ladder-spin-timeout 1s")], |(pastime, options)| {
         let rig = rig(&World::roomy().fault(Fault::Gate(pastime)));
         assert_eq!(rig.run(&format!("serve MODEL --ladder-stall-timeout 500ms {options}")), 70);
         assert_eq!(rig.launches().len(), 1);
-    }
+    });
 }
 
 #[test]
 fn silent_work_outlasts_the_stall_timeout_and_shows_a_heartbeat() {
-    for (pastime, options) in [
-        (Pastime::Download, "--ladder-spin-timeout 1s"),
-        (Pastime::Receive, "--ladder-spin-timeout 1s"),
-        (Pastime::Spin, ""),
-    ] {
-        let rig = rig(&World::roomy().fault(Fault::Gate(pastime)));
-        let mut running = rig.start(&format!("serve MODEL --ladder-stall-timeout 1s {options}"));
-        assert_eq!(running.await_event("heartbeat", 4)["phase"], "weights");
-        rig.write("gate", "");
-        running.await_event("ready", 1);
-        assert_eq!(running.stop(), 0);
-    }
+    side_by_side(
+        [
+            (Pastime::Download, "--ladder-spin-timeout 1s"),
+            (Pastime::Receive, "--ladder-spin-timeout 1s"),
+            (Pastime::Spin, ""),
+        ],
+        |(pastime, options)| {
+            let rig = rig(&World::roomy().fault(Fault::Gate(pastime)));
+            let mut running = rig.start(&format!("serve MODEL --ladder-stall-timeout 1s {options}"));
+            assert_eq!(running.await_event("heartbeat", 4)["phase"], "weights");
+            rig.write("gate", "");
+            running.await_event("ready", 1);
+            assert_eq!(running.stop(), 0);
+        },
+    );
 }
 
 #[test]

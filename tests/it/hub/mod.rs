@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use testkit::world::Model;
 use testkit::{Rig, World};
 
-use crate::{LADDER, informed, strings};
+use crate::{LADDER, informed, side_by_side, strings};
 
 const REPOSITORY: &str = "org/model";
 const PLAN: &str = "plan org/model --ladder-gpu L40S";
@@ -194,16 +194,15 @@ fn serve_sizes_its_first_launch_or_refuses_before_the_download() {
 
 #[test]
 fn a_hub_that_fails_changes_nothing_and_is_asked_once_in_a_climb() {
-    let hub = hub_with(70, 131);
-    let rig = first_boot(&World::default(), &hub);
-    for manner in [Manner::Silent, Manner::StallsOnWeights, Manner::Refuses(429, "")] {
+    side_by_side([Manner::Silent, Manner::StallsOnWeights, Manner::Refuses(429, "")], |manner| {
+        let hub = hub_with(70, 131);
+        let rig = first_boot(&World::default(), &hub);
         hub.state().manner = manner;
-        hub.state().requests.clear();
-        rig.output("find MODEL --ladder-fresh");
+        rig.output("find MODEL");
         assert_eq!((rig.launches()[0].as_str(), rig.causes()), ("", vec!["kv_capacity".into()]));
         rig.assert_told("cannot size the model before its download");
         assert_eq!(hub.state().requests.iter().filter(|request| request.target.contains("/tree/")).count(), 1);
-    }
+    });
 }
 
 #[test]
