@@ -40,9 +40,10 @@ pub fn run(matches: &ArgMatches, words: &[OsString]) -> Result<u8> {
     let reporter = Reporter::console(&Sinks::new(true));
     let names: Vec<&str> =
         settings.gpu.iter().flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty()).collect();
+    let with_table = wants_json(matches) || settings.explains && names.len() <= 1;
     let plan_for = |gpu: Option<&str>| {
         let settings = Settings { gpu: gpu.map(str::to_owned), ..settings.clone() };
-        Ok(single::Plan::of(prepare(&settings, words.to_vec(), &reporter)?, &settings))
+        Ok(single::Plan::of(prepare(&settings, words.to_vec(), &reporter)?, &settings, with_table))
     };
     let cards = if names.is_empty() { vec![None] } else { names.iter().copied().map(Some).collect() };
     let plans = cards.into_iter().map(plan_for).collect::<Result<Vec<_>>>()?;

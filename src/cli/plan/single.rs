@@ -41,7 +41,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn of(boot: Boot, settings: &Settings) -> Self {
+    /// The table takes a search for each cell, so it is made only `with_table`.
+    pub fn of(boot: Boot, settings: &Settings, with_table: bool) -> Self {
         let problems = problems(&boot, settings);
         let Boot { host, mut climb, .. } = boot;
         let refusal = if let Decision::Stop(verdict) = climb.first() { Some(verdict) } else { None };
@@ -78,7 +79,7 @@ impl Plan {
             },
             first_launch: FlagSet::of(&attempt.command, &attempt.changes),
             why_unknown: (fit == Answer::Unknown && problems.is_empty()).then(|| why_unknown(&host, &climb, &figures)),
-            table: Table::of(&climb, &figures),
+            table: if with_table { Table::of(&climb, &figures) } else { Table::default() },
             gpus: host.used(attempt.command.flags()).to_vec(),
             version: host.version(),
             are_weights_from_files: climb.facts.model().is_some_and(Model::are_weights_from_files),
