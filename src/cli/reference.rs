@@ -93,12 +93,12 @@ fn the_failures_are_current() {
         let remedy = failure.remedy.as_ref()?;
         let evidence = if remedy.is_shown { "real vLLM" } else { "public reports" };
         let step = format!("`{}`", remedy.step);
-        Some([failure.meaning, &step, failure.advice, remedy.gives_up, evidence].map(str::to_owned))
+        Some([failure.meaning, &step, remedy.gives_up, evidence].map(str::to_owned))
     };
     let advice = |failure: &Failure| {
         let is_treated = failure.remedy.is_some() || failure.causes.iter().any(|cause| cause.is_device_memory());
         (!is_treated).then(|| [failure.meaning, failure.advice].map(str::to_owned))
     };
-    let cures = table(["Failure", "Step", "What you can do", "Gives up", "Evidence"], FAILURES.iter().filter_map(cure));
+    let cures = table(["Failure", "Step", "Gives up", "Evidence"], FAILURES.iter().filter_map(cure));
     check_page("causes.md", &[cures, table(["Failure", "What you can do"], FAILURES.iter().filter_map(advice))]);
 }
