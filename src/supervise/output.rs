@@ -3,12 +3,15 @@
 use std::collections::HashSet;
 use std::hash::BuildHasher;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use regex::bytes::Regex;
 use tokio::time::Instant;
 
-/// Of a larger chunk only the end is read, so that a flood is passed on at full speed.
+/// A larger chunk is part of a flood. Only its end is read, and only once in each period, so that a flood is passed
+/// on at full speed.
 const MOST_READ_BYTES: usize = 4096;
+const FLOOD_PERIOD: Duration = Duration::from_millis(20);
 const MOST_LINES: usize = 4096;
 
 /// Dates, times, durations and rates, which change while a line repeats. A count or a percentage is progress.
@@ -24,6 +27,7 @@ static DOWNLOAD: LazyLock<Regex> = LazyLock::new(|| {
 pub struct Output {
     /// The hashes of the lines so far, until the launch is up.
     seen: Option<HashSet<u64>>,
+    next_flood_reading: Instant,
     pub bytes: u64,
     pub last_line: Instant,
     pub last_new_line: Instant,
@@ -32,12 +36,25 @@ pub struct Output {
 
 impl Output {
     pub fn new(now: Instant) -> Self {
-        Self { seen: Some(HashSet::new()), bytes: 0, last_line: now, last_new_line: now, is_about_download: false }
+        Self {
+            seen: Some(HashSet::new()),
+            next_flood_reading: now,
+            bytes: 0,
+            last_line: now,
+            last_new_line: now,
+            is_about_download: false,
+        }
     }
 
     pub fn add(&mut self, now: Instant, chunk: &[u8]) {
         let Some(seen) = &mut self.seen else { return };
         (self.bytes, self.last_line) = (self.bytes + chunk.len() as u64, now);
+        if chunk.len() > MOST_READ_BYTES {
+            if now < self.next_flood_reading {
+                return;
+            }
+            self.next_flood_reading = now + FLOOD_PERIOD;
+        }
         if seen.len() > MOST_LINES {
             seen.clear();
         }
@@ -57,15 +74,21 @@ impl Output {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     fn is_new(first: &str, second: &str) -> bool {
-        let (start, mut output) = (Instant::now(), Output::new(Instant::now()));
+        let start = Instant::now();
+        let mut output = Output::new(start);
         output.add(start, first.as_bytes());
         output.add(start + Duration::from_secs(1), second.as_bytes());
         output.last_new_line > start
+    }
+
+    #[test]
+    fn a_flood_still_shows_its_progress() {
+        let flood = |line: &str| line.repeat(MOST_READ_BYTES);
+        assert!(is_new(&flood("shard 1\n"), &flood("shard 2\n")));
+        assert!(!is_new(&flood("shard 1\n"), &flood("shard 1\n")));
     }
 
     #[test]
