@@ -1,5 +1,6 @@
 # helm install vllm vllm/vllm-stack -f production-stack-values.yaml
 # The chart always runs `vllm serve`, so vllm-ladder goes first on PATH under that name.
+# With LMCache it calls `vllm` by its full path, which bypasses vllm-ladder.
 # The chart marks a rollout as failed after 20 minutes. A longer climb goes on, so do not roll back on that (`--atomic`).
 servingEngineSpec:
   # vllm-ladder answers from its first second, and ends a stalled launch or a hung server by itself.

@@ -101,10 +101,18 @@ pub fn command() -> Command {
             Command::new("install")
                 .about("Copy this program into a folder, and link `vllm` to it there")
                 .arg(Arg::new("dir").value_name("DIR").required(true).value_parser(value_parser!(std::path::PathBuf))),
-            Command::new("completions").about("Print shell completions").arg(
-                Arg::new("shell").value_name("SHELL").required(true).value_parser(value_parser!(clap_complete::Shell)),
-            ),
-            Command::new("man").about("Print the man page"),
+            Command::new("completions")
+                .about("Print shell completions")
+                .after_help("For bash, save them as ~/.local/share/bash-completion/completions/vllm-ladder.")
+                .arg(
+                    Arg::new("shell")
+                        .value_name("SHELL")
+                        .required(true)
+                        .value_parser(value_parser!(clap_complete::Shell)),
+                ),
+            Command::new("man")
+                .about("Print the man page")
+                .after_help("Save it as ~/.local/share/man/man1/vllm-ladder.1."),
         ])
 }
 

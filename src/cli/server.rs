@@ -7,6 +7,7 @@ use crate::ladder::steps::offload;
 use crate::ladder::{Change, Loss, PlanFigures};
 use crate::records::Cost;
 use crate::text::{round, thousands};
+use crate::vllm::Context;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Server {
@@ -64,9 +65,16 @@ impl Server {
 }
 
 /// One line for each change, and with `explains` its flags and the figures that called for it.
-pub fn show_changes(page: &mut Page, changes: &[Change], explains: bool) {
+pub fn show_changes(page: &mut Page, changes: &[Change], server: Option<&Server>, explains: bool) {
+    let is_whole = server.is_some_and(|server| server.context.is_some() && server.context == server.typed_context);
     for change in changes {
-        let price = if change.is_sacrifice() { format!("gives up {}", change.gives_up) } else { change.setting() };
+        let price = if is_whole && change.flags().context() == Context::Auto {
+            "shortens the context only if vLLM finds less cache than we expect".into()
+        } else if change.is_sacrifice() {
+            format!("gives up {}", change.gives_up)
+        } else {
+            change.setting()
+        };
         if !explains {
             page.sentence("changes", &format!("{}: {price}", change.step));
             continue;

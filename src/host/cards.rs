@@ -62,6 +62,7 @@ const CARDS: &[Card] = &[
     card("NVIDIA GeForce RTX 4090",         "4090",           "d 24",          23.53,  (8, 9)),
     card("NVIDIA GeForce RTX 5060 Ti 16GB", "5060 ti",        "",              15.48,  (12, 0)),
     card("NVIDIA Jetson AGX Orin 32GB",     "orin",           "",              29.90,  (8, 7)),
+    // One of its two dies, each of which is a GPU to ROCm.
     card("AMD Instinct MI250",              "mi250",          "x 64",          63.98,  (9, 0)),
     card("AMD Instinct MI300X",             "mi300x",         "192",           191.98, (9, 4)),
     card("AMD Instinct MI325X",             "mi325",          "256",           255.98, (9, 4)),

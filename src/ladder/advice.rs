@@ -51,14 +51,16 @@ pub fn users_ceiling(typed: &Flags, cause: Cause, log: &Diagnosis, demands: &Dem
 
 /// For a refusal. `furthest` is the plan that has every useful step at its limit.
 pub(super) fn what_would_fit(situation: &Situation, furthest: &Candidate, log: &Diagnosis) -> Vec<String> {
-    let (ladder, prediction) = (situation.ladder, &furthest.prediction);
+    let (ladder, prediction, ledger) = (situation.ladder, &furthest.prediction, &furthest.prediction.ledger);
     let (demands, cause) = (&ladder.demands, furthest.cause_of_refusal(log));
-    let budget_gib = furthest.binding_budget_gib(demands).map(|gib| gib + prediction.missing_gib());
+    let is_within_card = |gib: &f64| !ledger[Part::Card].is_known() || *gib < ledger.free().likely;
+    let budget_gib =
+        demands.binding_budget_gib(ledger).map(|gib| gib + prediction.missing_gib()).filter(is_within_card);
     let mut hints = Vec::from_iter(budget_gib.map(|gib| format!("raise `--ladder-budget` above {gib:.1}GiB")));
     hints.extend(demands.target.and_then(|target| nearest_target(situation, furthest, target)));
     hints.extend(users_ceiling(situation.typed, cause, log, demands));
     let is_at_floor = prediction.knobs.max_len == demands.min_context && may_go_below_floor(ladder);
-    let has_some_cache = prediction.missing_gib() < prediction.ledger.likely(Part::Request);
+    let has_some_cache = prediction.missing_gib() < ledger.likely(Part::Request);
     if furthest.first_short_stage() == Some(Stage::Capacity) && is_at_floor && has_some_cache {
         let floor = thousands(demands.min_context);
         hints.push(format!("a context below the floor of {floor} may fit: lower `--ladder-min-context`"));
@@ -104,8 +106,14 @@ pub(super) fn way_out(situation: &Situation, plan: &Plan, context: Option<u64>) 
     let wanted = if is_short { typed.max_len } else { context.unwrap_or(now.max_len) };
     let is_costly = is_short || now.offload_gib > typed.offload_gib;
     let may_help = is_costly && typed.fixed_cache_gib.is_none() && !situation.facts.shows(Sign::Cpu);
-    let hardware = if may_help { hardware::hint(situation, wanted) } else { None };
-    [idle_gpus(situation, plan), vision_tower(situation, plan), hardware].into_iter().flatten().collect()
+    let more_memory = if !may_help {
+        None
+    } else if situation.ladder.demands.binding_budget_gib(&situation.predict(plan).ledger).is_some() {
+        Some("a larger `--ladder-budget` would need fewer steps".into())
+    } else {
+        hardware::hint(situation, wanted)
+    };
+    [idle_gpus(situation, plan), vision_tower(situation, plan), more_memory].into_iter().flatten().collect()
 }
 
 /// Says so if the cache holds fewer full-length requests than the user asked for.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::memory::{Budget, Part, Prediction, Target};
+use crate::memory::{Budget, Ledger, Part, Prediction, Target};
 use crate::vllm::flag;
 
 #[derive(Clone, Debug)]
@@ -26,6 +26,12 @@ impl Demands {
 
     pub fn seqs_floor(&self) -> u64 {
         self.target.map_or(1, |target| target.requests)
+    }
+
+    /// The user's budget, where it leaves less than the card does.
+    pub fn binding_budget_gib(&self, ledger: &Ledger) -> Option<f64> {
+        let limit = self.budget.and(ledger.limit)?;
+        (!limit.is_for_host && limit.gib < ledger.free().likely).then_some(limit.gib)
     }
 
     /// The cache that `--ladder-budget needed` stands for, where that is the budget and a request's size is known.

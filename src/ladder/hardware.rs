@@ -4,7 +4,7 @@ use super::plan::Plan;
 use super::situation::Situation;
 use super::steps::spread::Spread;
 use crate::memory::policy::NEIGHBOUR_GIB;
-use crate::memory::{Budget, Knobs, Part};
+use crate::memory::{Knobs, Part};
 use crate::text::thousands;
 use crate::vllm::flag;
 
@@ -16,9 +16,6 @@ const USABLE: f64 = 0.92;
 /// For requests of this length.
 pub fn hint(situation: &Situation, context: u64) -> Option<String> {
     let (ladder, facts) = (situation.ladder, situation.facts);
-    if ladder.demands.budget.is_some_and(|budget| budget != Budget::Needed) {
-        return Some("a larger `--ladder-budget` would need fewer steps".into());
-    }
     let may_quantize = ladder.may_advise("quantize", flag::QUANTIZATION) && !facts.is_quantized(situation.typed);
     let may_spread = ladder.may_advise("tensor_parallel", flag::TENSOR_PARALLEL);
     let typed = situation.predict(&Plan::default());

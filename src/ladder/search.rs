@@ -11,7 +11,7 @@ use super::cache_size::{self, Margins};
 use super::plan::Plan;
 use super::situation::Situation;
 use super::step::{About, Effect, Move, Scope};
-use super::{Demands, Loss, Rung};
+use super::{Loss, Rung};
 use crate::detect::{Cause, Diagnosis};
 use crate::memory::policy::{EPSILON, EXTRA_OFFLOAD, PRINTED_GIB, USEFUL_CONTEXT, WORTHWHILE_GAIN};
 use crate::memory::{Headroom, Part, Prediction, Stage};
@@ -51,13 +51,6 @@ impl Candidate {
     /// The log's cause, or before any launch that of the first stage that is short.
     pub fn cause_of_refusal(&self, log: &Diagnosis) -> Cause {
         if log.cause == Cause::None { self.first_short_stage().map_or(Cause::None, Stage::cause) } else { log.cause }
-    }
-
-    /// The user's budget, where it leaves less than the card does.
-    pub fn binding_budget_gib(&self, demands: &Demands) -> Option<f64> {
-        let ledger = &self.prediction.ledger;
-        let limit = demands.budget.and(ledger.limit)?;
-        (!limit.is_for_host && limit.gib < ledger.free().likely).then_some(limit.gib)
     }
 
     fn fits(&self) -> bool {

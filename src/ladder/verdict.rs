@@ -3,7 +3,7 @@
 use super::search::Candidate;
 use super::situation::Situation;
 use super::steps::offload;
-use super::{Attempt, Change, Ladder, advice};
+use super::{Attempt, Change, Demands, Ladder, advice};
 use crate::detect::{Cause, Diagnosis, Sign};
 use crate::memory::policy::NEIGHBOUR_GIB;
 use crate::memory::{Budget, Part, Target};
@@ -94,24 +94,22 @@ impl Verdict {
     /// `furthest` is the plan that goes furthest.
     pub(super) fn out_of_steps(situation: &Situation, furthest: &Candidate, log: &Diagnosis) -> Self {
         let (others, missing) = (situation.facts.others_gib(), furthest.prediction.missing_gib());
-        let is_over_budget = furthest.binding_budget_gib(&situation.ladder.demands).is_some();
+        let is_over_budget = situation.ladder.demands.binding_budget_gib(&furthest.prediction.ledger).is_some();
         // On a card that NVML shows idle, what vLLM finds in use is its own context and communicators.
         let is_idle = situation.facts.card.is_some() && others < NEIGHBOUR_GIB;
         let blames_neighbour =
             log.cause == Cause::GpuBusy && !is_idle || others >= NEIGHBOUR_GIB && missing <= others && !is_over_budget;
-        let subject = match (situation.ladder.demands.target, situation.ladder.demands.min_speed) {
-            (Some(target), _) => format!("the target of {target}"),
-            (None, Some(least)) => format!("a server of at least {}", offload::speed(least)),
-            (None, None) => "it".into(),
-        };
+        let Ladder { demands, ruled_out, .. } = situation.ladder;
+        let subject = subject(demands, furthest.prediction.knobs.max_len);
+        let within = if ruled_out.is_empty() && demands.keep.is_empty() { "" } else { " within your policy" };
         let reason = match (blames_neighbour, situation.launches.len()) {
             (true, _) if others > 0.0 => {
                 format!("{subject} does not fit while other processes hold {others:.1} GiB of the card")
             }
             (true, _) => format!("{subject} does not fit while another process holds memory"),
             _ if is_over_budget => format!("{subject} does not fit within `--ladder-budget`"),
-            (false, 0) => format!("{subject} cannot fit, whichever steps are taken"),
-            (false, _) => format!("{subject} does not fit, and no step is left that would help"),
+            (false, 0) => format!("{subject} cannot fit, whichever steps are taken{within}"),
+            (false, _) => format!("{subject} does not fit, and no step is left{within} that would help"),
         };
         Self {
             kind: if blames_neighbour { VerdictKind::TryLater } else { VerdictKind::DoesNotFit },
@@ -125,6 +123,19 @@ impl Verdict {
     /// A shortfall is never shown as zero.
     pub fn shown_gib(missing_gib: f64) -> f64 {
         text::round(missing_gib, 2).max(0.01)
+    }
+}
+
+/// What does not fit, with the user's own demand where one stands in the way.
+fn subject(demands: &Demands, context: u64) -> String {
+    if let Some(target) = demands.target {
+        format!("the target of {target}")
+    } else if let Some(least) = demands.min_speed {
+        format!("a server of at least {}", offload::speed(least))
+    } else if context == demands.min_context && context > Demands::DEFAULT_MIN_CONTEXT {
+        format!("a context of at least {} tokens", thousands(context))
+    } else {
+        "it".into()
     }
 }
 

@@ -9,7 +9,7 @@ use crate::config::Settings;
 use crate::detect::{Cause, Diagnosis, Figure, Phase, Sign};
 use crate::ladder::figures::ledger_rows;
 use crate::ladder::{Change, Climb, Decision, Layout, PlanFigures, advice, reasons};
-use crate::memory::Facts;
+use crate::memory::{Facts, Part};
 use crate::records::FlagSet;
 use crate::report::export::shell_command;
 use crate::report::{bar, ledger};
@@ -21,6 +21,8 @@ use crate::{model, text};
 /// More of either would push the answer off a terminal of 24 lines.
 const MOST_EVIDENCE_CHARS: usize = 260;
 const MOST_HINTS: usize = 3;
+/// A log that is off by more than this part of the card is likely to come from another. A guess.
+const MOST_OFF_CARD: f64 = 0.25;
 
 pub struct Report {
     log: Diagnosis,
@@ -37,6 +39,19 @@ pub struct Report {
     command: Option<String>,
     /// Echoed settings that cannot be turned back into flags.
     left_out: Vec<String>,
+}
+
+/// Says so if the card that was named cannot be the one of this log.
+fn wrong_card(climb: &Climb, log: &Diagnosis) -> Option<String> {
+    let card = climb.facts.card()?;
+    let unexplained = || climb.situation().predict(climb.plan()).ledger.likely(Part::Unexplained);
+    let off_gib = log.figure(Figure::TotalGib).map_or_else(unexplained, |total| total - card.total_gib).abs();
+    (off_gib > MOST_OFF_CARD * card.total_gib).then(|| {
+        format!(
+            "the log's figures are {off_gib:.0} GiB off for a card of {:.0} GiB: check `--ladder-gpu`",
+            card.total_gib
+        )
+    })
 }
 
 impl Report {
@@ -96,6 +111,7 @@ impl Report {
             }
             _ => {}
         }
+        report.hints.splice(..0, wrong_card(&climb, &report.log));
         report
     }
 
@@ -163,7 +179,7 @@ impl Report {
                 .map(|evidence| format!("line {}: {}", evidence.line, text::shorten(&evidence.text, most_chars))),
         );
         page.sentences("GPU", self.memory.iter().flat_map(bar::lines));
-        show_changes(&mut page, &self.next, explains);
+        show_changes(&mut page, &self.next, self.server.as_ref(), explains);
         let hints = self.hints.iter().filter(|hint| Some(*hint) != self.refusal.as_ref());
         page.sentences("hint", hints.take(if explains { usize::MAX } else { MOST_HINTS }));
         if explains {

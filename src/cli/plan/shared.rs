@@ -265,7 +265,7 @@ impl Plan {
             let words: Vec<_> = [portion.model.clone()].into_iter().chain(figures.into_iter().flatten()).collect();
             page.sentence("server", &format!("{mark}: {}", words.join(", ")));
             portion.command.iter().for_each(|command| page.command("command", command));
-            show_changes(&mut page, &portion.changes, explains);
+            show_changes(&mut page, &portion.changes, None, explains);
         }
         if let Some(card) = card {
             page.sentence("GPU", &format!("{}, {:.1} of {:.1} GiB free", card.name, card.free_gib, card.total_gib));

@@ -22,7 +22,12 @@ pub fn of_plan(plan: &Plan, explains: bool) -> String {
     }
     show_card(&mut page, plan);
     if plan.refusal.is_none() {
-        show_changes(&mut page, &[plan.first_launch.changes.as_slice(), likely_changes(plan)].concat(), explains);
+        show_changes(
+            &mut page,
+            &[plan.first_launch.changes.as_slice(), likely_changes(plan)].concat(),
+            plan.server.as_ref(),
+            explains,
+        );
     }
     page.sentences("warning", &plan.warnings);
     let most = if explains { usize::MAX } else { MOST_HINTS };
@@ -91,7 +96,8 @@ fn verdict(plan: &Plan) -> String {
 fn show_card(page: &mut Page, plan: &Plan) {
     let Some(gpu) = plan.gpus.iter().min_by(|a, b| a.free_gib.total_cmp(&b.free_gib)) else { return };
     let count = if plan.gpus.len() > 1 { format!("{} x ", plan.gpus.len()) } else { String::new() };
-    page.sentence("GPU", &format!("{count}{}, {:.1} of {:.1} GiB free", gpu.name, gpu.free_gib, gpu.total_gib));
+    let drawn = if plan.refusal.is_some() { "; before any step it takes" } else { "" };
+    page.sentence("GPU", &format!("{count}{}, {:.1} of {:.1} GiB free{drawn}", gpu.name, gpu.free_gib, gpu.total_gib));
     page.sentences("GPU", plan.figures.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib).iter().flat_map(bar::lines));
 }
 

@@ -72,6 +72,30 @@ fn the_server_is_described_by_its_context_its_requests_and_its_speed() {
 }
 
 #[test]
+fn a_refusal_names_the_policy_and_advises_no_budget_beyond_the_card() {
+    let rig = with_models();
+    let plan = |options: &str| rig.output(&format!("plan 70b --ladder-gpu 4090 {options}"));
+    assert!(plan("--ladder-skip cpu_offload").contains("whichever steps are taken within your policy"));
+    assert!(plan("--ladder-min-context 16K").contains("a context of at least 16,384 tokens cannot fit"));
+    for options in ["--ladder-budget 40%", "--ladder-budget 25GiB --ladder-host-memory 512GiB"] {
+        let text = plan(options);
+        assert!(
+            text.contains("use a card of") && !text.contains("raise `--") && !text.contains("a larger `--"),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn a_length_that_is_left_to_vllm_is_not_called_a_loss_where_all_of_it_should_fit() {
+    let text = with_models().output("plan qwen3-8b --ladder-gpu T4 --ladder-gpus 2");
+    assert!(
+        text.contains("context 40,960 tokens") && text.contains("cap_context: shortens the context only if"),
+        "{text}"
+    );
+}
+
+#[test]
 fn explaining_adds_the_ledger_the_stages_the_table_and_the_steps_passed_over() {
     let text = with_models().output("plan qwen2.5-14b --ladder-gpu 4090 --ladder-explain");
     for part in ["because the weights need", "ledger:", "stages:", "not used: ", "table:", "(estimated)"] {
@@ -133,6 +157,13 @@ fn a_diagnosis_fits_a_small_terminal_too() {
         assert!(text.starts_with("cause:") && !text.contains("ledger:"), "{text}");
         assert!(diagnosed(&rig, log, "--ladder-explain").contains("ledger:"));
     }
+}
+
+#[test]
+fn a_card_that_the_log_contradicts_is_questioned() {
+    let (rig, log) = (Rig::bare(LADDER), "kv_capacity--journal-two-launches");
+    assert!(diagnosed(&rig, log, "--ladder-gpu L40S").contains("check `--ladder-gpu`"));
+    assert!(!diagnosed(&rig, log, "--ladder-gpu 4090").contains("check `--ladder-gpu`"));
 }
 
 const BARE_MESSAGE: &str = "ValueError: To serve at least one request with the model's max seq len (131072), (16.00 GiB KV cache is \
