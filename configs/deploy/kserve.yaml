@@ -7,12 +7,12 @@ metadata:
   name: chat
 spec:
   predictor:
-    # Knative fails a revision at this deadline. Without Knative the deadline is
-    # ten minutes: a longer climb goes on, but marks the rollout as failed, so turn off automatic rollback.
+    # Knative fails a revision at this deadline. Without Knative the deadline is ten minutes: a longer climb goes on,
+    # but marks the rollout as failed, so turn off automatic rollback.
     annotations: { serving.knative.dev/progress-deadline: 7500s }
     initContainers:
       - name: vllm-ladder
-        image: vllm-ladder-init:0.1.0
+        image: vllm-ladder-init:0.2.0
         args: ["install", "/ladder"]
         volumeMounts: [{ name: ladder, mountPath: /ladder }]
     securityContext: { fsGroup: 65532 }
@@ -48,7 +48,7 @@ spec:
   template:
     initContainers:
       - name: vllm-ladder
-        image: vllm-ladder-init:0.1.0
+        image: vllm-ladder-init:0.2.0
         args: ["install", "/ladder"]
         securityContext: { runAsNonRoot: true, runAsUser: 65532 }
         volumeMounts: [{ name: ladder, mountPath: /ladder }]

@@ -26,7 +26,7 @@ spec:
       containers:
         - name: vllm
           # Built from the Dockerfile beside this file, and pushed to your registry.
-          image: vllm-ladder:0.1.0
+          image: vllm-ladder:0.2.0
           args: ["Qwen/Qwen3-8B", "--port", "8000"]
           env:
             - { name: HF_HOME, value: /data/huggingface }

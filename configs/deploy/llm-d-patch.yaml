@@ -8,7 +8,7 @@ spec:
     spec:
       initContainers:
         - name: vllm-ladder
-          image: vllm-ladder-init:0.1.0
+          image: vllm-ladder-init:0.2.0
           # A new volume belongs to root.
           securityContext: { runAsUser: 0 }
           args: ["install", "/ladder"]

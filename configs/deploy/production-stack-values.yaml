@@ -26,7 +26,7 @@ servingEngineSpec:
       pvcStorage: 100Gi
       initContainer:
         name: vllm-ladder
-        image: vllm-ladder-init:0.1.0
+        image: vllm-ladder-init:0.2.0
         args: ["install", "/ladder"]
         extraVolumeMounts: [{ name: ladder, mountPath: /ladder }]
       extraVolumes: [{ name: ladder, emptyDir: {} }]

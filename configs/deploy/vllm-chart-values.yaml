@@ -12,7 +12,7 @@ extraInit:
   # If you have init containers of your own, add them to this list.
   initContainers:
     - name: vllm-ladder
-      image: vllm-ladder-init:0.1.0
+      image: vllm-ladder-init:0.2.0
       args: ["install", "/data/.ladder"]
       # The chart's only volume, which also has the model, belongs to root unless you have changed that.
       securityContext: { runAsUser: 0 }

@@ -17,13 +17,16 @@ fn the_newest_release_is_the_one_that_is_pinned() {
 }
 
 #[test]
-fn the_recipes_use_the_newest_release() {
-    let tag = regex::Regex::new(r"(?:vllm-openai:|tag: )v(\d[\d.]+)").unwrap();
+fn the_recipes_use_the_newest_release_of_vllm_and_of_ours() {
     let files =
         fs::read_dir(repository("configs/deploy")).unwrap().map(|file| fs::read_to_string(file.unwrap().path()));
     let recipes: String = files.flatten().collect();
-    let tags: BTreeSet<&str> = tag.captures_iter(&recipes).map(|found| found.get(1).unwrap().as_str()).collect();
-    assert_eq!(tags, [NEWEST].into());
+    for (image, release) in [("(?:vllm-openai:|tag: )v", NEWEST), ("vllm-ladder(?:-init)?:", env!("CARGO_PKG_VERSION"))]
+    {
+        let tag = regex::Regex::new(&format!(r"{image}(\d[\d.]+)")).unwrap();
+        let tags: BTreeSet<&str> = tag.captures_iter(&recipes).map(|found| found.get(1).unwrap().as_str()).collect();
+        assert_eq!(tags, [release].into());
+    }
 }
 
 #[test]
