@@ -4,6 +4,7 @@ use std::fs;
 
 use testkit::{Fault, Rig, World};
 
+use crate::hub::mock::Hub;
 use crate::{informed, repository, rig, side_by_side};
 
 const SNAPSHOT: &str = ".cache/huggingface/hub/models--org--model/snapshots/c0ffee";
@@ -91,7 +92,7 @@ fn a_hub_that_is_down_is_left_alone_for_one_boot_if_the_model_is_cached_whole() 
     let mut rig = informed(&World::roomy());
     fail(&rig, "other--hub-out-of-reach", "[ \"$HF_HUB_OFFLINE\" = 1 ]", "exit 1");
     rig.unset("HF_HUB_OFFLINE");
-    rig.set("HF_ENDPOINT", DownHub::start().address);
+    rig.set("HF_ENDPOINT", Hub::down().address);
     rig.write(&format!("{SNAPSHOT}/tokenizer.json"), "{}");
     for shard in 1..=2 {
         assert_eq!((rig.run("serve MODEL"), launches(&rig).len()), (1, 1));
@@ -99,27 +100,6 @@ fn a_hub_that_is_down_is_left_alone_for_one_boot_if_the_model_is_cached_whole() 
     }
     for _ in 0..2 {
         assert_eq!(boot(&rig, ""), ["", "offline"]);
-    }
-}
-
-/// A Hub on loopback that answers every request with 503.
-pub struct DownHub {
-    pub address: String,
-}
-
-impl DownHub {
-    pub fn start() -> Self {
-        use std::io::{BufRead, BufReader, Write};
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let address = format!("http://{}", listener.local_addr().unwrap());
-        std::thread::spawn(move || {
-            for mut stream in listener.incoming().flatten() {
-                BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
-                let _ = stream
-                    .write_all(b"HTTP/1.1 503 Service Unavailable\r\ncontent-length: 0\r\nconnection: close\r\n\r\n");
-            }
-        });
-        Self { address }
     }
 }
 

@@ -74,6 +74,12 @@ impl Hub {
         hub
     }
 
+    pub fn down() -> Self {
+        let hub = Self::start();
+        hub.state().manner = Manner::Refuses(503, "");
+        hub
+    }
+
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }

@@ -1,6 +1,6 @@
 //! Sizing a model that is not on disk, against a Hub on loopback.
 
-mod mock;
+pub mod mock;
 
 use std::fs;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::card::{Card, NEW, command};
 use super::{LLAMA, SHORT};
-use crate::cures::DownHub;
+use crate::hub::mock::Hub;
 
 fn card() -> Card {
     Card::new(NEW, "--gib 8", LLAMA, 1)
@@ -31,7 +31,7 @@ fn offline_cures_a_hub_that_answers_503() {
     fs::create_dir(card.rig.path(&format!("{repository}/snapshots"))).unwrap();
     fs::rename(card.rig.path("model"), card.rig.path(&format!("{repository}/snapshots/{commit}"))).unwrap();
     card.rig.unset("HF_HUB_OFFLINE");
-    card.rig.set("HF_ENDPOINT", DownHub::start().address);
+    card.rig.set("HF_ENDPOINT", Hub::down().address);
     assert_cured(&card, &command(SHORT).replacen("model", "org/model", 1), "other", "offline");
 }
 
