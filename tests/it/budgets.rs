@@ -1,5 +1,6 @@
 //! `--ladder-budget`, and the cap on unified memory. The stand-in says what it really holds.
 
+use testkit::rig::steps_of;
 use testkit::world::{GIB, Gpu, Model};
 use testkit::{Fault, Rig, World};
 
@@ -146,7 +147,7 @@ fn an_overrun_that_only_nvml_shows_is_reported_and_the_server_stays() {
     testkit::wait_until("it reports the overrun", || {
         rig.told().contains("`--ladder-budget` is overrun: the server holds 1")
     });
-    assert!(rig.read("metrics").lines().any(|line| line.starts_with("vllm_ladder_degraded{") && line.ends_with("} 0")));
+    assert_eq!(rig.metric("metrics", "degraded"), Some(0.0));
     assert_eq!((running.stop(), rig.launches().len()), (0, 1));
 }
 
@@ -170,12 +171,9 @@ fn on_unified_memory_the_first_launch_is_capped_and_nothing_is_offloaded() {
 fn the_hosts_reserve_is_no_reason_to_cut_a_context_that_fits() {
     let rig = informed(&world("0.35.0").with(|world| world.model = Model { weight_bits: 8, ..Model::billions(70) }));
     let plan = |flags: &str| rig.json(&format!("plan MODEL --ladder-gpu GB10 {flags}"));
-    let steps = |plan: &serde_json::Value| {
-        plan["changes"].as_array().unwrap().iter().map(|change| change["step"].clone()).collect::<Vec<_>>()
-    };
     // 100K tokens fit the free memory, and only with a part of the reserve.
     let (short, long) = (plan("--max-model-len 8K"), plan("--max-model-len 100K"));
-    assert_eq!([steps(&short), steps(&long)], [["budget"], ["budget"]], "{long}");
+    assert_eq!([steps_of(&short["changes"]), steps_of(&long["changes"])], [["budget"], ["budget"]], "{long}");
     assert!(long["figures"]["kv_tokens"].as_u64().unwrap() > 102_400, "{long}");
     assert!(short["figures"]["kv_tokens"].as_u64().unwrap() < 102_400, "{short}");
 }

@@ -2,12 +2,12 @@
 
 use std::fs;
 
+use testkit::rig::{SNAPSHOT, steps_of};
 use testkit::{Fault, Rig, World};
 
 use crate::hub::mock::Hub;
 use crate::{informed, repository, rig, side_by_side};
 
-const SNAPSHOT: &str = ".cache/huggingface/hub/models--org--model/snapshots/c0ffee";
 const QUICK_STALL: &str = "--ladder-stall-timeout 2s";
 
 /// vLLM prints this log and then does `ending`, unless the shell's `is_cured` holds.
@@ -33,11 +33,7 @@ fn boot(rig: &Rig, flags: &str) -> Vec<String> {
 }
 
 fn launches(rig: &Rig) -> Vec<String> {
-    let steps = |launch: &serde_json::Value| {
-        let changes = launch["changes"].as_array().unwrap().iter();
-        changes.map(|change| change["step"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
-    };
-    rig.events("launch").iter().map(steps).collect()
+    rig.events("launch").iter().map(|launch| steps_of(&launch["changes"]).join(" ")).collect()
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 
 use testkit::Rig;
+use testkit::rig::steps_of;
 
 use crate::{LADDER, repository};
 
@@ -143,9 +144,9 @@ INFO 01-01 00:00:00 [a.py:1] Available KV cache memory: 4.0 GiB
 INFO 01-01 00:00:00 [a.py:1] GPU KV cache size: 131,072 tokens\n";
     rig.write("vllm.log", format!("{start}{}", traceback("capture_model causal_conv1d_update", "AssertionError")));
     let report = rig.json("diagnose vllm.log");
-    let steps: Vec<_> = report["next"].as_array().unwrap().iter().map(|change| &change["step"]).collect();
-    assert!(report["cause"] == "kv_capacity" && steps.last().unwrap() == &"fewer_seqs", "{report}");
-    assert!(!steps.contains(&&"cap_context".into()));
+    let steps = steps_of(&report["next"]);
+    assert!(report["cause"] == "kv_capacity" && steps.last().unwrap() == "fewer_seqs", "{report}");
+    assert!(!steps.contains(&"cap_context".into()));
 }
 
 #[test]

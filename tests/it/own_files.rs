@@ -64,9 +64,8 @@ fn the_metrics_say_when_they_were_written() {
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
     let start = now();
     rig.output("find MODEL --ladder-metrics metrics");
-    let metrics = rig.read("metrics");
-    let sample = metrics.lines().find(|line| line.starts_with("vllm_ladder_written_timestamp_seconds")).unwrap();
-    assert!((start..=now()).contains(&sample.rsplit(' ').next().unwrap().parse().unwrap()));
+    let written = rig.metric("metrics", "written_timestamp_seconds").unwrap();
+    assert!((start..=now()).contains(&(written as u64)));
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use serde_json::json;
+use testkit::rig::SNAPSHOT;
 use testkit::{Fault, Rig, World};
 
 use crate::{informed, rig, side_by_side};
@@ -136,7 +137,7 @@ fn a_verdict_that_ends_the_turn_does_not_cost_the_only_step_that_fits() {
 #[test]
 fn a_model_is_checked_whatever_its_class_is_called() {
     let rig = informed(&spoiled_by("port"));
-    let config = ".cache/huggingface/hub/models--org--model/snapshots/c0ffee/config.json";
+    let config = &format!("{SNAPSHOT}/config.json");
     rig.write(config, rig.read(config).replace("LlamaForCausalLM", "UnheardOfModel"));
     serve(&rig, "MODEL --max-model-len 4096 --ladder-prove answer");
     rig.assert_told("the answers look like nonsense");

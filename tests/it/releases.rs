@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use serde_json::Value;
+use testkit::rig::steps_of;
 use testkit::{Rig, World};
 
 use crate::{LADDER, informed, repository};
@@ -38,24 +38,19 @@ fn a_release_that_we_have_not_seen_is_named_once_and_launched_as_typed() {
     assert_eq!(rig.told().matches(&format!("newer than {NEWEST}")).count(), 1, "{}", rig.told());
 }
 
-/// The changes that `plan` makes with a ladder of these steps, or `None` if it refuses.
-fn planned(model: &str, steps: &str, line: &str) -> Option<Vec<Value>> {
+/// The steps that `plan` takes from a ladder of these steps, or `None` if it refuses.
+fn planned(model: &str, steps: &str, line: &str) -> Option<Vec<String>> {
     let rig = Rig::bare(LADDER);
     rig.write("m/config.json", fs::read(repository(&format!("tests/sim_card/models/{model}.json"))).unwrap());
     rig.write("ladder.yaml", format!("steps: [{steps}]"));
     let plan = rig.json(&format!("plan m --ladder-config ladder.yaml --ladder-host-memory 64GiB {line}"));
-    (plan["verdict"] != "does_not_fit").then(|| plan["changes"].as_array().unwrap().clone())
-}
-
-fn steps_of(changes: Option<Vec<Value>>) -> Option<Vec<String>> {
-    Some(changes?.iter().map(|change| change["step"].as_str().unwrap().into()).collect())
+    (plan["verdict"] != "does_not_fit").then(|| steps_of(&plan["changes"]))
 }
 
 #[test]
 fn the_embeddings_move_before_any_layer_and_give_way_to_the_layers() {
-    let steps = |more: &str| {
-        steps_of(planned("llama-3.1-8b", "offload_embeddings, cpu_offload", &format!("--ladder-gpu 4090 {more}")))
-    };
+    let steps =
+        |more: &str| planned("llama-3.1-8b", "offload_embeddings, cpu_offload", &format!("--ladder-gpu 4090 {more}"));
     let only = |step: &str| Some(vec![step.to_owned()]);
     // The card is short by less than the table's 0.98 GiB.
     let tight = "--max-model-len 4096 --kv-cache-memory-bytes 8900M --enforce-eager --max-num-seqs 8";

@@ -1,5 +1,6 @@
 //! A climb that is interrupted goes on at the next boot.
 
+use testkit::rig::SNAPSHOT;
 use testkit::world::{Model, Pastime};
 use testkit::{Fault, Rig, World};
 
@@ -35,7 +36,7 @@ fn a_saved_climb_lapses_as_a_record_does() {
     let alone = World::default().with(|world| world.version = "0.35.0".into());
     let changes: [fn(&Rig); 3] = [
         |rig| rig.install_version("0.35.1"),
-        |rig| drop(rig.write(".cache/huggingface/hub/models--org--model/snapshots/c0ffee/model.gguf", "new")),
+        |rig| drop(rig.write(&format!("{SNAPSHOT}/model.gguf"), "new")),
         |rig| drop(rig.output("forget org/model")),
     ];
     for change in changes {

@@ -29,7 +29,7 @@ fn secrets_stay_out_of_all_that_we_write_and_our_files_are_private() {
         let mut written = rig.output(&format!("find MODEL {flags} --ladder-metrics metrics"));
         assert!(rig.read("stderr").contains("hunter2-key"), "this vLLM echoes its key");
         written += &[rig.told(), rig.read("events"), rig.read("metrics")].concat();
-        for format in ["shell", "systemd", "vllm-config", "compose", "kubernetes", "json"] {
+        for format in FORMATS {
             written += &rig.output(&format!("show --format {format}"));
         }
         assert_eq!(rig.run(&format!("find MODEL {flags} --enable-lora")), 1);

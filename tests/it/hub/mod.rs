@@ -6,6 +6,7 @@ use std::fs;
 
 use mock::{Hub, Manner};
 use serde_json::{Map, Value, json};
+use testkit::rig::SNAPSHOT;
 use testkit::world::Model;
 use testkit::{Rig, World};
 
@@ -109,9 +110,8 @@ fn part_of_a_listing_is_not_taken_for_the_checkpoint() {
 fn a_cached_branch_is_checked_before_anything_is_refused_for_it() {
     let hub = hub_with(8, 15);
     let rig = online(informed(&World::roomy().with(|world| world.host_gib = 8.0)), &hub);
-    let snapshot = ".cache/huggingface/hub/models--org--model/snapshots/c0ffee";
-    rig.write(&format!("{snapshot}/config.json"), Model::billions(70).config().to_string());
-    rig.write(&format!("{snapshot}/pytorch_model.bin"), "");
+    rig.write(&format!("{SNAPSHOT}/config.json"), Model::billions(70).config().to_string());
+    rig.write(&format!("{SNAPSHOT}/pytorch_model.bin"), "");
     for (commit, manner, flags, expected) in [
         ("c0ffee", Manner::Sound, "", (69, vec![], true)),
         ("decade", Manner::Sound, "--revision c0ffee", (69, vec![], false)),
@@ -260,7 +260,7 @@ fn the_hub_is_left_alone_when_it_is_forbidden_or_of_no_use() {
     wrapped.script("wrapper", "exec vllm \"$@\"");
     wrapped.output("find MODEL --ladder-vllm ./wrapper");
     let downloaded = online(informed(&world), &hub);
-    downloaded.write(".cache/huggingface/hub/models--org--model/snapshots/c0ffee/pytorch_model.bin", "");
+    downloaded.write(&format!("{SNAPSHOT}/pytorch_model.bin"), "");
     downloaded.output(PLAN);
     downloaded.output("find MODEL");
     assert_eq!(hub.state().requests.len(), 0);

@@ -3,6 +3,7 @@
 use std::fs;
 
 use testkit::Rig;
+use testkit::rig::steps_of;
 use testkit::world::Model;
 
 use super::with_config;
@@ -11,8 +12,7 @@ use crate::{LADDER, repository, strings};
 const PLAN: &str = "plan model --ladder-gpu 4090 --ladder-release 0.35.0";
 
 fn steps(rig: &Rig, options: &str) -> Vec<String> {
-    let plan = rig.json(&format!("{PLAN} {options}"));
-    plan["changes"].as_array().unwrap().iter().map(|change| change["step"].as_str().unwrap().to_owned()).collect()
+    steps_of(&rig.json(&format!("{PLAN} {options}"))["changes"])
 }
 
 #[test]

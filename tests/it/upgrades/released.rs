@@ -3,6 +3,7 @@
 use std::fs;
 
 use serde_json::Value;
+use testkit::rig::SNAPSHOT;
 use testkit::{Rig, World};
 
 use crate::{informed, repository, strings};
@@ -18,7 +19,7 @@ fn fixture(name: &str) -> String {
 /// A machine whose state folder has the one file of this folder, and that file.
 fn with(folder: &str) -> (Rig, Value) {
     let rig = informed(&World::default());
-    rig.write(".cache/huggingface/hub/models--org--model/snapshots/c0ffee/config.json", fixture("config.json"));
+    rig.write(&format!("{SNAPSHOT}/config.json"), fixture("config.json"));
     rig.write("ladder.yaml", fixture("ladder.yaml"));
     let file = fs::read_dir(repository(&format!("tests/fixtures/fb61668/{folder}"))).unwrap().next().unwrap().unwrap();
     let (kind, text) = (folder.split_once('/').unwrap().1, fs::read_to_string(file.path()).unwrap());

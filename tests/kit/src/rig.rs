@@ -20,7 +20,9 @@ use tempfile::TempDir;
 
 use crate::world::{FOLDER_VARIABLE, World};
 
-pub const MODEL: &str = "org/model";
+const MODEL: &str = "org/model";
+/// Where `Rig::informed` puts the model's config.
+pub const SNAPSHOT: &str = ".cache/huggingface/hub/models--org--model/snapshots/c0ffee";
 
 /// Only a test that is failing waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -63,6 +65,10 @@ pub fn status(pid: u32, name: &str) -> Option<u64> {
 
 fn all_pids() -> impl Iterator<Item = u32> {
     fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+pub fn steps_of(changes: &Value) -> Vec<String> {
+    changes.as_array().unwrap().iter().map(|change| change["step"].as_str().unwrap().to_owned()).collect()
 }
 
 pub struct Rig {
@@ -120,10 +126,7 @@ impl Rig {
         symlink(rig.example("libnvml.so"), rig.path("lib/libnvidia-ml.so.1")).unwrap();
         rig.install_version(&world.version);
         rig.write(".cache/huggingface/hub/models--org--model/refs/main", "c0ffee");
-        rig.write(
-            ".cache/huggingface/hub/models--org--model/snapshots/c0ffee/config.json",
-            world.model.config().to_string(),
-        );
+        rig.write(&format!("{SNAPSHOT}/config.json"), world.model.config().to_string());
         rig
     }
 
@@ -328,7 +331,7 @@ impl Rig {
     #[track_caller]
     pub fn steps(&self) -> Vec<String> {
         let ready = self.events("ready").pop().unwrap_or_else(|| panic!("it never served:\n{}", self.told()));
-        ready["changes"].as_array().unwrap().iter().map(|change| change["step"].as_str().unwrap().to_owned()).collect()
+        steps_of(&ready["changes"])
     }
 
     /// Every live process that was started in this rig, found by its working folder.
