@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 
 use testkit::{Rig, World};
 
-use crate::{LADDER, rig, strings, value_of};
+use crate::{LADDER, repository_text, rig, strings, value_of};
 
 #[test]
 fn arguments_reach_vllm_untouched_and_without_a_shell() {
@@ -142,7 +142,7 @@ fn every_preset_prints_and_passes_its_own_check() {
     let rig = Rig::bare(LADDER);
     for preset in ["default", "keep-context", "keep-accuracy", "keep-speed", "shared-gpu", "anything"] {
         let text = rig.output(&format!("config default {preset}"));
-        assert_eq!(text, std::fs::read_to_string(crate::repository(&format!("configs/{preset}.yaml"))).unwrap());
+        assert_eq!(text, repository_text(&format!("configs/{preset}.yaml")));
         rig.write("copy.yaml", text);
         assert!(rig.output("config check copy.yaml").starts_with("copy.yaml is valid"));
     }

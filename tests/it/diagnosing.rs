@@ -5,10 +5,10 @@ use std::fs::{self, File};
 use testkit::Rig;
 use testkit::rig::steps_of;
 
-use crate::{LADDER, repository};
+use crate::{LADDER, repository, repository_text};
 
 fn real_log() -> String {
-    fs::read_to_string(repository("tests/fixtures/real-logs/0.35.0/kv-too-small.stdout")).unwrap()
+    repository_text("tests/fixtures/real-logs/0.35.0/kv-too-small.stdout")
 }
 
 #[test]

@@ -137,8 +137,8 @@ fn systemd_reads_the_unit_export() {
 #[ignore = "needs docker-compose and systemd-analyze"]
 fn the_deployment_files_pass_their_tools() {
     let rig = rig(&World::default());
-    let read = |name| std::fs::read_to_string(crate::repository(&format!("configs/deploy/{name}"))).unwrap();
-    rig.write("vllm@.service", read("vllm@.service").replace("/opt/vllm/bin/vllm-ladder", crate::LADDER));
+    let unit = crate::repository_text("configs/deploy/vllm@.service");
+    rig.write("vllm@.service", unit.replace("/opt/vllm/bin/vllm-ladder", crate::LADDER));
     assert_eq!(consumer(&rig, "systemd-analyze verify ./vllm@.service") + &rig.read("stderr"), "");
     for (file, service) in [("compose.yaml", "vllm"), ("compose-stock.yaml", "embedder")] {
         let compose = crate::repository(&format!("configs/deploy/{file}"));

@@ -4,8 +4,7 @@ use libc::{SIGCONT, SIGSTOP};
 use testkit::rig::send_signal;
 use testkit::{Fault, Rig, World, wait_until};
 
-use crate::status::onlooker;
-use crate::{rig, side_by_side};
+use crate::{onlooker, rig, side_by_side};
 
 const SERVE: &str = "serve MODEL --ladder-hang-timeout 2s --ladder-runtime-backoff 10ms";
 /// One with `/health_generate`, and one without.

@@ -43,6 +43,7 @@ mod wrappers;
 use testkit::{Rig, World};
 
 const LADDER: &str = env!("CARGO_BIN_EXE_vllm-ladder");
+const NEWEST: &str = include_str!("../../src/vllm/newest.txt").trim_ascii();
 
 /// The ladder has vLLM's log and nothing else.
 fn rig(world: &World) -> Rig {
@@ -52,6 +53,17 @@ fn rig(world: &World) -> Rig {
 /// It also has NVML, the release and the model's config.
 fn informed(world: &World) -> Rig {
     Rig::informed(LADDER, world)
+}
+
+/// Gives `other` the first rig's state folder.
+fn sharing_state(first: &Rig, mut other: Rig) -> Rig {
+    other.set("VLLM_LADDER_STATE_DIR", first.path("state"));
+    other
+}
+
+/// For commands beside a running server, since a rig has one file for output and checks that nothing is left running.
+fn onlooker(server: &Rig) -> Rig {
+    sharing_state(server, Rig::bare(LADDER))
 }
 
 /// For cases that spend their time waiting for a timeout of the product's.
@@ -65,6 +77,17 @@ fn side_by_side<T: Send>(cases: impl IntoIterator<Item = T>, check: impl Fn(T) +
 
 fn repository(path: &str) -> std::path::PathBuf {
     std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+#[track_caller]
+fn repository_text(path: &str) -> String {
+    std::fs::read_to_string(repository(path)).unwrap()
+}
+
+/// The `config.json` of one of the simulated card's models.
+#[track_caller]
+fn published_config(model: &str) -> String {
+    repository_text(&format!("tests/sim_card/models/{model}.json"))
 }
 
 fn strings(list: &serde_json::Value) -> Vec<String> {

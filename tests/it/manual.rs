@@ -6,11 +6,7 @@ use std::os::unix::fs::symlink;
 use serde_json::Value;
 use testkit::{Rig, World};
 
-use crate::{LADDER, informed, repository};
-
-fn page(name: &str) -> String {
-    fs::read_to_string(repository(name)).unwrap()
-}
+use crate::{LADDER, informed, repository, repository_text};
 
 /// The pages under `docs/`, and those at the root.
 fn pages() -> Vec<String> {
@@ -32,7 +28,7 @@ fn blocks<'a>(text: &'a str, language: &'a str) -> impl Iterator<Item = &'a str>
 fn run_examples<'a>(lines: impl Iterator<Item = &'a str>, ladder_file: &str) -> usize {
     let rig = informed(&World::default());
     symlink(LADDER, rig.path("venv/bin/vllm-ladder")).unwrap();
-    let log = page("tests/fixtures/real-logs/0.35.0/kv-too-small.stdout");
+    let log = repository_text("tests/fixtures/real-logs/0.35.0/kv-too-small.stdout");
     rig.write("vllm.log", log);
     rig.write("ladder.yaml", ladder_file);
     let is_ours = |line: &&str| line.starts_with("vllm-ladder ") || line.contains("| vllm-ladder ");
@@ -54,7 +50,7 @@ fn run_examples<'a>(lines: impl Iterator<Item = &'a str>, ladder_file: &str) -> 
 #[test]
 fn the_manuals_examples_run() {
     let run_page = |name: &String| {
-        let text = page(name);
+        let text = repository_text(name);
         run_examples(blocks(&text, "sh").flat_map(str::lines), blocks(&text, "yaml").next().unwrap_or_default())
     };
     assert!(pages().iter().map(run_page).sum::<usize>() >= 15);
@@ -70,7 +66,7 @@ fn the_helps_examples_run() {
 
 #[test]
 fn the_committed_schema_is_the_one_that_the_code_prints() {
-    let is_current = Rig::bare(LADDER).output("config schema") == page("configs/ladder.schema.json");
+    let is_current = Rig::bare(LADDER).output("config schema") == repository_text("configs/ladder.schema.json");
     assert!(is_current, "run `cargo run -- config schema > configs/ladder.schema.json`");
 }
 
@@ -80,16 +76,18 @@ fn every_option_is_in_the_reference_the_man_page_and_the_completions() {
     let help = rig.output("plan --help");
     let options: Vec<_> = help.split([' ', '[']).filter(|word| word.starts_with("--ladder-")).collect();
     assert!(options.len() > 20);
-    for text in [page("docs/commands.md"), rig.output("man").replace("\\-", "-"), rig.output("completions bash")] {
+    for text in
+        [repository_text("docs/commands.md"), rig.output("man").replace("\\-", "-"), rig.output("completions bash")]
+    {
         assert_eq!(options.iter().find(|option| !text.contains(**option)), None);
     }
 }
 
 #[test]
 fn every_cause_is_in_the_manual() {
-    let schema: Value = page("configs/ladder.schema.json").parse().unwrap();
+    let schema: Value = repository_text("configs/ladder.schema.json").parse().unwrap();
     for cause in crate::strings(&schema["properties"]["patterns"]["items"]["properties"]["cause"]["enum"]) {
-        assert!(page("docs/causes.md").contains(&format!("| `{cause}` |")), "{cause}");
+        assert!(repository_text("docs/causes.md").contains(&format!("| `{cause}` |")), "{cause}");
     }
 }
 
@@ -102,7 +100,7 @@ fn every_json_field_is_in_the_reference() {
     objects.extend(rig.read("events").lines().map(|line| line.parse::<Value>().unwrap()));
     objects.push(rig.json(&format!("diagnose {}", rig.files("state/logs")[0].display())));
     for field in objects.iter().flat_map(|object| object.as_object().unwrap().keys()) {
-        assert!(page("docs/commands.md").contains(&format!("`{field}`")), "{field}");
+        assert!(repository_text("docs/commands.md").contains(&format!("`{field}`")), "{field}");
     }
 }
 
@@ -116,7 +114,7 @@ fn anchors(text: &str) -> Vec<String> {
 #[test]
 fn every_link_leads_to_a_file_and_its_heading() {
     for name in pages() {
-        let text = page(&name);
+        let text = repository_text(&name);
         let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
         for link in links.filter(|link| !link.contains("://")) {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));

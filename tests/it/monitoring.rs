@@ -6,9 +6,8 @@ use serde_json::Value;
 use testkit::world::Model;
 use testkit::{Fault, World, wait_until};
 
-use crate::status::onlooker;
 use crate::systemd::Manager;
-use crate::{informed, rig, strings};
+use crate::{informed, onlooker, rig, strings};
 
 #[test]
 fn systemd_hears_of_progress_readiness_and_the_stop() {

@@ -3,7 +3,7 @@
 use testkit::{Fault, World, wait_until};
 
 use crate::systemd::Manager;
-use crate::{informed, rig};
+use crate::{informed, rig, sharing_state};
 
 const WAITS: &str = "serve MODEL --ladder-wait-for-card 10m";
 
@@ -21,9 +21,7 @@ fn it_waits_without_its_turn_until_the_neighbour_has_left() {
     assert!(notices.contains("EXTEND_TIMEOUT_USEC=90000000") && notices.contains("STATUS=waiting for the card"));
     drop(manager);
 
-    let mut other = informed(&World::roomy());
-    other.set("VLLM_LADDER_STATE_DIR", rig.path("state"));
-    other.output("find MODEL");
+    sharing_state(&rig, informed(&World::roomy())).output("find MODEL");
     assert!(rig.launches().is_empty());
     rig.change_world(&World::roomy());
     waiter.await_event("ready", 1);

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use serde_json::Value;
 use testkit::{Fault, Rig, World};
 
-use crate::{informed, repository, rig, strings, value_of};
+use crate::{informed, repository_text, rig, strings, value_of};
 
 const TYPED: &str = "find MODEL --max-model-len 50000 --gpu-memory-utilization 0.9";
 
@@ -146,7 +146,7 @@ fn a_damaged_or_newer_record_is_left_aside() {
 
 #[test]
 fn a_record_and_an_export_of_format_1_open_whole() {
-    let fixture = |name| fs::read_to_string(repository(&format!("tests/fixtures/format-1/{name}.json"))).unwrap();
+    let fixture = |name| repository_text(&format!("tests/fixtures/format-1/{name}.json"));
     let (record, export): (Value, Value) = (fixture("record").parse().unwrap(), fixture("export").parse().unwrap());
     let rig = informed(&World::default());
     rig.write(&format!("state/records/{}.json", record["key"].as_str().unwrap()), fixture("record"));

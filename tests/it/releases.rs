@@ -6,13 +6,11 @@ use std::fs;
 use testkit::rig::steps_of;
 use testkit::{Rig, World};
 
-use crate::{LADDER, informed, repository};
-
-const NEWEST: &str = include_str!("../../src/vllm/newest.txt").trim_ascii();
+use crate::{LADDER, NEWEST, informed, published_config, repository, repository_text};
 
 #[test]
 fn the_newest_release_is_the_one_that_is_pinned() {
-    let pins = fs::read_to_string(repository(&format!("tests/real_vllm/pins/{NEWEST}.txt"))).unwrap();
+    let pins = repository_text(&format!("tests/real_vllm/pins/{NEWEST}.txt"));
     assert!(pins.lines().any(|pin| pin == format!("vllm=={NEWEST}")));
 }
 
@@ -41,7 +39,7 @@ fn a_release_that_we_have_not_seen_is_named_once_and_launched_as_typed() {
 /// The steps that `plan` takes from a ladder of these steps, or `None` if it refuses.
 fn planned(model: &str, steps: &str, line: &str) -> Option<Vec<String>> {
     let rig = Rig::bare(LADDER);
-    rig.write("m/config.json", fs::read(repository(&format!("tests/sim_card/models/{model}.json"))).unwrap());
+    rig.write("m/config.json", published_config(model));
     rig.write("ladder.yaml", format!("steps: [{steps}]"));
     let plan = rig.json(&format!("plan m --ladder-config ladder.yaml --ladder-host-memory 64GiB {line}"));
     (plan["verdict"] != "does_not_fit").then(|| steps_of(&plan["changes"]))

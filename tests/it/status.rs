@@ -4,14 +4,7 @@ use serde_json::Value;
 use testkit::world::Pastime;
 use testkit::{Fault, Rig, World, wait_until};
 
-use crate::{LADDER, repository, rig};
-
-/// A rig of its own, since a rig has one file for output and checks that nothing is left running.
-pub fn onlooker(server: &Rig) -> Rig {
-    let mut rig = Rig::bare(LADDER);
-    rig.set("VLLM_LADDER_STATE_DIR", server.path("state"));
-    rig
-}
+use crate::{onlooker, repository_text, rig};
 
 fn instances(rig: &Rig) -> Vec<Value> {
     rig.json("status")["instances"].as_array().unwrap().clone()
@@ -32,7 +25,7 @@ fn it_shows_the_phase_and_what_was_given_up_without_secrets() {
     assert_eq!((&instance["model"], &instance["pid"]), (&"org/model".into(), &running.child.id().into()));
     assert_eq!((&instance["url"], &instance["changes"]), (&ready["url"], &ready["changes"]));
     assert_eq!(instance["served"]["context"], ready["context"]);
-    let manual = std::fs::read_to_string(repository("docs/commands.md")).unwrap();
+    let manual = repository_text("docs/commands.md");
     assert_eq!(instance.as_object().unwrap().keys().find(|field| !manual.contains(&format!("`{field}`"))), None);
     let text = onlooker.output("status");
     assert!(text.starts_with("org/model: serving at http://") && text.contains("gives up long prompts"), "{text}");

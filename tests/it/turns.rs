@@ -7,7 +7,7 @@ use testkit::world::Pastime;
 use testkit::{Fault, Rig, World, wait_until};
 
 use crate::systemd::Manager;
-use crate::{informed, rig};
+use crate::{informed, rig, sharing_state};
 
 const OOM: &str = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 96.00 MiB.";
 
@@ -17,12 +17,6 @@ fn two_cards() -> World {
 
 fn gated() -> World {
     two_cards().fault(Fault::Gate(Pastime::Sleep))
-}
-
-/// Another launcher with the first one's state folder.
-fn beside(first: &Rig, mut other: Rig) -> Rig {
-    other.set("VLLM_LADDER_STATE_DIR", first.path("state"));
-    other
 }
 
 /// Starts a server that stays in its loading phase until the file `gate` exists.
@@ -43,7 +37,7 @@ fn starts_at_once(rig: &Rig, flags: &str) {
 #[test]
 fn the_second_waits_until_the_first_serves_and_then_reads_the_card() {
     let first = informed(&gated());
-    let mut second = beside(&first, informed(&two_cards()));
+    let mut second = sharing_state(&first, informed(&two_cards()));
     let manager = Manager::listen(&mut second, false);
     let holder = hold(&first, "");
     let mut waiter = second.start("serve MODEL");
@@ -64,7 +58,7 @@ fn the_second_waits_until_the_first_serves_and_then_reads_the_card() {
 fn a_waiter_obeys_a_signal_and_a_killed_holder_gives_way() {
     for make in [informed, rig] {
         let first = make(&gated());
-        let second = beside(&first, make(&two_cards()));
+        let second = sharing_state(&first, make(&two_cards()));
         let holder = hold(&first, "");
         let mut waiter = second.start("serve MODEL");
         waiter.await_event("waiting", 1);
@@ -85,7 +79,7 @@ fn a_waiter_obeys_a_signal_and_a_killed_holder_gives_way() {
 fn servers_on_other_cards_and_nodes_of_a_group_do_not_wait() {
     for make in [informed, rig] {
         let first = make(&gated());
-        let mut second = beside(&first, make(&two_cards()));
+        let mut second = sharing_state(&first, make(&two_cards()));
         let _holder = hold(&first, "");
         starts_at_once(&second, "--data-parallel-size 2 --data-parallel-rank 1");
         starts_at_once(&second, "--nnodes 2 --node-rank 1 --headless");
@@ -102,7 +96,7 @@ fn servers_on_other_cards_and_nodes_of_a_group_do_not_wait() {
 #[test]
 fn a_holder_that_is_suspended_or_never_done_is_passed() {
     let first = rig(&gated());
-    let second = beside(&first, rig(&two_cards()));
+    let second = sharing_state(&first, rig(&two_cards()));
     let holder = hold(&first, "");
     let mut waiter = second.start("serve MODEL --ladder-stall-timeout 3s --ladder-spin-timeout 3s");
     waiter.await_event("launch", 1);
@@ -125,7 +119,7 @@ fn a_lock_that_cannot_be_had_stops_nothing() {
 #[test]
 fn a_relaunch_after_an_oom_while_serving_waits_its_turn() {
     let first = rig(&World::roomy().with(|world| world.habits.request_gib = 14.0));
-    let second = beside(&first, rig(&gated()));
+    let second = sharing_state(&first, rig(&gated()));
     let mut server = first.serve("serve MODEL --ladder-runtime-backoff 10ms");
     let _holder = hold(&second, "");
     first.post("/test/demanding", "");
@@ -139,7 +133,7 @@ fn a_relaunch_after_an_oom_while_serving_waits_its_turn() {
 fn servers_on_other_makers_cards_do_not_wait() {
     for variable in ["ZE_AFFINITY_MASK", "HABANA_VISIBLE_MODULES", "TPU_VISIBLE_CHIPS"] {
         let mut first = rig(&gated());
-        let mut second = beside(&first, rig(&two_cards()));
+        let mut second = sharing_state(&first, rig(&two_cards()));
         first.set(variable, "0");
         second.set(variable, "1");
         let _holder = hold(&first, "");
@@ -150,7 +144,7 @@ fn servers_on_other_makers_cards_do_not_wait() {
 #[test]
 fn those_that_pass_a_holder_start_one_at_a_time() {
     let first = rig(&gated());
-    let others = [(); 2].map(|()| beside(&first, rig(&gated())));
+    let others = [(); 2].map(|()| sharing_state(&first, rig(&gated())));
     let holder = hold(&first, "");
     holder.signal(libc::SIGSTOP);
     let _waiters = others.each_ref().map(|rig| rig.start("serve MODEL --ladder-stall-timeout 6s"));
@@ -163,7 +157,7 @@ fn those_that_pass_a_holder_start_one_at_a_time() {
 fn nobody_waits_for_a_download_and_the_launch_that_was_overtaken_cuts_nothing() {
     let downloading = two_cards().fault(Fault::Gate(Pastime::Download));
     let first = rig(&downloading.fault(Fault::RaisesWith("port".into(), OOM.into())));
-    let second = beside(&first, rig(&two_cards()));
+    let second = sharing_state(&first, rig(&two_cards()));
     let mut downloader = hold(&first, "--ladder-stall-timeout 8s");
     let _server = second.serve("serve MODEL");
     first.change_world(&two_cards());
@@ -175,7 +169,7 @@ fn nobody_waits_for_a_download_and_the_launch_that_was_overtaken_cuts_nothing() 
 #[test]
 fn nobody_waits_for_a_node_that_is_left_running() {
     let first = rig(&gated().with(|world| world.is_quiet = true));
-    let second = beside(&first, rig(&two_cards()));
+    let second = sharing_state(&first, rig(&two_cards()));
     let _node = hold(&first, "--headless --ladder-stall-timeout 1s");
     assert_eq!(second.serve("serve MODEL").stop(), 0);
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 use testkit::world::Model;
 use testkit::{Fault, Rig, World};
 
-use crate::{informed, rig, value_of};
+use crate::{informed, onlooker, rig, value_of};
 
 /// Fields may have been added, at any depth.
 #[track_caller]
@@ -48,7 +48,7 @@ fn a_marked_loss_on_a_new_release_is_told_once_with_both_figures() {
         assert!(!is_told(), "a second boot: {}", rig.told());
         let _running = rig.serve("serve MODEL --max-model-len 4096 --ladder-metrics metrics");
         assert_eq!(rig.metric("metrics", "upgrade_loss"), Some(1.0));
-        assert!(crate::status::onlooker(&rig).output("status").contains(&format!("where vLLM 0.12.0 gave {before}")));
+        assert!(onlooker(&rig).output("status").contains(&format!("where vLLM 0.12.0 gave {before}")));
     }
 }
 

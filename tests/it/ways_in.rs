@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use serde_json::Value;
 use testkit::{Rig, World};
 
-use crate::{LADDER, informed, repository, rig, strings};
+use crate::{LADDER, informed, repository, repository_text, rig, strings};
 
 const MODULE: &str = "python3 -m vllm.entrypoints.openai.api_server";
 const ARGS: &str = "--model=org/model --host 127.0.0.1 --port PORT";
@@ -84,7 +84,7 @@ fn a_link_to_an_older_copy_is_pointed_at_the_new_one() {
     let rig = linked(&World::default());
     let link = rig.path("ladder/vllm");
     std::fs::remove_file(&link).unwrap();
-    std::os::unix::fs::symlink("/old/vllm-ladder", &link).unwrap();
+    symlink("/old/vllm-ladder", &link).unwrap();
     rig.output("install ladder");
     assert_eq!(link.read_link().unwrap().as_os_str(), "vllm-ladder");
 }
@@ -142,7 +142,7 @@ fn records_go_to_the_model_cache_where_home_cannot_be_written() {
 fn a_released_record_is_found_in_a_home_that_has_become_read_only() {
     let mut rig = informed(&World::default());
     rig.unset("VLLM_LADDER_STATE_DIR");
-    let record = std::fs::read_to_string(repository("tests/fixtures/format-1/record.json")).unwrap();
+    let record = repository_text("tests/fixtures/format-1/record.json");
     let key = record.parse::<Value>().unwrap()["key"].as_str().unwrap().to_owned();
     rig.write(&format!(".local/state/vllm-ladder/records/{key}.json"), record);
     assert!(rig.program("chmod").args(["-R", "a-w", ".local"]).status().unwrap().success());

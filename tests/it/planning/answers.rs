@@ -5,15 +5,12 @@ use std::fs;
 use testkit::Rig;
 use testkit::world::Model;
 
-use crate::{LADDER, repository, strings};
+use crate::{LADDER, published_config, repository, strings};
 
 fn with_models() -> Rig {
     let rig = Rig::bare(LADDER);
     for name in ["llama-3.1-8b", "qwen2.5-14b", "qwen3.5-9b", "qwen3-8b", "qwen2.5-vl-7b"] {
-        rig.write(
-            &format!("{name}/config.json"),
-            fs::read(repository(&format!("tests/sim_card/models/{name}.json"))).unwrap(),
-        );
+        rig.write(&format!("{name}/config.json"), published_config(name));
     }
     rig.write("70b/config.json", Model::billions(70).config().to_string());
     rig

@@ -1,10 +1,8 @@
 //! The worked example of `docs/ledger.md` is the program's output, and its arithmetic holds.
 
-use std::fs;
-
 use testkit::Rig;
 
-use crate::{LADDER, repository};
+use crate::{LADDER, published_config, repository_text};
 
 fn numbers(text: &str) -> Vec<f64> {
     text.split(|letter: char| !letter.is_ascii_digit() && letter != '.').filter_map(|word| word.parse().ok()).collect()
@@ -12,8 +10,8 @@ fn numbers(text: &str) -> Vec<f64> {
 
 #[test]
 fn the_worked_example_can_be_repeated_to_the_digit() {
-    let (page, rig) = (fs::read_to_string(repository("docs/ledger.md")).unwrap(), Rig::bare(LADDER));
-    rig.write("llama-3.1-8b/config.json", fs::read(repository("tests/sim_card/models/llama-3.1-8b.json")).unwrap());
+    let (page, rig) = (repository_text("docs/ledger.md"), Rig::bare(LADDER));
+    rig.write("llama-3.1-8b/config.json", published_config("llama-3.1-8b"));
     let between = |start: &str, end: &str| page.split(start).nth(1).unwrap().split(end).next().unwrap();
     let output = rig.output(between("vllm-ladder ", "\n"));
     for line in between("```text\n", "```").lines().chain([between("which gives `", "`")]) {

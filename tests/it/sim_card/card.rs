@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use testkit::Rig;
 use testkit::rig::Running;
 
-use crate::{LADDER, repository, strings};
+use crate::{LADDER, published_config, repository, strings};
 
-pub const NEW: &str = include_str!("../../../src/vllm/newest.txt").trim_ascii();
+pub const NEW: &str = crate::NEWEST;
 pub const OLD: &str = "0.10.2";
 
 pub struct Card {
@@ -41,7 +41,7 @@ impl Card {
         let mut rig = Rig::bare(LADDER);
         rig.patience = Duration::from_secs(1200);
         rig.set("VLLM_LADDER_HOST_MEMORY", "32GiB");
-        rig.write("config.json", std::fs::read(repository(&format!("tests/sim_card/models/{model}.json"))).unwrap());
+        rig.write("config.json", published_config(model));
         simcard(&python, &rig, &format!("model config.json model --layers {layers}"));
         let options = format!("--card rtx4090 {options} --ledger {}", rig.path("ledger").display());
         let mut variables: BTreeMap<String, String> =

@@ -7,7 +7,7 @@ use testkit::rig::{Running, holds_within};
 
 use super::card::{Card, NEW};
 use super::{SHORT, number};
-use crate::strings;
+use crate::{sharing_state, strings};
 
 const CARD_GIB: f64 = 16.0;
 /// Each budget, and the share that a user of plain vLLM would give in its place.
@@ -16,9 +16,8 @@ const BUDGETS: [(&str, f64); 3] = [("6GiB", 0.375), ("30%", 0.3), ("needed", 0.2
 fn card_and_rigs() -> (Card, [Rig; 3]) {
     let card = Card::new(NEW, &format!("--gib {CARD_GIB}"), "llama-3.2-3b", 4);
     let rigs = BUDGETS.map(|_| {
-        let mut rig = card.another_rig();
+        let mut rig = sharing_state(&card.rig, card.another_rig());
         rig.patience = card.rig.patience;
-        rig.set("VLLM_LADDER_STATE_DIR", card.rig.path("state"));
         symlink(card.rig.path("model"), rig.path("model")).unwrap();
         rig
     });

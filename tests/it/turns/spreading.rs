@@ -3,8 +3,7 @@
 use testkit::world::Model;
 use testkit::{Rig, World};
 
-use super::beside;
-use crate::informed;
+use crate::{informed, sharing_state};
 
 /// Its weights need both of its cards.
 fn needs_two_cards() -> Rig {
@@ -24,7 +23,7 @@ fn a_record_on_two_cards_gives_way_while_one_is_held_and_comes_back() {
     assert!(rig.output("show --format kubernetes").contains("nvidia.com/gpu: 2"));
 
     // The stand-in for NVML does not show this server, so only its claim can.
-    let mut other = beside(&rig, informed(&World::roomy().with(|world| world.gpu.count = 2)));
+    let mut other = sharing_state(&rig, informed(&World::roomy().with(|world| world.gpu.count = 2)));
     other.set("CUDA_VISIBLE_DEVICES", "1");
     let neighbour = other.serve("serve MODEL");
     rig.output(FIND);

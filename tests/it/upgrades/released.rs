@@ -6,14 +6,14 @@ use serde_json::Value;
 use testkit::rig::SNAPSHOT;
 use testkit::{Rig, World};
 
-use crate::{informed, repository, strings};
+use crate::{informed, repository, repository_text, strings};
 
 const TYPED: &str = "find MODEL --max-model-len 50000";
 
 const SECRET: &str = r#"--model-loader-extra-config {"sessionToken":"sesame-123"}"#;
 
 fn fixture(name: &str) -> String {
-    fs::read_to_string(repository(&format!("tests/fixtures/fb61668/{name}"))).unwrap()
+    repository_text(&format!("tests/fixtures/fb61668/{name}"))
 }
 
 /// A machine whose state folder has the one file of this folder, and that file.
