@@ -21,7 +21,7 @@ fn install() -> PathBuf {
     std::env::var_os("LADDER_TEST_VLLM").expect("LADDER_TEST_VLLM names the install").into()
 }
 
-fn is_old() -> bool {
+pub fn is_old() -> bool {
     install().ends_with("vllm-0.10.2")
 }
 
@@ -93,8 +93,10 @@ fn cap_context_cures_a_small_cache_and_the_second_boot_takes_one_launch() {
 
 #[test]
 #[ignore = "needs a real vLLM: run scripts/test-real-vllm.sh"]
-fn fp8_cache_cures_a_small_cache_above_the_floor() {
-    assert_cured(&real(), &format!("{SMALL_CACHE} --ladder-min-context 8K"), "kv_capacity", "fp8_cache");
+fn fp8_cache_cures_a_small_cache_above_the_floor_and_its_answers_are_sound() {
+    let rig = real();
+    assert_cured(&rig, &format!("{SMALL_CACHE} --ladder-min-context 8K"), "kv_capacity", "fp8_cache");
+    rig.assert_told("the answers are sound");
 }
 
 #[test]

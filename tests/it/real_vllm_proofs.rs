@@ -4,19 +4,10 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use crate::real_vllm::{SMALL_CACHE, assert_completes, real, serve};
+use crate::real_vllm::{SMALL_CACHE, assert_completes, is_old, real, serve};
 
 /// The default ladder would only shorten the context.
 const LOSSY_FIRST: &str = "steps: [fp8_cache, cap_context]";
-
-#[test]
-#[ignore = "needs a real vLLM: run scripts/test-real-vllm.sh"]
-fn sound_answers_pass_with_an_fp8_cache() {
-    let rig = real();
-    let running = rig.serve(&serve(&format!("{SMALL_CACHE} --ladder-min-context 8K")));
-    assert_eq!((running.stop(), rig.steps()), (0, vec!["fp8_cache".into()]), "{}", rig.told());
-    rig.assert_told("the answers are sound");
-}
 
 #[test]
 #[ignore = "needs a real vLLM: run scripts/test-real-vllm.sh"]
@@ -80,5 +71,5 @@ fn sleep_is_no_hang() {
 
 /// The oldest release takes its cache's size from a variable.
 fn cache() -> &'static str {
-    if std::env::var("LADDER_TEST_VLLM").is_ok_and(|path| path.ends_with("0.10.2")) { "" } else { SMALL_CACHE }
+    if is_old() { "" } else { SMALL_CACHE }
 }
