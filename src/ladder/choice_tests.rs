@@ -5,8 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Alternative, Change, Climb, Decision, Loss};
 use crate::detect::{Cause, Diagnosis};
-use crate::memory::Card;
-use crate::memory::Facts;
+use crate::memory::{Card, Facts};
 use crate::model::{Files, Model};
 use crate::testing::{ladder, llama_8b, llama_70b, words};
 use crate::vllm::{Command, Flags, Release, flag};

@@ -15,8 +15,7 @@ use testkit::world::Gpu;
 
 use super::{Attempt, Climb, Decision, Ladder, Sizing};
 use crate::detect::{Detector, Diagnosis, Figure, Stream};
-use crate::memory::Card;
-use crate::memory::Facts;
+use crate::memory::{Card, Facts};
 use crate::model::{Files, Model};
 use crate::testing::{ladder, words};
 use crate::vllm::{Command, Context, Release};
@@ -143,12 +142,12 @@ fn large_fleets_far_from_our_assumptions_have_no_working_command_changed() {
     assert!(score.changed == 0 && 100 * score.rescued >= 98 * score.rescuable, "{score:?}");
 }
 
-fn deployment(version: &str, gpu: &str, model: StandIn, flags: &str, habits: impl FnOnce(&mut World)) -> Deployment {
+fn deployment(version: &str, gpu: &str, model: StandIn, flags: &str, change: impl FnOnce(&mut World)) -> Deployment {
     let world = World { version: version.into(), gpu: Gpu::named(gpu), model, host_gib: 128.0, ..World::default() };
-    Deployment { world: world.with(habits), flags: flags.into(), first_failure: "" }
+    Deployment { world: world.with(change), flags: flags.into(), first_failure: "" }
 }
 
-/// The most costly step that serves, and the launches that it took.
+/// The most costly step of the launch that serves, and how the climb went.
 fn rescue(deployment: &Deployment, ladder_file: &str) -> (&'static str, Outcome) {
     let (outcome, _) = climb(deployment, &ladder(ladder_file), true);
     assert!(outcome.served.is_some(), "{}", outcome.story);

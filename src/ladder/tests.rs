@@ -7,8 +7,7 @@ use proptest::sample::{select, subsequence};
 
 use super::{Attempt, Climb, Decision, Ladder, Sizing, VerdictKind};
 use crate::detect::{Cause, Diagnosis, Evidence, Figure, Phase, Sign, Site};
-use crate::memory::Card;
-use crate::memory::Facts;
+use crate::memory::{Card, Facts};
 use crate::model::{Files, Model};
 use crate::testing::{ladder, llama_8b, llama_70b, seeded, words};
 use crate::vllm::{Command, Context, Flags, Release, flag};
@@ -114,7 +113,7 @@ fn failure(cause: Cause, figures: &[(Figure, f64)]) -> Diagnosis {
     log
 }
 
-/// Rules 4 and 7.
+/// The user's ceilings, the floors and the kept flags hold, and each change explains itself and sets its flags once.
 fn assert_within_bounds(attempt: &Attempt, typed: &Flags, ladder: &Ladder) {
     let flags = attempt.command.flags();
     for name in [flag::SHARE, flag::SEQS, flag::BATCH, flag::CACHE_BYTES, flag::TENSOR_PARALLEL] {

@@ -1,7 +1,6 @@
 //! Each cause gets its cure, and each dead end its verdict.
 
 use testkit::model::{Model, Tower};
-use testkit::world::Gpu;
 use testkit::{Fault, Rig, World};
 
 use crate::{informed, rig, value_of};
@@ -221,7 +220,7 @@ fn host_memory_is_ours_to_treat_only_where_our_offload_took_it() {
 
 #[test]
 fn one_node_of_several_only_advises_but_a_ray_head_climbs() {
-    let rig = rig(&World::default().with(|world| world.gpu = Gpu::named("4090")));
+    let rig = rig(&World::default());
     for flags in
         ["--nnodes 2", "--headless", "--data-parallel-size 2 --data-parallel-size-local 1", "--data-parallel-rank 0"]
     {

@@ -4,8 +4,7 @@ use serde_json::{Value, json};
 
 use crate::detect::{Detector, Stream};
 use crate::ladder::{Attempt, Climb, Decision};
-use crate::memory::Card;
-use crate::memory::Facts;
+use crate::memory::{Card, Facts};
 use crate::model::{Files, Model};
 use crate::testing::{llama_8b, llama_70b, words};
 use crate::vllm::{Command, Release};
@@ -190,7 +189,7 @@ fn a_cache_that_several_gpus_copy_is_divided_among_them() {
 }
 
 #[test]
-fn every_reason_has_figures_that_call_for_its_step() {
+fn an_offload_states_its_reason_its_price_and_a_way_out() {
     let mut climb = climb("keep: [quantization]", llama_70b(), 80.0, 27, "--max-model-len 32768");
     climb.facts.host_free_gib = Some(256.0);
     let Decision::Launch(attempt) = climb.first() else { panic!() };

@@ -23,7 +23,7 @@ fn assert_cured(card: &Card, line: &str, cause: &str, step: &str) {
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn offline_cures_a_hub_that_answers_503() {
     let (mut card, commit) = (card(), "c".repeat(40));
     let repository = ".cache/huggingface/hub/models--org--model";
@@ -36,7 +36,7 @@ fn offline_cures_a_hub_that_answers_503() {
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn drop_port_cures_a_port_that_is_a_uri() {
     let mut card = card();
     card.rig.set("VLLM_PORT", "tcp://127.0.0.1:8000");
@@ -55,7 +55,7 @@ fn cut_files_short(folder: &Path) {
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn fresh_cache_cures_a_damaged_compile_cache() {
     let mut card = Card::new(NEW, "--gib 10", "qwen3-8b", 1);
     card.rig.unset("VLLM_CACHE_ROOT");
@@ -66,7 +66,7 @@ fn fresh_cache_cures_a_damaged_compile_cache() {
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn writable_cache_cures_a_read_only_home() {
     let mut card = card();
     // Not even root can write there.
@@ -84,7 +84,7 @@ fn writable_cache_cures_a_read_only_home() {
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn no_peer_to_peer_cures_a_simulated_nccl_that_blocks() {
     let mut card = Card::new(NEW, "--gib 8 --count 2", LLAMA, 1);
     card.rig.set("SIMCARD_BROKEN_P2P", "1");
@@ -92,7 +92,7 @@ fn no_peer_to_peer_cures_a_simulated_nccl_that_blocks() {
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn one_launch_clears_our_steps_of_a_broken_config() {
     let card = Card::new(NEW, "--gib 3", LLAMA, 2);
     let mut config: serde_json::Value = card.rig.read("model/config.json").parse().unwrap();

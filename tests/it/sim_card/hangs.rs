@@ -72,25 +72,25 @@ fn a_frozen_worker_of_two_is_a_hang(release: &str) {
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn an_engine_of_the_newest_release() {
     a_full_queue_is_left_alone_and_a_frozen_engine_is_not(NEW);
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn an_engine_of_the_oldest_release() {
     a_full_queue_is_left_alone_and_a_frozen_engine_is_not(OLD);
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn a_worker_of_the_newest_release() {
     a_frozen_worker_of_two_is_a_hang(NEW);
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn a_worker_of_the_oldest_release() {
     a_frozen_worker_of_two_is_a_hang(OLD);
 }

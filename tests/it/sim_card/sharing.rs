@@ -41,7 +41,7 @@ fn held_gib(card: &Card, rig: &Rig) -> f64 {
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn three_servers_with_budgets_each_come_up_in_one_launch() {
     let (card, rigs) = card_and_rigs();
     let mut servers: Vec<_> = rigs
@@ -86,13 +86,13 @@ fn plain_servers(flags: impl Fn(f64) -> String) {
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn three_plain_servers_as_typed() {
     plain_servers(|_| String::new());
 }
 
 #[test]
-#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh"]
+#[ignore = "needs a real vLLM: run scripts/test-sim-card.sh all"]
 fn three_plain_servers_with_shares() {
     plain_servers(|share| format!("--gpu-memory-utilization {share}"));
 }

@@ -99,7 +99,7 @@ impl Failure {
     }
 }
 
-pub fn regime(world: &World, options: &Options) -> Regime {
+fn regime(world: &World, options: &Options) -> Regime {
     match world.minor() {
         34.. if options.cache_bytes.is_none() => Regime::Extensible,
         20.. => Regime::GraphsEstimated,
@@ -107,7 +107,7 @@ pub fn regime(world: &World, options: &Options) -> Regime {
     }
 }
 
-pub fn default_share(world: &World, options: &Options) -> f64 {
+fn default_share(world: &World, options: &Options) -> f64 {
     match regime(world, options) {
         Regime::GraphsOutside => 0.9,
         Regime::GraphsEstimated => 0.92,

@@ -85,7 +85,7 @@ impl Case {
     }
 
     /// Whether the settings in force differ from the user's.
-    pub fn is_changed(&self, outcome: &Outcome) -> bool {
+    fn is_changed(&self, outcome: &Outcome) -> bool {
         let typed = self.deployment.typed();
         let is_same = |(options, context): &(Options, u64)| {
             *context == self.ceiling()

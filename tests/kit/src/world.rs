@@ -77,7 +77,7 @@ pub enum Fault {
     HiddenLimit(f64),
     /// Dies with this text and code before loading anything.
     Crashes(String, i32),
-    /// The engine raises this once loading is done, if the command has this word.
+    /// The engine raises this once loading is done, if the command has this flag.
     RaisesWith(String, String),
     /// Prints this many bytes of this kind before loading.
     Floods(Flood, u64),

@@ -13,7 +13,7 @@ use std::io::Write;
 use serde_json::Value;
 
 use crate::options::Words;
-use crate::{Fault, World};
+use crate::world::{Fault, Flood, World};
 
 /// With these words first, it stands in for Python.
 const MODULE: [&str; 2] = ["-m", "vllm.entrypoints.openai.api_server"];
@@ -59,18 +59,17 @@ fn park() -> ! {
 }
 
 /// The flood of lines, or of one line, or of bytes that are not UTF-8, that `Fault::Floods` repeats.
-pub fn flood_block(kind: crate::world::Flood) -> Vec<u8> {
+pub fn flood_block(kind: Flood) -> Vec<u8> {
+    // vLLM says "Avg prompt", which would show that it serves, and the flood comes while it loads.
     let line = |n: u32| match n % 2 {
         0 => format!(
-            "(APIServer pid=7) INFO 01-02 03:04:05 [loggers.py:223] Engine 000: Avg prompt throughput: {n}.5 tokens/s, Running: 2 reqs, Waiting: 0 reqs, GPU KV cache usage: 14.1%\n"
+            "(APIServer pid=7) INFO 01-02 03:04:05 [loggers.py:223] Engine 000: Mean prompt throughput: {n}.5 tokens/s, Running: 2 reqs, Waiting: 0 reqs, GPU KV cache usage: 14.1%\n"
         ),
         _ => format!("(APIServer pid=7) INFO:     127.0.0.1:{n} - \"GET /metrics HTTP/1.1\" 200 OK\n"),
     };
     match kind {
-        crate::world::Flood::Lines => {
-            (0..512).map(line).collect::<String>().replace("Avg prompt", "Mean prompt").into_bytes()
-        }
-        crate::world::Flood::OneLine => vec![b'x'; 65_536],
-        crate::world::Flood::Binary => (0..=255).cycle().take(65_536).collect(),
+        Flood::Lines => (0..512).map(line).collect::<String>().into_bytes(),
+        Flood::OneLine => vec![b'x'; 65_536],
+        Flood::Binary => (0..=255).cycle().take(65_536).collect(),
     }
 }
