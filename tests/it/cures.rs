@@ -2,11 +2,12 @@
 
 use std::fs;
 
+use testkit::rig::{SNAPSHOT, steps_of};
 use testkit::{Fault, Rig, World};
 
+use crate::hub::mock::Hub;
 use crate::{informed, repository, rig, side_by_side};
 
-const SNAPSHOT: &str = ".cache/huggingface/hub/models--org--model/snapshots/c0ffee";
 const QUICK_STALL: &str = "--ladder-stall-timeout 2s";
 
 /// vLLM prints this log and then does `ending`, unless the shell's `is_cured` holds.
@@ -32,11 +33,7 @@ fn boot(rig: &Rig, flags: &str) -> Vec<String> {
 }
 
 fn launches(rig: &Rig) -> Vec<String> {
-    let steps = |launch: &serde_json::Value| {
-        let changes = launch["changes"].as_array().unwrap().iter();
-        changes.map(|change| change["step"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
-    };
-    rig.events("launch").iter().map(steps).collect()
+    rig.events("launch").iter().map(|launch| steps_of(&launch["changes"]).join(" ")).collect()
 }
 
 #[test]
@@ -91,7 +88,7 @@ fn a_hub_that_is_down_is_left_alone_for_one_boot_if_the_model_is_cached_whole() 
     let mut rig = informed(&World::roomy());
     fail(&rig, "other--hub-out-of-reach", "[ \"$HF_HUB_OFFLINE\" = 1 ]", "exit 1");
     rig.unset("HF_HUB_OFFLINE");
-    rig.set("HF_ENDPOINT", DownHub::start().address);
+    rig.set("HF_ENDPOINT", Hub::down().address);
     rig.write(&format!("{SNAPSHOT}/tokenizer.json"), "{}");
     for shard in 1..=2 {
         assert_eq!((rig.run("serve MODEL"), launches(&rig).len()), (1, 1));
@@ -99,27 +96,6 @@ fn a_hub_that_is_down_is_left_alone_for_one_boot_if_the_model_is_cached_whole() 
     }
     for _ in 0..2 {
         assert_eq!(boot(&rig, ""), ["", "offline"]);
-    }
-}
-
-/// A Hub on loopback that answers every request with 503.
-pub struct DownHub {
-    pub address: String,
-}
-
-impl DownHub {
-    pub fn start() -> Self {
-        use std::io::{BufRead, BufReader, Write};
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let address = format!("http://{}", listener.local_addr().unwrap());
-        std::thread::spawn(move || {
-            for mut stream in listener.incoming().flatten() {
-                BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
-                let _ = stream
-                    .write_all(b"HTTP/1.1 503 Service Unavailable\r\ncontent-length: 0\r\nconnection: close\r\n\r\n");
-            }
-        });
-        Self { address }
     }
 }
 

@@ -3,27 +3,28 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use serde_json::Value;
+use testkit::rig::steps_of;
 use testkit::{Rig, World};
 
-use crate::{LADDER, informed, repository};
-
-const NEWEST: &str = include_str!("../../src/vllm/newest.txt").trim_ascii();
+use crate::{LADDER, NEWEST, informed, published_config, repository, repository_text};
 
 #[test]
 fn the_newest_release_is_the_one_that_is_pinned() {
-    let pins = fs::read_to_string(repository(&format!("tests/real_vllm/pins/{NEWEST}.txt"))).unwrap();
+    let pins = repository_text(&format!("tests/real_vllm/pins/{NEWEST}.txt"));
     assert!(pins.lines().any(|pin| pin == format!("vllm=={NEWEST}")));
 }
 
 #[test]
-fn the_recipes_use_the_newest_release() {
-    let tag = regex::Regex::new(r"(?:vllm-openai:|tag: )v(\d[\d.]+)").unwrap();
+fn the_recipes_use_the_newest_release_of_vllm_and_of_ours() {
     let files =
         fs::read_dir(repository("configs/deploy")).unwrap().map(|file| fs::read_to_string(file.unwrap().path()));
     let recipes: String = files.flatten().collect();
-    let tags: BTreeSet<&str> = tag.captures_iter(&recipes).map(|found| found.get(1).unwrap().as_str()).collect();
-    assert_eq!(tags, [NEWEST].into());
+    for (image, release) in [("(?:vllm-openai:|tag: )v", NEWEST), ("vllm-ladder(?:-init)?:", env!("CARGO_PKG_VERSION"))]
+    {
+        let tag = regex::Regex::new(&format!(r"{image}(\d[\d.]+)")).unwrap();
+        let tags: BTreeSet<&str> = tag.captures_iter(&recipes).map(|found| found.get(1).unwrap().as_str()).collect();
+        assert_eq!(tags, [release].into());
+    }
 }
 
 #[test]
@@ -35,24 +36,19 @@ fn a_release_that_we_have_not_seen_is_named_once_and_launched_as_typed() {
     assert_eq!(rig.told().matches(&format!("newer than {NEWEST}")).count(), 1, "{}", rig.told());
 }
 
-/// The changes that `plan` makes with a ladder of these steps, or `None` if it refuses.
-fn planned(model: &str, steps: &str, line: &str) -> Option<Vec<Value>> {
+/// The steps that `plan` takes from a ladder of these steps, or `None` if it refuses.
+fn planned(model: &str, steps: &str, line: &str) -> Option<Vec<String>> {
     let rig = Rig::bare(LADDER);
-    rig.write("m/config.json", fs::read(repository(&format!("tests/sim_card/models/{model}.json"))).unwrap());
+    rig.write("m/config.json", published_config(model));
     rig.write("ladder.yaml", format!("steps: [{steps}]"));
     let plan = rig.json(&format!("plan m --ladder-config ladder.yaml --ladder-host-memory 64GiB {line}"));
-    (plan["verdict"] != "does_not_fit").then(|| plan["changes"].as_array().unwrap().clone())
-}
-
-fn steps_of(changes: Option<Vec<Value>>) -> Option<Vec<String>> {
-    Some(changes?.iter().map(|change| change["step"].as_str().unwrap().into()).collect())
+    (plan["verdict"] != "does_not_fit").then(|| steps_of(&plan["changes"]))
 }
 
 #[test]
 fn the_embeddings_move_before_any_layer_and_give_way_to_the_layers() {
-    let steps = |more: &str| {
-        steps_of(planned("llama-3.1-8b", "offload_embeddings, cpu_offload", &format!("--ladder-gpu 4090 {more}")))
-    };
+    let steps =
+        |more: &str| planned("llama-3.1-8b", "offload_embeddings, cpu_offload", &format!("--ladder-gpu 4090 {more}"));
     let only = |step: &str| Some(vec![step.to_owned()]);
     // The card is short by less than the table's 0.98 GiB.
     let tight = "--max-model-len 4096 --kv-cache-memory-bytes 8900M --enforce-eager --max-num-seqs 8";
