@@ -1,5 +1,7 @@
 //! Helpers for unit tests.
 
+use std::path::{Path, PathBuf};
+
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::config::{Settings, file};
@@ -11,6 +13,15 @@ pub fn seeded(cases: u32) -> Config {
 
 pub fn words(line: &str) -> Vec<String> {
     shell_words::split(line).unwrap()
+}
+
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// One of the simulated card's models.
+pub fn model_config(name: &str) -> serde_json::Value {
+    std::fs::read_to_string(repository(&format!("tests/sim_card/models/{name}.json"))).unwrap().parse().unwrap()
 }
 
 pub fn llama_8b() -> serde_json::Value {

@@ -7,13 +7,8 @@ use super::{Alternative, Change, Climb, Decision, Loss};
 use crate::detect::{Cause, Diagnosis};
 use crate::memory::{Card, Facts};
 use crate::model::{Files, Model};
-use crate::testing::{ladder, llama_8b, llama_70b, words};
+use crate::testing::{ladder, llama_8b, llama_70b, model_config, words};
 use crate::vllm::{Command, Flags, Release, flag};
-
-fn config(name: &str) -> Value {
-    let path = format!("{}/tests/sim_card/models/{name}.json", env!("CARGO_MANIFEST_DIR"));
-    std::fs::read_to_string(path).unwrap().parse().unwrap()
-}
 
 #[derive(Clone)]
 struct Machine {
@@ -67,9 +62,9 @@ fn allotted_gpus_come_before_any_sacrifice_and_no_more_of_them_than_are_needed()
 #[test]
 fn idle_gpus_are_taken_only_in_place_of_quantizing_and_are_otherwise_named() {
     let idle = |gpus| Machine { gpus, ..RTX_4090 };
-    assert_eq!(first(&idle(2), config("qwen2.5-14b"), "", ""), "--tensor-parallel-size 2");
+    assert_eq!(first(&idle(2), model_config("qwen2.5-14b"), "", ""), "--tensor-parallel-size 2");
     assert_eq!(
-        first(&Machine { gib: 15.0, ..idle(3) }, config("qwen2.5-14b"), "", "--max-model-len 8192"),
+        first(&Machine { gib: 15.0, ..idle(3) }, model_config("qwen2.5-14b"), "", "--max-model-len 8192"),
         "--pipeline-parallel-size 3"
     );
     let mut cut = climb(&idle(2), llama_8b(), "", "");
@@ -95,7 +90,7 @@ fn a_model_is_not_spread_where_the_user_has_placed_it() {
 
 #[test]
 fn fp8_weights_come_before_an_offload_where_the_load_itself_fits() {
-    let model = || config("qwen2.5-14b");
+    let model = || model_config("qwen2.5-14b");
     assert_eq!(first(&RTX_4090, model(), "", ""), "--max-model-len auto --quantization fp8_per_tensor");
     for machine in [Machine { release: Release(0, 11, 0), ..RTX_4090 }, Machine { capability: (7, 0), ..RTX_4090 }] {
         let taken = first(&machine, model(), "", "");
@@ -115,7 +110,7 @@ fn a_large_offload_keeps_the_graphs_a_useful_context_and_the_sequences() {
 fn experts_leave_the_card_before_other_weights_however_little_ram_there_is() {
     for ram_gib in (16..40).step_by(2) {
         let machine = Machine { gib: 44.4, ram_gib: f64::from(ram_gib), ..RTX_4090 };
-        let taken = first(&machine, config("qwen3-30b-a3b"), "keep: [quantization]", "");
+        let taken = first(&machine, model_config("qwen3-30b-a3b"), "keep: [quantization]", "");
         assert!(
             taken.contains("--cpu-offload-params experts") || taken.starts_with("refused") && ram_gib < 24,
             "{ram_gib}: {taken}"
@@ -125,8 +120,9 @@ fn experts_leave_the_card_before_other_weights_however_little_ram_there_is() {
 
 #[test]
 fn a_least_speed_refuses_a_slow_offload_and_says_what_would_avoid_it() {
-    let taken =
-        |least: u32| first(&RTX_4090, config("qwen2.5-14b"), &format!("keep: [quantization]\nmin_speed: {least}"), "");
+    let taken = |least: u32| {
+        first(&RTX_4090, model_config("qwen2.5-14b"), &format!("keep: [quantization]\nmin_speed: {least}"), "")
+    };
     assert!(taken(1).contains("--cpu-offload-gb"), "{}", taken(1));
     assert!(
         taken(10).starts_with("refused: a server of at least 10 tokens a second") && taken(10).contains("2 such GPUs"),
@@ -167,7 +163,7 @@ fn the_context_is_at_its_floor_before_a_sequence_goes() {
 
 /// How poor the likely server is: by the kind of its loss, its most costly step, and its offload.
 fn poorness(machine: &Machine, model: &str) -> (Loss, usize, u64) {
-    let climb = climb(machine, config(model), "", "");
+    let climb = climb(machine, model_config(model), "", "");
     let Ok(best) = Alternative::by_estimate(&climb) else { return (Loss::MuchSpeed, usize::MAX, 0) };
     // `raise_share` joins a cut context for a gain, which more memory can make possible.
     let changes = || best.changes.iter().filter(|change| change.is_sacrifice() && change.step != "raise_share");

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Amount, CacheFigure, Card, Facts, Knobs, Ledger, Part};
 use crate::model::{Files, Model};
-use crate::testing::words;
+use crate::testing::{model_config, repository, words};
 use crate::vllm::{Flags, Release};
 
 /// The project's own configs that have the dimensions of those that the real starts name.
@@ -22,10 +22,6 @@ const OWN_CONFIGS: [(&str, &str); 9] = [
     ("gemma-3-12b-it.json", "gemma-3-12b"),
 ];
 
-fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
-}
-
 fn rows(name: &str) -> Vec<Value> {
     let text = std::fs::read_to_string(repository("tests/fixtures/memory").join(name)).unwrap();
     text.lines().map(|line| line.parse().unwrap()).collect()
@@ -33,10 +29,6 @@ fn rows(name: &str) -> Vec<Value> {
 
 fn read(path: &Path) -> Option<Value> {
     Some(std::fs::read_to_string(path).ok()?.parse().unwrap())
-}
-
-pub fn own_config(name: &str) -> Value {
-    read(&repository(&format!("tests/sim_card/models/{name}.json"))).unwrap()
 }
 
 fn estimate(files: &Files, flags: &Flags, release: Option<Release>, card: &Card) -> Ledger {
@@ -141,8 +133,8 @@ fn judge(starts: &[Start]) {
 }
 
 #[test]
-fn the_real_starts_of_our_own_configs_are_met() {
-    let own = |name: &str| Some(own_config(OWN_CONFIGS.iter().find(|(theirs, _)| *theirs == name)?.1));
+fn the_real_starts_of_our_model_configs_are_met() {
+    let own = |name: &str| Some(model_config(OWN_CONFIGS.iter().find(|(theirs, _)| *theirs == name)?.1));
     let starts = Start::all(own);
     assert!(starts.len() > 35);
     judge(&starts);
@@ -167,7 +159,7 @@ fn full_size_starts_on_the_simulated_card_are_met() {
         ("qwen2.5-vl-7b", 22.03, (8, 9), "--cpu-offload-gb 13.5 --max-num-seqs 192", [2.15, 4.8, 0.0]),
     ] {
         let card = Card { total_gib, capability: Some(capability), ..Card::default() };
-        let files = Files { config: own_config(name), ..Files::default() };
+        let files = Files { config: model_config(name), ..Files::default() };
         let ledger = estimate(&files, &Flags::parse(&words(line)), Some(Release(0, 35, 0)), &card);
         let ours =
             [ledger.weights_on_card(), ledger.cache_figure(CacheFigure::First), ledger.cache().max(Amount::ZERO)];
@@ -185,7 +177,7 @@ fn the_sweep_on_the_simulated_card_is_met() {
     let card = Card { name: "RTX 4090".into(), total_gib: 60.0, capability: Some((8, 9)), ..Card::default() };
     for row in rows("sweep.jsonl") {
         let (name, line) = (row["model"].as_str().unwrap(), row["flags"].as_str().unwrap());
-        let mut config = own_config(name);
+        let mut config = model_config(name);
         let text = if config["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
         text["num_hidden_layers"] = row["layers"].clone();
         let processor = json!({"max_pixels": if name.starts_with("qwen2") { 12_845_056 } else { 16_777_216 }});

@@ -1,13 +1,12 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::measured_tests::own_config;
 use super::profile::encoder_run;
 use super::seen::Seen;
 use super::*;
 use crate::detect::Sign;
 use crate::model::{Files, Modality, Model};
-use crate::testing::{llama_8b, seeded, words};
+use crate::testing::{llama_8b, model_config, seeded, words};
 use crate::vllm::{Flags, Regime, Release};
 
 fn rtx_4090() -> Card {
@@ -117,7 +116,7 @@ fn an_fp8_cache_costs_a_workspace_before_hopper() {
 #[test]
 fn the_encoder_is_profiled_with_the_largest_item() {
     let run = |name, line| {
-        let run = with(Some(own_config(name)), line, 35, &rtx_4090(), encoder_run)?;
+        let run = with(Some(model_config(name)), line, 35, &rtx_4090(), encoder_run)?;
         Some((run.modality, run.item_tokens as u64, run.items as u64))
     };
     let video = Some((Modality::Video, 114_688, 1));
@@ -156,7 +155,7 @@ fn an_offload_moves_no_more_than_the_layers() {
 fn an_offload_is_rounded_up_to_whole_parameters() {
     let moved = |config, asked: f64| ledger(config, &format!("--cpu-offload-gb {asked}"), 35)[Part::Offloaded].gib;
     for (asked, logged) in [(4.0, 4.0), (8.0, 8.17)] {
-        assert!((moved(own_config("qwen3-8b"), asked).likely - logged).abs() < 0.01, "{asked}");
+        assert!((moved(model_config("qwen3-8b"), asked).likely - logged).abs() < 0.01, "{asked}");
     }
     // Llama's parameters move in another order, so the likely figure can be off by one of them.
     for (asked, logged) in [(2.5, 2.52), (3.5, 3.66), (4.0, 4.06), (7.5, 7.5), (8.0, 8.13)] {
@@ -167,7 +166,7 @@ fn an_offload_is_rounded_up_to_whole_parameters() {
 
 #[test]
 fn full_graphs_need_a_state_for_every_sequence() {
-    let hybrid = |line| ledger(own_config("qwen3.5-9b"), line, 35);
+    let hybrid = |line| ledger(model_config("qwen3.5-9b"), line, 35);
     // Eight layers to a group, and pages of 576 tokens of 4 KiB.
     assert!((hybrid("--max-model-len 4096").needed_cache().likely - 256.0 * 18.0 / 1024.0).abs() < 1e-9);
     assert_eq!(hybrid("--enforce-eager")[Part::States].gib, Amount::ZERO);
@@ -216,7 +215,7 @@ proptest! {
         count in prop::sample::select(vec![0, 1, 3, 64, u64::MAX]),
         minor in prop::sample::select(vec![6, 11, 20, 35]),
     ) {
-        let mut config = own_config(name);
+        let mut config = model_config(name);
         (if config["text_config"].is_object() { &mut config["text_config"] } else { &mut config })[key] = value;
         for amount in amounts(&ledger(config, &format!("{flag} {count}"), minor)) {
             let rounding = 1e-9 * amount.likely.abs();

@@ -140,7 +140,7 @@ fn figures(name: &str, cases: &[Case], outcomes: &[Outcome]) -> Vec<(&'static st
         ("Working commands with a setting changed", score.changed.to_string()),
         ("Context served, of the longest at that price: median", percent(score.median_context)),
         ("The same: least", percent(score.least_context)),
-        ("Rescues whose most_costly step was needless", percent(score.needless)),
+        ("Rescues whose most costly step was needless", percent(score.needless)),
         ("Launches per rescue: mean", format!("{:.2}", score.mean_launches)),
         ("Launches per rescue: most", score.most_launches.to_string()),
         ("Rescues in one launch", percent(score.in_one_launch)),

@@ -27,7 +27,8 @@ fn main() {
     first_spawn();
     relaunch();
     plan();
-    diagnose("1 GB of a serving log", &flood_block(Flood::Lines), GB);
+    let serving = String::from_utf8(flood_block(Flood::Lines)).unwrap().replace("Mean prompt", "Avg prompt");
+    diagnose("1 GB of a serving log", serving.as_bytes(), GB);
     let failure = include_bytes!("../fixtures/real-logs/0.35.0/kv-too-small.stdout");
     diagnose("100 MB of failed starts", failure, GB / 10);
 }

@@ -40,7 +40,7 @@ fn a_released_record_that_was_made_without_seeing_the_card_is_still_found() {
     rig.install_version("0.11.2+rocm700");
     rig.set("HIP_VISIBLE_DEVICES", "0");
     // fb61668 wrote it while it saw no card, under the key that 554e454 gave every AMD card.
-    let record = include_str!("amd/record-without-cards.json");
+    let record = include_str!("../fixtures/fb61668/no-cards/records/20d5343638174d0efa33aba3.json");
     let blind: Value = record.parse().unwrap();
     rig.write(&format!("state/records/{}.json", blind["key"].as_str().unwrap()), record);
     add_card(&rig, 1, 110_000, [24, 0, 60]);

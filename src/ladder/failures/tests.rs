@@ -1,8 +1,8 @@
 use std::fs;
-use std::path::Path;
 
 use super::*;
 use crate::detect::{Detector, Stream};
+use crate::testing::repository;
 
 fn read(log: &[u8]) -> Diagnosis {
     let mut detector = Detector::saved(&[]);
@@ -11,13 +11,9 @@ fn read(log: &[u8]) -> Diagnosis {
     detector.diagnosis()
 }
 
-fn repository() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-}
-
 #[test]
 fn every_row_has_a_log() {
-    let files = ["logs", "field-logs"].map(|folder| fs::read_dir(repository().join("tests/fixtures").join(folder)));
+    let files = ["logs", "field-logs"].map(|folder| fs::read_dir(repository("tests/fixtures").join(folder)));
     let paths = files.into_iter().flat_map(Result::unwrap).map(|file| file.unwrap().path());
     let logs: Vec<_> =
         paths.filter(|path| path.extension().unwrap() == "log").map(|path| read(&fs::read(path).unwrap())).collect();
@@ -28,8 +24,7 @@ fn every_row_has_a_log() {
 #[test]
 fn every_built_in_ladder_has_every_cure() {
     for name in ["default", "anything", "keep-accuracy", "keep-context", "keep-speed", "shared-gpu"] {
-        let ladder =
-            crate::testing::ladder(&fs::read_to_string(repository().join(format!("configs/{name}.yaml"))).unwrap());
+        let ladder = crate::testing::ladder(&fs::read_to_string(repository(&format!("configs/{name}.yaml"))).unwrap());
         assert_eq!(ladder.listed().map(|rung| rung.about.name).take(CURES.len()).collect::<Vec<_>>(), CURES, "{name}");
     }
 }
@@ -67,7 +62,7 @@ ERROR 01-01 00:00:00 [a.py:1] KeyError: 'rope_type'";
 
 #[test]
 fn a_stored_diagnosis_still_calls_for_its_cure() {
-    let log = read(&fs::read(repository().join("tests/fixtures/field-logs/other--deepgemm-assertion.log")).unwrap());
+    let log = read(&fs::read(repository("tests/fixtures/field-logs/other--deepgemm-assertion.log")).unwrap());
     let stored: Diagnosis = serde_json::from_value(serde_json::json!(recognised(log))).unwrap();
     assert!(cured_by("no_deep_gemm").unwrap().is_in(&stored));
 }

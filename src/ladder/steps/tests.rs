@@ -6,7 +6,7 @@ use crate::detect::{Detector, Stream};
 use crate::ladder::{Attempt, Climb, Decision};
 use crate::memory::{Card, Facts};
 use crate::model::{Files, Model};
-use crate::testing::{llama_8b, llama_70b, words};
+use crate::testing::{llama_8b, llama_70b, model_config, words};
 use crate::vllm::{Command, Release};
 
 fn climb(ladder: &str, config: Value, gib: f64, minor: u32, flags: &str) -> Climb {
@@ -44,11 +44,6 @@ fn after(climb: &mut Climb, log: &str) -> Option<String> {
 fn with(mut config: Value, more: Value) -> Value {
     crate::json::merge(&mut config, more);
     config
-}
-
-fn card_model(name: &str) -> Value {
-    let path = format!("{}/tests/sim_card/models/{name}.json", env!("CARGO_MANIFEST_DIR"));
-    std::fs::read_to_string(path).unwrap().parse().unwrap()
 }
 
 #[test]
@@ -146,14 +141,14 @@ fn gpt_oss_gets_fewer_graphs_in_a_form_that_vllm_does_not_override() {
 
 #[test]
 fn a_small_card_gives_up_the_margin_before_any_weights() {
-    let taken = first("", card_model("llama-3.2-3b"), 7.62, 35, "").unwrap();
+    let taken = first("", model_config("llama-3.2-3b"), 7.62, 35, "").unwrap();
     assert!(taken.contains("--kv-cache-memory-bytes") && !taken.contains("offload"), "{taken}");
 }
 
 #[test]
 fn experts_are_offloaded_first_where_the_release_can() {
     let offload = |minor| {
-        first("keep: [quantization]", card_model("qwen3-30b-a3b"), 48.0, minor, "--max-model-len 8192").unwrap()
+        first("keep: [quantization]", model_config("qwen3-30b-a3b"), 48.0, minor, "--max-model-len 8192").unwrap()
     };
     assert!(offload(27).contains("--cpu-offload-params experts --cpu-offload-gb"), "{}", offload(27));
     assert!(offload(14).contains("--cpu-offload-gb") && !offload(14).contains("experts"));
@@ -161,9 +156,9 @@ fn experts_are_offloaded_first_where_the_release_can() {
 
 #[test]
 fn a_video_that_follows_the_context_gets_a_number_and_keeps_the_weights_on_the_card() {
-    let taken = first("", card_model("qwen2.5-vl-7b"), 22.0, 35, "").unwrap();
+    let taken = first("", model_config("qwen2.5-vl-7b"), 22.0, 35, "").unwrap();
     assert!(taken.contains("--max-model-len") && !taken.contains("auto") && !taken.contains("offload"), "{taken}");
-    let kept = first("keep: [max-model-len]", card_model("qwen2.5-vl-7b"), 29.0, 35, "").unwrap();
+    let kept = first("keep: [max-model-len]", model_config("qwen2.5-vl-7b"), 29.0, 35, "").unwrap();
     assert!(kept.contains(r#"{"video":0}"#) && !kept.contains("offload"), "{kept}");
 }
 
@@ -172,7 +167,7 @@ fn lora_slots_and_a_draft_give_way_where_a_ladder_names_them() {
     let flags = "--max-model-len 8192 --enable-lora --max-loras 8 --max-lora-rank 256";
     assert_eq!(first("steps: [fewer_loras]", llama_8b(), 24.0, 27, flags).unwrap(), "--max-loras 2");
     let flags = r#"--max-model-len 32768 --language-model-only --speculative-config '{"method":"mtp","num_speculative_tokens":16}' --kv-cache-memory-bytes 1400M --enforce-eager"#;
-    let mut climb = climb("steps: [smaller_draft]", card_model("qwen3.5-9b"), 80.0, 35, flags);
+    let mut climb = climb("steps: [smaller_draft]", model_config("qwen3.5-9b"), 80.0, 35, flags);
     let log = "ValueError: To serve at least one request with the model's max seq len (32768), (2.0 GiB KV cache is needed, which is larger than the available KV cache memory (1.37 GiB).\n";
     let taken = settings(climb.first()).filter(|taken| !taken.is_empty()).or_else(|| after(&mut climb, log)).unwrap();
     assert!(taken.starts_with("--speculative-config") && !taken.contains(":16"), "{taken}");
