@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Shows Llama 3.1 8B fail on a 24 GiB card under plain `vllm serve`, and come up under vllm-ladder. vLLM is the real
 # one and the card is simulated, so it needs no GPU and downloads no weights.
-# Usage: scripts/demo.sh [PORT]
+# Usage: [PROGRAM=vllm-ladder] scripts/demo.sh [PORT]; without PROGRAM, an installed one, it builds this checkout.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 repository=$PWD
 
 port=${1:-18000}
-cargo build --locked --quiet
-program=$(realpath "${CARGO_TARGET_DIR:-target}/debug/vllm-ladder")
+[[ -n ${PROGRAM:-} ]] || cargo build --locked --quiet
+program=$(realpath "$(command -v "${PROGRAM:-${CARGO_TARGET_DIR:-target}/debug/vllm-ladder}")")
 python=$(scripts/install-vllm.sh)/bin/python
 
 work=$(mktemp -d)

@@ -49,6 +49,7 @@ fn words(key: &str, value: &Value) -> Vec<String> {
     };
     match (switch, value) {
         (Some(true), _) => vec![name],
+        // From 0.30 vLLM looks for a `--no-` form, but in a parser that has none.
         (Some(false), _) => vec![],
         (None, Value::Array(items)) if items.is_empty() => vec![],
         (None, Value::Array(items)) => [name].into_iter().chain(items.iter().map(python_text)).collect(),
