@@ -13,8 +13,6 @@ fn git(arguments: &[&str]) -> Option<String> {
 
 fn main() {
     println!("cargo::rerun-if-env-changed={VARIABLE}");
-    // Installs from two sources may share a target folder, and the second must not keep the first one's commit.
-    println!("cargo::rerun-if-changed=build.rs");
     // Every commit and checkout adds a line to this file.
     if let Some(log) = git(&["rev-parse", "--git-path", "logs/HEAD"]).filter(|log| Path::new(log).exists()) {
         println!("cargo::rerun-if-changed={log}");

@@ -35,6 +35,11 @@ names_the_commit() {
   "$1" --version | grep -F "($(git rev-parse --short=9 HEAD))" || { echo "$1 does not name the commit." >&2; exit 1; }
 }
 
+# cargo would take what it built from one source for another's, and so the commit that was compiled in.
+forget_last_build() {
+  cargo clean --quiet --release --package vllm-ladder
+}
+
 echo "== wheel"
 rm -f dist/*"$processor".whl
 scripts/build-wheel.sh
@@ -50,11 +55,13 @@ rescue "$work/venv/bin/vllm-ladder"
 echo "== cargo package"
 cargo package --quiet --locked --no-verify --allow-dirty --package vllm-ladder
 tar -xzf "$CARGO_TARGET_DIR"/package/vllm-ladder-*.crate -C "$work"
+forget_last_build
 cargo install --quiet --locked --path "$work"/vllm-ladder-* --root "$work/crate"
 installs_one_program "$work/crate"
 rescue "$work/crate/bin/vllm-ladder" --ladder-vllm "$vllm_home/bin/vllm"
 
 echo "== cargo install --git"
+forget_last_build
 cargo install --quiet --locked --git "file://$repository" vllm-ladder --root "$work/git"
 installs_one_program "$work/git"
 names_the_commit "$work/git/bin/vllm-ladder"
