@@ -15,7 +15,7 @@ use super::{files, variable};
 pub struct Scratch {
     state_dir: Option<PathBuf>,
     /// It is removed when the boot ends.
-    empty: Arc<OnceLock<Option<TempDir>>>,
+    empty: Arc<OnceLock<TempDir>>,
 }
 
 impl Scratch {
@@ -31,9 +31,10 @@ impl Scratch {
 
     pub fn empty(&self) -> Option<PathBuf> {
         let make = |parent| tempfile::Builder::new().prefix("vllm-ladder-").tempdir_in(parent).ok();
-        let folder =
-            self.empty.get_or_init(|| temporary_folders().into_iter().chain(self.state_dir.clone()).find_map(make));
-        folder.as_ref().map(|folder| folder.path().into())
+        if self.empty.get().is_none() {
+            let _ = self.empty.set(temporary_folders().into_iter().chain(self.state_dir.clone()).find_map(make)?);
+        }
+        self.empty.get().map(|folder| folder.path().into())
     }
 }
 
