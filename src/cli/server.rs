@@ -68,14 +68,14 @@ impl Server {
 pub fn show_changes(page: &mut Page, changes: &[Change], server: Option<&Server>, explains: bool) {
     let is_whole = server.is_some_and(|server| server.context.is_some() && server.context == server.typed_context);
     for change in changes {
-        let price = if is_whole && change.flags().context() == Context::Auto {
-            "shortens the context only if vLLM finds less cache than we expect".into()
-        } else if change.is_sacrifice() {
-            format!("gives up {}", change.gives_up)
-        } else {
-            change.setting()
-        };
         if !explains {
+            let price = if is_whole && change.flags().context() == Context::Auto {
+                "shortens the context only if vLLM finds less cache than we expect".into()
+            } else if change.is_sacrifice() {
+                format!("gives up {}", change.gives_up)
+            } else {
+                change.setting()
+            };
             page.sentence("changes", &format!("{}: {price}", change.step));
             continue;
         }

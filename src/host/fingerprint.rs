@@ -10,7 +10,7 @@ use ring::digest::{SHA256, digest};
 use super::checkpoint::places;
 use super::files;
 use super::install::Install;
-use crate::vllm::Command;
+use crate::vllm::{Command, flag};
 
 const WEIGHT_ENDINGS: [&str; 6] = ["safetensors", "gguf", "bin", "pt", "pth", "tensors"];
 const CONFIG_FILES: [&str; 4] = ["config.json", "params.json", "preprocessor_config.json", "hf_quant_config.json"];
@@ -28,7 +28,7 @@ pub fn hash(bytes: &[u8]) -> String {
 /// Weights count by their size. A copy has another date, and takes the same memory.
 pub(super) fn of_files(command: &Command, install: &Install) -> String {
     let flags = command.flags();
-    let speculation = flags.json("speculative-config");
+    let speculation = flags.json(flag::SPECULATION);
     let models = [flags.model(), flags.text("hf-config-path"), speculation.get("model").and_then(|name| name.as_str())];
     let mut parts = Vec::new();
     for path in models.into_iter().flatten().flat_map(|model| files_of(model, command)) {

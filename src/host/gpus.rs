@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::memory::Ram;
 use super::{files, processes};
+use crate::memory::Card;
 use crate::text::GIB;
 
 pub(super) const MOST_HOLDERS: usize = 16;
@@ -34,6 +35,21 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    pub fn used_gib(&self) -> f64 {
+        self.total_gib - self.free_gib
+    }
+
+    /// For the ledger of a server that has not started, to which all that is in use belongs to others.
+    pub fn card(&self) -> Card {
+        Card {
+            name: self.name.clone(),
+            total_gib: self.total_gib,
+            others_gib: self.used_gib(),
+            capability: self.capability,
+            is_unified: self.is_unified,
+        }
+    }
+
     /// As vLLM counts on an integrated GPU: CUDA's total is all the RAM, and the page cache is free.
     pub(super) fn with_unified_memory(self, ram: Ram) -> Self {
         Self { total_gib: ram.total_gib, free_gib: ram.available_gib, is_unified: true, ..self }

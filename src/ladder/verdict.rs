@@ -1,5 +1,6 @@
 //! What a climb decides, and the words for when it can do no more.
 
+use super::reasons::evidence_of;
 use super::search::Candidate;
 use super::situation::Situation;
 use super::steps::offload;
@@ -56,6 +57,8 @@ impl Verdict {
             Cause::FlagRejected => (VerdictKind::VllmsOwn, "vLLM refused one of your settings"),
             _ => (VerdictKind::VllmsOwn, "vLLM failed for a reason other than memory"),
         };
+        // A stall has no error of vLLM's to speak for it.
+        let reason = if log.cause == Cause::Hang { evidence_of(log) } else { reason.into() };
         Self { cause: log.cause, ..Self::new(kind, reason, advice::for_log(log, ladder)) }
     }
 
@@ -91,7 +94,7 @@ impl Verdict {
         Some(Self::new(VerdictKind::DoesNotFit, reason, vec![hint]))
     }
 
-    /// `furthest` is the plan that goes furthest.
+    /// `furthest` is the plan that has every useful step at its limit.
     pub(super) fn out_of_steps(situation: &Situation, furthest: &Candidate, log: &Diagnosis) -> Self {
         let (others, missing) = (situation.facts.others_gib(), furthest.prediction.missing_gib());
         let is_over_budget = situation.ladder.demands.binding_budget_gib(&furthest.prediction.ledger).is_some();

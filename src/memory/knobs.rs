@@ -317,7 +317,7 @@ fn media_limits(flags: &Flags, is_v0: bool) -> MediaLimits {
     let limits = flags.media_limits();
     let count =
         |name| limits.get(name).and_then(|limit| limit.as_u64().or(limit["count"].as_u64())).or(is_v0.then_some(1));
-    let processor = Value::Object(flags.json("mm-processor-kwargs"));
+    let processor = Value::Object(flags.json(flag::MEDIA_PROCESSOR));
     MediaLimits {
         image: count("image"),
         video: count("video"),

@@ -9,7 +9,7 @@ use super::matrices::{Builder, Role};
 use super::quantization::Quantization;
 use super::tensors::Stored;
 use super::weights::Weights;
-use crate::vllm::Flags;
+use crate::vllm::{Flags, flag};
 
 /// What the flags ask of speculative decoding.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct Speculation {
 
 impl Speculation {
     pub fn read(flags: &Flags) -> Option<Self> {
-        let config: Map<String, Value> = flags.json("speculative-config");
+        let config: Map<String, Value> = flags.json(flag::SPECULATION);
         let text = |key, flag| config.get(key).and_then(Value::as_str).or(flags.text(flag));
         let (method, model) =
             (text("method", "spec-method"), text("model", "spec-model").or(flags.text("speculative-model")));

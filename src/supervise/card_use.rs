@@ -46,7 +46,7 @@ pub async fn watch_neighbour(boot: &Boot, keeper: i32, reporter: &Reporter) {
         return pending().await;
     }
     let by_logs = if boot.hidden_limit.is_known { 0.0 } else { boot.climb.neighbour_gib() };
-    let others_at_start = before.iter().map(used_gib).fold(by_logs, f64::max);
+    let others_at_start = before.iter().map(Gpu::used_gib).fold(by_logs, f64::max);
     let (mut pause, mut was_gone, mut has_told) = (FIRST_PAUSE, false, false);
     let mut first_own = None;
     while let Some(cards) = boot.host.peek_gpus(&flags).await {
@@ -54,7 +54,7 @@ pub async fn watch_neighbour(boot: &Boot, keeper: i32, reporter: &Reporter) {
         let own = || before.iter().zip(&cards).map(|(before, now)| own_gib(before, now, &pids)).collect::<Vec<_>>();
         // Later on, a new process or a change in free memory need not be ours.
         let first_own: &Vec<f64> = first_own.get_or_insert_with(own);
-        let others = |(card, first): (&Gpu, &f64)| used_gib(card) - held_by(card, &pids).unwrap_or(*first);
+        let others = |(card, first): (&Gpu, &f64)| card.used_gib() - held_by(card, &pids).unwrap_or(*first);
         let freed = others_at_start - cards.iter().zip(first_own).map(others).fold(0.0, f64::max);
         let is_gone = freed >= (others_at_start / 2.0).max(NEIGHBOUR_GIB);
         if is_gone != was_gone {
@@ -68,10 +68,6 @@ pub async fn watch_neighbour(boot: &Boot, keeper: i32, reporter: &Reporter) {
         pause = (2 * pause).min(LONGEST_PAUSE);
     }
     pending::<()>().await;
-}
-
-fn used_gib(card: &Gpu) -> f64 {
-    card.total_gib - card.free_gib
 }
 
 fn held_by(card: &Gpu, pids: &[i32]) -> Option<f64> {

@@ -15,7 +15,7 @@ use super::inputs;
 use crate::config::Settings;
 use crate::detect::{Detector, Diagnosis, Stream};
 use crate::exit::{Error, Result};
-use crate::memory::{Card, Facts};
+use crate::memory::Facts;
 use crate::report::{Reporter, Sinks};
 
 const SNIFFED_BYTES: u64 = 8192;
@@ -40,15 +40,8 @@ pub fn run(matches: &ArgMatches) -> Result<u8> {
 
 /// The log may come from any machine, so nothing is taken from this one.
 fn assumed_facts(settings: &Settings) -> Result<Facts> {
-    let card = inputs::assumed_gpu(settings)?.map(|gpu| Card {
-        others_gib: gpu.total_gib - gpu.free_gib,
-        name: gpu.name,
-        total_gib: gpu.total_gib,
-        capability: gpu.capability,
-        is_unified: gpu.is_unified,
-    });
     Ok(Facts {
-        card,
+        card: inputs::assumed_gpu(settings)?.map(|gpu| gpu.card()),
         release: settings.release,
         idle_gpus: settings.gpus,
         are_gpus_allotted: settings.gpus.is_some(),

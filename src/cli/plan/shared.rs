@@ -273,7 +273,7 @@ impl Plan {
                 .filter_map(|(mark, portion)| Some((mark, portion.model.as_str(), portion.budget_gib?)))
                 .collect();
             if !parts.is_empty() {
-                page.sentences("GPU", bar::of_servers(card.total_gib, card.total_gib - card.free_gib, &parts));
+                page.sentences("GPU", bar::of_servers(card.total_gib, card.used_gib(), &parts));
             }
         }
         page.sentences("hint", &self.hints);

@@ -119,7 +119,7 @@ impl Plan {
     pub fn json(&self) -> Value {
         let gpu = |gpu: &Gpu| {
             let mut described = super::gpu_json(gpu);
-            described["memory"] = json!(self.figures.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib));
+            described["memory"] = json!(self.figures.layout(gpu.total_gib, gpu.used_gib()));
             described
         };
         json!({

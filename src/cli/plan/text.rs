@@ -98,7 +98,7 @@ fn show_card(page: &mut Page, plan: &Plan) {
     let count = if plan.gpus.len() > 1 { format!("{} x ", plan.gpus.len()) } else { String::new() };
     let drawn = if plan.refusal.is_some() { "; before any step it takes" } else { "" };
     page.sentence("GPU", &format!("{count}{}, {:.1} of {:.1} GiB free{drawn}", gpu.name, gpu.free_gib, gpu.total_gib));
-    page.sentences("GPU", plan.figures.layout(gpu.total_gib, gpu.total_gib - gpu.free_gib).iter().flat_map(bar::lines));
+    page.sentences("GPU", plan.figures.layout(gpu.total_gib, gpu.used_gib()).iter().flat_map(bar::lines));
 }
 
 fn explain(page: &mut Page, plan: &Plan) {

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::files;
 use crate::model::{Files, Model, Speculation, Stored};
-use crate::vllm::{Flags, Release};
+use crate::vllm::{Flags, Release, flag};
 use folder::Folder;
 use layout::{CONFIG, Formats, Shards, Source};
 
@@ -66,7 +66,7 @@ pub fn find(flags: &Flags, release: Option<Release>, reads_headers: bool, from_h
     let found = Found { doubts: layout::doubts(flags), ..Found::default() };
     let mut reader = Reader { flags, formats: Formats::read(flags, release), reads_headers, from_hub, found };
     let files = reader.read(flags.model().unwrap_or_default(), flags.text("hf-config-path"), flags.text("revision"));
-    let draft_revision = flags.json("speculative-config").remove("revision").unwrap_or_default();
+    let draft_revision = flags.json(flag::SPECULATION).remove("revision").unwrap_or_default();
     let draft = Speculation::read(flags)
         .and_then(|speculation| reader.read(&speculation.model?, None, draft_revision.as_str()));
     let model = files.map(|files| Model::new(&Files { draft: draft.map(Box::new), ..files }, flags, release));

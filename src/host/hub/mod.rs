@@ -14,6 +14,7 @@ use repository::Repository;
 
 use super::checkpoint::{Branch, Described, Incomplete, gguf, layout, places};
 use crate::vllm::Flags;
+use crate::worker::run_within;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -80,11 +81,8 @@ async fn with_client<T: Send + 'static>(
     ask: impl FnOnce(&Client) -> Result<T, String> + Send + 'static,
 ) -> Result<T, String> {
     let (flags, deadline) = (flags.clone(), Instant::now() + limits.time);
-    let asking = tokio::task::spawn_blocking(move || ask(&Client::new(Access::read(&flags)?, deadline)));
-    match tokio::time::timeout_at(deadline.into(), asking).await {
-        Ok(Ok(answer)) => answer,
-        _ => Err(client::TOO_SLOW.into()),
-    }
+    let asking = move || ask(&Client::new(Access::read(&flags)?, deadline));
+    run_within(limits.time, asking).await.unwrap_or_else(|| Err(client::TOO_SLOW.into()))
 }
 
 fn needs_hub(checkpoint: &Incomplete) -> bool {

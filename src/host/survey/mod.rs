@@ -15,7 +15,7 @@ use super::scratch::Scratch;
 use super::{allotment, cards, limits, memory, platform, variable};
 use crate::config::Settings;
 use crate::ladder::steps;
-use crate::memory::{Card, Facts};
+use crate::memory::Facts;
 use crate::vllm::{Command, Flags, Release};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -137,13 +137,7 @@ impl Host {
 
     /// Brings the figures for memory up to the last reading of the GPUs.
     pub fn update(&self, flags: &Flags, facts: &mut Facts) {
-        facts.card = self.tightest(flags).map(|gpu| Card {
-            name: gpu.name.clone(),
-            total_gib: gpu.total_gib,
-            others_gib: gpu.total_gib - gpu.free_gib,
-            capability: gpu.capability,
-            is_unified: gpu.is_unified,
-        });
+        facts.card = self.tightest(flags).map(Gpu::card);
         facts.idle_gpus = self.idle_gpus(flags).map(|count| count as u64);
         facts.are_gpus_allotted =
             facts.idle_gpus > Some(1) && (self.assumes_cards() || allotment::is_explicit(self.visible.len()));

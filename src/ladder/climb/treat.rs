@@ -3,9 +3,8 @@
 use super::Climb;
 use crate::detect::{Cause, Diagnosis, Sign};
 use crate::ladder::plan::Reason;
-use crate::ladder::reasons::evidence_of;
 use crate::ladder::step::Cure;
-use crate::ladder::{Decision, Ladder, Verdict, blame, failures};
+use crate::ladder::{Decision, Verdict, blame, failures};
 
 impl Climb {
     pub(super) fn treat(&mut self, log: &Diagnosis, was_released: bool) -> Decision {
@@ -49,7 +48,7 @@ impl Climb {
             Cause::FlagRejected | Cause::Other | Cause::None => self.undo_rejected(log),
             _ => None,
         };
-        next.unwrap_or_else(|| Decision::Stop(untreatable(log, &self.ladder)))
+        next.unwrap_or_else(|| Decision::Stop(Verdict::untreatable(log, &self.ladder)))
     }
 
     fn recognised(&self, log: &Diagnosis) -> Diagnosis {
@@ -99,10 +98,4 @@ impl Climb {
 fn reason(log: &Diagnosis, why: String) -> Reason {
     let evidence = log.evidence.as_ref().map_or(why.clone(), |evidence| evidence.text.clone());
     Reason { cause: log.cause, evidence, why }
-}
-
-/// A stall has no error of vLLM's to speak for it.
-fn untreatable(log: &Diagnosis, ladder: &Ladder) -> Verdict {
-    let verdict = Verdict::untreatable(log, ladder);
-    if log.cause == Cause::Hang { Verdict { reason: evidence_of(log), ..verdict } } else { verdict }
 }

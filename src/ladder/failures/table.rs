@@ -158,7 +158,7 @@ pub const FAILURES: &[Failure] = &[
     row(&[Weights], |log| log.shows(Sign::LoadsDraft) || log.ran("spec_decode/"),
         "the model itself fitted, and its draft did not",
         "drop `--speculative-config`, which costs far less speed than an offload, or allow the step smaller_draft")
-        .like(&[("smaller_draft", "speculative-config")]),
+        .like(&[("smaller_draft", flag::SPECULATION)]),
     row(&[KvCapacity], signs::is_cache_mostly_windows,
         "much of a request's cache does not follow its length, as when sliding windows hold whole batches",
         "a lower `--max-num-batched-tokens` may keep the whole context")
@@ -169,7 +169,7 @@ pub const FAILURES: &[Failure] = &[
     row(ANY_OOM, signs::may_be_media,
         "smaller images and videos need less memory",
         "Qwen's models take `--mm-processor-kwargs '{\"max_pixels\": 1003520}'`, and `--language-model-only` drops them altogether")
-        .like(&[("fewer_pixels", "mm-processor-kwargs"), ("text_only", flag::TEXT_ONLY)]),
+        .like(&[("fewer_pixels", flag::MEDIA_PROCESSOR), ("text_only", flag::TEXT_ONLY)]),
     row(ANY_OOM, |log| log.shows(Sign::PromptLogprobs),
         "a request for prompt logprobs did this, since each of its tokens gets the whole vocabulary",
         "refuse such requests, or lower `--max-num-batched-tokens`")

@@ -21,7 +21,7 @@ pub fn round_down(tokens: u64) -> u64 {
 
 /// vLLM refuses a context below either of these.
 fn least_accepted(flags: &Flags) -> u64 {
-    let of_draft = flags.json("speculative-config").get("max_model_len").and_then(serde_json::Value::as_u64);
+    let of_draft = flags.json(flag::SPECULATION).get("max_model_len").and_then(serde_json::Value::as_u64);
     flags.count("long-prefill-token-threshold").max(of_draft).unwrap_or(0)
 }
 

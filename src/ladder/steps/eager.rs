@@ -20,8 +20,7 @@ impl Step for Eager {
 
     fn moves(&self, scope: &Scope) -> Moves {
         unless(scope.knobs.is_eager || scope.facts.is_cpu(), "no graphs are captured")?;
-        let is_adaptive =
-            scope.flags.json("speculative-config").get("enable_adaptive_verification") == Some(&true.into());
+        let is_adaptive = scope.flags.json(flag::SPECULATION).get("enable_adaptive_verification") == Some(&true.into());
         unless(is_adaptive, "adaptive verification needs graphs")?;
         Ok(vec![Move::switch(flag::EAGER)])
     }

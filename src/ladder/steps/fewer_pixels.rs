@@ -4,8 +4,6 @@ use super::prelude::*;
 use crate::detect::{Diagnosis, Figure, Sign};
 use crate::scalar::Count;
 
-const OPTIONS: &str = "mm-processor-kwargs";
-
 /// Scales large images and frames down, in the families whose processor has a cap on pixels.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -26,7 +24,7 @@ impl Step for FewerPixels {
             name: "fewer_pixels",
             gives_up: "detail in large images and videos",
             causes: &[Activations, KvCapacity, Warmup, RuntimeOom, UnknownOom],
-            flags: &[OPTIONS],
+            flags: &[flag::MEDIA_PROCESSOR],
             ..About::PLAIN
         }
     }
@@ -37,13 +35,13 @@ impl Step for FewerPixels {
             || [Sign::Qwen2, Sign::Qwen3Vision].into_iter().any(|sign| scope.facts.shows(sign));
         let own = scope.facts.vision().filter(|_| is_known).and_then(|vision| vision.max_pixels());
         let own = own.ok_or("we know no cap on pixels for this model")?;
-        let options = scope.flags.json(OPTIONS);
+        let options = scope.flags.json(flag::MEDIA_PROCESSOR);
         unless(options.contains_key("size"), "your own `size` sets the pixels")?;
         let least = self.min.0.max(options.get("min_pixels").and_then(Value::as_u64).unwrap_or(0));
         let capped = |pixels: u64| {
             let mut options = options.clone();
             options.insert("max_pixels".into(), pixels.into());
-            Move::flag(OPTIONS, Value::Object(options))
+            Move::flag(flag::MEDIA_PROCESSOR, Value::Object(options))
         };
         Ok(halvings(scope.knobs.media.max_pixels.unwrap_or(own), least).map(capped).collect())
     }

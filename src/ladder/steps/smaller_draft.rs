@@ -2,8 +2,6 @@ use serde_json::Value;
 
 use super::prelude::*;
 
-const CONFIG: &str = "speculative-config";
-
 /// Drafts fewer tokens, and then stops using a draft that has weights.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -15,22 +13,25 @@ impl Step for SmallerDraft {
             name: "smaller_draft",
             gives_up: "decode speed",
             causes: CURED_BY_SMALLER_WEIGHTS,
-            flags: &[CONFIG],
+            flags: &[flag::SPECULATION],
             is_slower: true,
             ..About::PLAIN
         }
     }
 
     fn moves(&self, scope: &Scope) -> Moves {
-        let config = scope.flags.json(CONFIG);
+        let config = scope.flags.json(flag::SPECULATION);
         unless(config.is_empty() || scope.knobs.draft_tokens == 0, "no `--speculative-config` asks for a draft")?;
         let with_tokens = |tokens: u64| {
             let mut config = config.clone();
             config.insert("num_speculative_tokens".into(), tokens.into());
-            Move::flag(CONFIG, Value::Object(config))
+            Move::flag(flag::SPECULATION, Value::Object(config))
         };
         // vLLM reads this word as no config at all.
-        Ok(halvings(scope.knobs.draft_tokens, 1).map(with_tokens).chain([Move::flag(CONFIG, "None")]).collect())
+        Ok(halvings(scope.knobs.draft_tokens, 1)
+            .map(with_tokens)
+            .chain([Move::flag(flag::SPECULATION, "None")])
+            .collect())
     }
 
     fn depth(&self, knobs: &Knobs) -> Option<f64> {
